@@ -1,0 +1,40 @@
+"""What a validated attention call hands to a backend."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+MAX_HEAD_DIM = 256
+UNLIMITED = 1 << 60  # a side of the band that hides nothing
+
+
+class AttentionCall(NamedTuple):
+    """Tensors are [batch, head, row, channel] views. Packed sequences lie end to end in a batch of one.
+
+    Query i sees keys `i + shift - left` to `i + shift + right`, where `shift` is keys - queries if `bottom_right`,
+    else 0, and of those only the ones that `mask` allows.
+    """
+
+    q: torch.Tensor  # floats; or int8, or nibbles in uint8, when there are scales
+    k: torch.Tensor
+    v: torch.Tensor
+    q_scale: torch.Tensor | None  # float32 [batch, head, ceil(rows / block_size)]
+    k_scale: torch.Tensor | None
+    mask: torch.Tensor | None  # broadcasts to [batch, query head, query, key]
+    offsets: torch.Tensor | None  # int64 [2, sequences + 1]: where each sequence's queries and keys start
+    max_queries: int  # in one sequence
+    max_keys: int
+    block_size: int
+    bits: int  # 8 or 4 to quantize floating-point q and k, else 0
+    smooth_k: bool
+    scale: float
+    left: int
+    right: int
+    bottom_right: bool
+
+
+def head_dim(x: torch.Tensor) -> int:
+    """Elements in a row, counting two to a byte of packed nibbles."""
+    return x.shape[-1] * (2 if x.dtype == torch.uint8 else 1)

@@ -1,0 +1,74 @@
+"""The CPU backend's side of each op: picks tiles and a kernel variant, and launches."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from tritonark._calls import AttentionCall
+from tritonark._isa import Isa
+from tritonark.kernels.cpu._config import AttentionConfig
+from tritonark.kernels.cpu._decode import launch_decode
+from tritonark.kernels.cpu._integers import launch_convert, launch_quantize_blocks
+from tritonark.kernels.cpu._prefill.kernel import launch_prefill
+from tritonark.kernels.cpu._prefill.layout import Exact, Plan
+from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_INDICES, Problem, problem_of
+from tritonark.kernels.cpu._products import BFLOATS, FLOATS, integer_encoding
+from tritonark.kernels.cpu._quantize import quantize_problem
+from tritonark.kernels.cpu._rows import NO_ROWS
+from tritonark.kernels.cpu._smoothing import Statistics, measure_statistics
+
+_NOTHING_EXACT = Exact(NO_ROWS, 0, Statistics(NO_ROWS, NO_ROWS, NO_INDICES))
+_INTEGER_BITS = {torch.int8: 8, torch.uint8: 4}
+
+
+class CpuKernels:
+    """The kernels at one instruction-set level."""
+
+    def __init__(self, isa: Isa) -> None:
+        self._isa = isa
+
+    def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
+        config = AttentionConfig.for_call(call, settings)
+        if not lse.numel():
+            return
+        problem = problem_of(call, out, lse)
+        lengths = [call.max_queries] if call.offsets is None else call.offsets[0].diff().tolist()
+        few = max((length for length in lengths if length <= DECODE_QUERIES.value), default=0)
+        if few:
+            launch_decode(problem, few, self._isa)
+        if call.max_queries > DECODE_QUERIES.value:
+            self._prefill(call, problem, config)
+
+    def _prefill(self, call: AttentionCall, problem: Problem, config: AttentionConfig) -> None:
+        exact = _NOTHING_EXACT
+        if call.bits:
+            statistics = measure_statistics(problem, call.bits, call.smooth_k, self._isa)
+            if call.bits == 4:
+                exact = Exact(problem.k, problem.dim, statistics)
+            problem = quantize_problem(problem, statistics, call.bits, self._isa)
+        launch_prefill(problem, exact, self._plan(call, config), config.block_m, config.block_n, self._isa)
+
+    def _plan(self, call: AttentionCall, config: AttentionConfig) -> Plan:
+        isa = self._isa
+        bits = call.bits or _INTEGER_BITS.get(call.q.dtype, 0)
+        # Rounding V to bfloat16 costs less than quantizing Q and K does, but it must not spoil an exact result.
+        loses_little = call.v.dtype == torch.bfloat16 or (bits != 0 and call.max_keys > 1)
+        floats = (BFLOATS if isa.bf16 and config.bfloat16_pv and loses_little else FLOATS).value
+        return Plan(
+            lanes=isa.lanes,
+            amx=isa.amx,
+            qk=integer_encoding(bits, isa) if bits else floats,
+            pv=floats,
+            scaled=bits != 0,
+            smoothed=call.bits != 0,
+            corrected=call.bits == 4,
+            masked=call.mask is not None,
+        )
+
+    def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
+        launch_quantize_blocks(x, integers, scales, block_size, self._isa)
+
+    def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        launch_convert(source, target, self._isa)

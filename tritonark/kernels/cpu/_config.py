@@ -1,0 +1,43 @@
+"""Tile settings of the CPU attention kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+import torch
+
+from tritonark._calls import AttentionCall
+
+_ALLOWED = {
+    "block_m": range(64, 2049, 64),
+    "block_n": range(32, 257, 32),
+    "bfloat16_pv": range(2),
+}
+_ITEMS_PER_THREAD = 4
+
+
+class AttentionConfig(NamedTuple):
+    block_m: int  # queries that share one unpacking of K and V
+    block_n: int = 64  # keys in a tile
+    bfloat16_pv: int = 1  # 0 keeps P.V in float32 on CPUs with bfloat16 instructions
+
+    @classmethod
+    def for_call(cls, call: AttentionCall, settings: Mapping[str, int]) -> AttentionConfig:
+        """The default for `call`, overridden by the user's `settings`."""
+        for key, value in settings.items():
+            if key not in _ALLOWED:
+                raise ValueError(f"config has the key {key!r}; the CPU kernels take {', '.join(_ALLOWED)}")
+            if value not in (allowed := _ALLOWED[key]):
+                limits = f"from {allowed[0]} to {allowed[-1]} in steps of {allowed.step}"
+                raise ValueError(f"config[{key!r}] is {value}; it must be {limits}")
+        return cls(**{"block_m": _default_block_m(call), **settings})
+
+
+def _default_block_m(call: AttentionCall) -> int:
+    """Large blocks unpack K and V least often, but every thread needs several."""
+    rows_per_item = call.q.shape[:3].numel() // (_ITEMS_PER_THREAD * torch.get_num_threads())
+    block_m = 512
+    while block_m > 64 and (block_m > rows_per_item or block_m >= 2 * call.max_queries):
+        block_m //= 2
+    return block_m

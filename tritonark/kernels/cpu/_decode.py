@@ -1,0 +1,288 @@
+"""Attention for a few queries against many keys, in float32, reading K and V once as they lie.
+
+One work item is a part of the keys of one key head, against the rows of all the query heads that share it. Row r is
+query `r % queries` of the group's head `r // queries`. The item that finishes a head's last part merges them all, in
+a fixed order.
+
+    partials: float32 [sequence, key head, part, row, padded value dim + 16]: weighted sums of V, peak, total
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark._isa import Isa
+from tritonark.kernels.cpu._launch import (
+    Kernel,
+    Scratch,
+    allocate_scratch,
+    ceil_div,
+    empty,
+    next_item,
+    own_areas,
+    program_count,
+    round_up,
+)
+from tritonark.kernels.cpu._problem import (
+    DECODE_QUERIES,
+    NO_MASK,
+    Problem,
+    Sequence,
+    add_bias,
+    band_keys,
+    key_row,
+    lanes_between,
+    load_bias,
+    locate,
+    query_row,
+    write_output,
+)
+from tritonark.kernels.cpu._products import row_dots
+from tritonark.kernels.cpu._rows import (
+    PITCH,
+    copy_as_floats,
+    expand_scales,
+    fill,
+    load_padded,
+    load_whole,
+    prefetch_row,
+    row_at,
+)
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, exp_nonpositive, larger, largest_lane
+
+_TILE = tl.constexpr(64)  # keys
+_PEAK, _TOTAL = tl.constexpr(-2), tl.constexpr(-1)  # counted from the end of a row of partials
+_LEAST_PART = tl.constexpr(256)  # keys
+_ITEMS_PER_THREAD = 4
+
+
+class _Partials(NamedTuple):
+    data: tl.tensor
+    finished: tl.tensor  # int32 [sequence, key head]: parts done, zero at first
+    parts: tl.tensor
+    rows: tl.tensor
+    width: tl.tensor
+
+
+class _Areas(NamedTuple):
+    queries: tl.tensor  # [rows, PITCH]
+    query_scales: tl.tensor  # [rows], times the softmax scale
+    key_scales: tl.tensor  # [tile]
+    weights: tl.tensor  # [ROWS, tile]: dot products, then scores, then weights
+    factors: tl.tensor  # [ROWS]: what earlier tiles shrink by
+
+
+class _Tile(NamedTuple):
+    sequence: Sequence
+    kv_head: tl.tensor
+    first: tl.tensor  # key
+    keys: tl.tensor
+
+
+@triton.jit
+def _stage_queries(
+    problem: Problem, sequence: Sequence, kv_head: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    rows = problem.group * sequence.queries
+    fill(areas.queries + rows * PITCH, (align_up(rows, ROWS) - rows) * PITCH, 0.0, LANES)
+    for row in range(rows):
+        head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
+        copy_as_floats(areas.queries + row * PITCH, query_row(problem.q, sequence, head, query), problem.dim, LANES)
+        scale = problem.scale
+        if problem.q.data.dtype.element_ty.is_int():
+            scale *= tl.load(row_at(problem.q_scales, sequence.batch, head, query // problem.scale_block))
+        tl.store(areas.query_scales + row, scale)
+
+
+@triton.jit
+def _dot_keys(problem: Problem, tile: _Tile, row: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr) -> None:
+    """Multiplies ROWS queries with the tile's keys. The first rows also start fetching the tile's values."""
+    KEYS: tl.constexpr = LANES // ROWS
+    place = tl.arange(0, ROWS)[:, None] * _TILE + tl.arange(0, KEYS)[None, :]
+    keys = key_row(problem.k, tile.sequence, tile.kv_head, tile.first)
+    values = key_row(problem.v, tile.sequence, tile.kv_head, tile.first)
+    for key in range(0, tile.keys, KEYS):
+        if row == 0:
+            for ahead in range(key, key + KEYS):
+                prefetch_row(values + ahead * problem.v.row_stride, problem.value_dim)
+                prefetch_row(keys + (ahead + _TILE) * problem.k.row_stride, problem.dim)
+        some = [keys + tl.minimum(key + j, tile.keys - 1) * problem.k.row_stride for j in range(KEYS)]
+        tl.store(areas.weights + key + place, row_dots(areas.queries + row * PITCH, some, problem.dim, ROWS, LANES))
+
+
+@triton.jit
+def _weigh(
+    problem: Problem,
+    tile: _Tile,
+    row: tl.tensor,
+    weights: tl.tensor,
+    state: tl.tensor,  # the end of the row's partials
+    areas: _Areas,
+    MASKED: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """One step of online softmax on a row's dot products. Returns the factor that earlier tiles shrink by."""
+    lane, sequence = tl.arange(0, LANES), tile.sequence
+    head, query = tile.kv_head * problem.group + row // sequence.queries, row % sequence.queries
+    start, end = band_keys(sequence, query, 1)
+    start, end = start - tile.first, tl.minimum(end - tile.first, tile.keys)
+    old_peak = tl.load(state + _PEAK)
+    peaks = tl.zeros([LANES], tl.float32) + old_peak
+    for key in range(0, tile.keys, LANES):
+        scale = tl.load(areas.query_scales + row)
+        if problem.k.data.dtype.element_ty.is_int():
+            scale *= tl.load(areas.key_scales + key + lane)
+        scores = tl.load(weights + key + lane) * scale
+        if MASKED:
+            mask_row = row_at(problem.mask.rows, sequence.batch, head, query)
+            scores = add_bias(scores, load_bias(problem.mask, mask_row, tile.first + key, sequence.keys, LANES))
+        scores = tl.where(lanes_between(start - key, end - key, LANES), scores, NEG_INF)
+        tl.store(weights + key + lane, scores)
+        peaks = larger(scores, peaks)
+
+    peak, totals = largest_lane(peaks), tl.zeros([LANES], tl.float32)
+    for key in range(0, tile.keys, LANES):
+        some = exp_nonpositive(tl.load(weights + key + lane) - peak, False)
+        tl.store(weights + key + lane, some)
+        totals += some
+    factor = exp_nonpositive(old_peak - peak, False)
+    tl.store(state + _PEAK, peak)
+    tl.store(state + _TOTAL, tl.load(state + _TOTAL) * factor + tl.sum(totals))
+    return factor
+
+
+@triton.jit
+def _add_values(
+    sums: tl.tensor,  # ROWS rows of partials, `width` apart
+    width: tl.tensor,
+    problem: Problem,
+    tile: _Tile,
+    column: tl.tensor,
+    areas: _Areas,
+    ROWS: tl.constexpr,
+    VECTORS: tl.constexpr,  # a single vector may pass the end of the row
+    LANES: tl.constexpr,
+) -> None:
+    """sums = sums * factors + weights V, for VECTORS vectors of channels."""
+    values = key_row(problem.v, tile.sequence, tile.kv_head, tile.first)
+    new = (tl.zeros([LANES], tl.float32),) * (ROWS * VECTORS)
+    for key in range(tile.keys):
+        row = values + key * problem.v.row_stride
+        if VECTORS == 1:
+            v = (load_padded(row, column, problem.value_dim, LANES),)
+        else:
+            v = [load_whole(row, column + j * LANES, LANES) for j in range(VECTORS)]
+        weights = [tl.load(areas.weights + i * _TILE + key) for i in range(ROWS)]
+        new = [new[n] + weights[n // VECTORS] * v[n % VECTORS] for n in range(ROWS * VECTORS)]
+    for m in tl.static_range(ROWS * VECTORS):
+        place = sums + m // VECTORS * width + column + m % VECTORS * LANES + tl.arange(0, LANES)
+        tl.store(place, tl.load(place) * tl.load(areas.factors + m // VECTORS) + new[m])
+
+
+@triton.jit
+def _attend_tile(
+    problem: Problem,
+    tile: _Tile,
+    sums: tl.tensor,
+    width: tl.tensor,
+    areas: _Areas,
+    MASKED: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    VECTORS: tl.constexpr = 4 if LANES == 16 or ROWS == 1 else 2
+    if problem.k.data.dtype.element_ty.is_int():
+        scales, stride = row_at(problem.k_scales, tile.sequence.batch, tile.kv_head, 0), problem.k_scales.row_stride
+        expand_scales(areas.key_scales, scales, stride, problem.scale_block, tile.first, tile.keys, 1.0)
+    rows = problem.group * tile.sequence.queries
+    whole = problem.value_dim // (VECTORS * LANES) * (VECTORS * LANES)
+    for row in range(0, rows, ROWS):
+        _dot_keys(problem, tile, row, areas, ROWS, LANES)
+        fill(areas.factors, ROWS, 0.0, ROWS)
+        for i in range(tl.minimum(rows - row, ROWS)):
+            weights, state = areas.weights + i * _TILE, sums + (row + i + 1) * width
+            tl.store(areas.factors + i, _weigh(problem, tile, row + i, weights, state, areas, MASKED, LANES))
+        for column in range(0, whole, VECTORS * LANES):
+            _add_values(sums + row * width, width, problem, tile, column, areas, ROWS, VECTORS, LANES)
+        for column in range(whole, problem.value_dim, LANES):
+            _add_values(sums + row * width, width, problem, tile, column, areas, ROWS, 1, LANES)
+
+
+@triton.jit
+def _merge(
+    problem: Problem, sequence: Sequence, kv_head: tl.tensor, first_part: tl.tensor, partials: _Partials, LANES: tl.constexpr
+) -> None:
+    """Adds every part into the first, at a common peak, and writes the results."""
+    lane, step = tl.arange(0, LANES), partials.rows * partials.width
+    for row in range(problem.group * sequence.queries):
+        sums = first_part + row * partials.width
+        state = sums + partials.width
+        peak, total = tl.load(state + _PEAK), tl.load(state + _TOTAL)
+        for other in range(step, partials.parts * step, step):
+            other_peak = tl.load(state + other + _PEAK)
+            new_peak = larger(other_peak, peak)
+            ours, theirs = exp_nonpositive(peak - new_peak, False), exp_nonpositive(other_peak - new_peak, False)
+            peak, total = new_peak, total * ours + tl.load(state + other + _TOTAL) * theirs
+            for column in range(0, problem.value_dim, LANES):
+                place = sums + column + lane
+                tl.store(place, tl.load(place) * ours + tl.load(place + other) * theirs)
+        head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
+        write_output(query_row(problem.out, sequence, head, query), sums, total, problem.value_dim, LANES)
+        tl.store(query_row(problem.lse, sequence, head, query), tl.where(total == 0, NEG_INF, peak + tl.log(total)))
+
+
+@Kernel
+@triton.jit
+def _decode(
+    counter: tl.tensor,
+    problem: Problem,
+    partials: _Partials,
+    scratch: Scratch,
+    MASKED: tl.constexpr,
+    ROWS: tl.constexpr,  # of queries in a register tile
+    ISA: tl.constexpr,
+) -> None:
+    LANES: tl.constexpr = ISA.lanes
+    areas = _Areas(*own_areas(scratch))
+    item = next_item(counter)
+    while item < problem.sequences.total * problem.kv_heads * partials.parts:
+        unit, part = item // partials.parts, item % partials.parts
+        sequence, kv_head = locate(problem.sequences, unit // problem.kv_heads), unit % problem.kv_heads
+        if (sequence.queries > 0) & (sequence.queries <= DECODE_QUERIES):
+            _stage_queries(problem, sequence, kv_head, areas, ROWS, LANES)
+            size = partials.rows * partials.width
+            sums = partials.data + item * size
+            for row in range(align_up(problem.group * sequence.queries, ROWS)):
+                fill(sums + row * partials.width, partials.width, 0.0, LANES)
+                tl.store(sums + (row + 1) * partials.width + _PEAK, -FLOAT_MAX)
+
+            start, end = band_keys(sequence, 0, sequence.queries)
+            span = align_up(tl.maximum(tl.cdiv(end - start, partials.parts), _LEAST_PART), _TILE)
+            end = tl.minimum(start + (part + 1) * span, end)
+            for first in range(start + part * span, end, _TILE):
+                tile = _Tile(sequence, kv_head, first, tl.minimum(end - first, _TILE))
+                _attend_tile(problem, tile, sums, partials.width, areas, MASKED, ROWS, LANES)
+
+            if tl.atomic_add(partials.finished + unit, 1, sem="acq_rel") == partials.parts - 1:
+                _merge(problem, sequence, kv_head, sums - part * size, partials, LANES)
+        item = next_item(counter)
+
+
+def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
+    """Serves the sequences with few queries, of which the longest has `queries`."""
+    sequences = problem.sequences
+    units = sequences.total * problem.kv_heads
+    tile_rows = 1 if problem.group * queries == 1 else 4
+    rows = round_up(problem.group * queries, tile_rows)
+    most_parts = max(1, ceil_div(sequences.max_keys, _LEAST_PART.value))
+    programs = program_count(units * most_parts, units * rows * sequences.max_keys * problem.dim)
+    parts = min(most_parts, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
+    width = round_up(problem.value_dim, 16) + 16
+    partials = _Partials(empty(units, parts, rows, width), empty(units, dtype=torch.int32).zero_(), parts, rows, width)
+    tile = _TILE.value
+    scratch = allocate_scratch(programs, _Areas(rows * PITCH.value, rows, tile, tile_rows * tile, tile_rows))
+    _decode.launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa)

@@ -1,0 +1,150 @@
+"""Launches CPU kernels: one program per thread, each taking work items from a shared counter.
+
+Triton deals programs to threads in equal runs, which suits neither causal blocks nor cores of unequal speed.
+Going straight to the compiled launcher also skips Triton's per-call specialization, so no length compiles anything.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from triton.backends.cpu.driver import CPULauncher, CPUUtils
+from triton.compiler import CompiledKernel
+
+from tritonark._isa import Isa
+from tritonark.kernels.cpu._compiler import compile_kernel
+
+_POINTER_TYPES = {
+    torch.float32: "*fp32",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.int64: "*i64",
+    torch.int32: "*i32",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+    torch.bool: "*i8",
+}
+_LINE_WORDS = 16
+_ELEMENTS_PER_THREAD = 1 << 15  # with less work than this, waking a thread costs more than it saves
+_compiling = threading.Lock()
+
+
+@triton.jit
+def next_item(counter: tl.tensor) -> tl.tensor:
+    return tl.atomic_add(counter, 1, sem="relaxed")
+
+
+Areas = tuple[Any, ...]  # a kernel's own named tuple, with a field for each area of its scratch memory
+
+
+class Scratch(NamedTuple):
+    memory: tl.tensor  # float32 [programs, words]
+    words: tl.tensor
+    offsets: Areas
+
+
+@triton.jit
+def own_areas(scratch: Scratch) -> tl.tuple:
+    """A pointer to each of this program's areas."""
+    base = scratch.memory + tl.program_id(0) * scratch.words
+    return [base + offset for offset in scratch.offsets]
+
+
+def _flatten(arguments: Iterable[Any], values: list[int | float], dtypes: list[torch.dtype]) -> None:
+    for argument in arguments:
+        if type(argument) is int or type(argument) is float:
+            values.append(argument)
+        elif isinstance(argument, tuple):
+            _flatten(argument, values, dtypes)
+        else:
+            values.append(argument.data_ptr())
+            dtypes.append(argument.dtype)
+
+
+def _type_of(argument: Any, leaves: list[str]) -> Any:
+    if isinstance(argument, tuple):
+        return type(argument)(*(_type_of(field, leaves) for field in argument))
+    leaves.append({int: "i64", float: "fp32"}.get(type(argument)) or _POINTER_TYPES[argument.dtype])
+    return leaves[-1]
+
+
+@functools.cache
+def _launcher(types: tuple[str, ...]) -> Callable[..., None]:
+    source = SimpleNamespace(signature=dict(enumerate(types)))
+    launch: Callable[..., None] = CPULauncher(source, None).launch
+    return launch
+
+
+class Kernel:
+    """Decorates a jitted function whose parameters are: a counter, run-time arguments, constexprs, then `ISA`.
+
+    A run-time argument is a tensor, an int (passed in 64 bits), a float, or a named tuple of those.
+    """
+
+    def __init__(self, function: triton.JITFunction) -> None:
+        self._function = function
+        self._loaded: dict[Hashable, tuple[Callable[..., None], int, ctypes.CDLL]] = {}
+        self.compiled: list[CompiledKernel] = []
+
+    def launch(self, programs: int, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa) -> None:
+        counter = ctypes.c_int64(0)
+        values: list[int | float] = [ctypes.addressof(counter)]
+        dtypes: list[torch.dtype] = []
+        _flatten(arguments, values, dtypes)
+        key = (isa, constants, *dtypes)
+        if key not in self._loaded:
+            with _compiling:
+                if key not in self._loaded:
+                    self._loaded[key] = self._load(arguments, constants, isa)
+        launch, address, _library = self._loaded[key]
+        launch(programs, 1, 1, 0, address, None, None, None, None, *values)
+
+    def _load(
+        self, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa
+    ) -> tuple[Callable[..., None], int, ctypes.CDLL]:
+        leaves = ["*i64"]
+        types = ["*i64", *(_type_of(argument, leaves) for argument in arguments)]
+        names = self._function.arg_names
+        kernel = compile_kernel(
+            self._function,
+            dict(zip(names, types, strict=False)),
+            dict(zip(names[len(types) :], (*constants, isa), strict=True)),
+            isa,
+        )
+        self.compiled.append(kernel)
+        library, address, *_ = CPUUtils().load_binary(kernel.name, kernel.kernel, 0, 0)
+        return _launcher(tuple(leaves)), address, library
+
+
+def program_count(items: int, elements: int) -> int:
+    """How many threads to spend on `items` work items that handle about `elements` values in all."""
+    # In a new Python thread, this query is also what makes OpenMP follow `torch.set_num_threads`.
+    return max(1, min(torch.get_num_threads(), items, elements // _ELEMENTS_PER_THREAD))
+
+
+def allocate_scratch(programs: int, sizes: Areas) -> Scratch:
+    """Private memory for each program, in cache-line-aligned areas of the given numbers of words."""
+    *offsets, end = itertools.accumulate((round_up(size, _LINE_WORDS) for size in sizes), initial=0)
+    return Scratch(empty(programs, end), end, type(sizes)(*offsets))
+
+
+def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+    """Uninitialized CPU memory, whatever torch's default dtype and device are."""
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
