@@ -1,0 +1,22 @@
+"""Low-bit inference kernels in Triton, for PyTorch. The names exported here are the public API; the rest is private."""
+
+from tritonark._integers import pack_int4, quantize_qk, unpack_int4
+from tritonark._merge import merge_attention
+from tritonark._sdpa import scaled_dot_product_attention
+from tritonark.attention import sage_s4, sage_s8, sageattn, sageattn_varlen
+from tritonark.backends import backend_for
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "backend_for",
+    "merge_attention",
+    "pack_int4",
+    "quantize_qk",
+    "sage_s4",
+    "sage_s8",
+    "sageattn",
+    "sageattn_varlen",
+    "scaled_dot_product_attention",
+    "unpack_int4",
+]

@@ -20,19 +20,23 @@ class AttentionCall(NamedTuple):
     q: torch.Tensor  # floats; or int8, or nibbles in uint8, when there are scales
     k: torch.Tensor
     v: torch.Tensor
-    q_scale: torch.Tensor | None  # float32 [batch, head, ceil(rows / block_size)]
-    k_scale: torch.Tensor | None
     mask: torch.Tensor | None  # broadcasts to [batch, query head, query, key]
-    offsets: torch.Tensor | None  # int64 [2, sequences + 1]: where each sequence's queries and keys start
     max_queries: int  # in one sequence
     max_keys: int
-    block_size: int
-    bits: int  # 8 or 4 to quantize floating-point q and k, else 0
-    smooth_k: bool
     scale: float
     left: int
     right: int
-    bottom_right: bool
+    align: str | None
+    bits: int = 0  # 8 or 4 to quantize floating-point q and k
+    smooth_k: bool = False
+    q_scale: torch.Tensor | None = None  # float32 [batch, head, ceil(rows / block_size)]
+    k_scale: torch.Tensor | None = None
+    block_size: int = 1
+    offsets: torch.Tensor | None = None  # int64 [2, sequences + 1]: where each sequence's queries and keys start
+
+    @property
+    def bottom_right(self) -> bool:
+        return self.align == "bottom_right"
 
 
 def head_dim(x: torch.Tensor) -> int:

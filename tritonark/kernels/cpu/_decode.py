@@ -99,7 +99,9 @@ def _stage_queries(
 
 
 @triton.jit
-def _dot_keys(problem: Problem, tile: _Tile, row: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr) -> None:
+def _dot_keys(
+    problem: Problem, tile: _Tile, row: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr
+) -> None:
     """Multiplies ROWS queries with the tile's keys. The first rows also start fetching the tile's values."""
     KEYS: tl.constexpr = LANES // ROWS
     place = tl.arange(0, ROWS)[:, None] * _TILE + tl.arange(0, KEYS)[None, :]
@@ -214,7 +216,12 @@ def _attend_tile(
 
 @triton.jit
 def _merge(
-    problem: Problem, sequence: Sequence, kv_head: tl.tensor, first_part: tl.tensor, partials: _Partials, LANES: tl.constexpr
+    problem: Problem,
+    sequence: Sequence,
+    kv_head: tl.tensor,
+    first_part: tl.tensor,
+    partials: _Partials,
+    LANES: tl.constexpr,
 ) -> None:
     """Adds every part into the first, at a common peak, and writes the results."""
     lane, step = tl.arange(0, LANES), partials.rows * partials.width

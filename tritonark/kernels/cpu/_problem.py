@@ -10,7 +10,16 @@ import triton.language as tl
 
 from tritonark._calls import AttentionCall, head_dim
 from tritonark.kernels.cpu._launch import empty
-from tritonark.kernels.cpu._rows import NO_ROWS, Rows, contiguous_rows, load_lanes, load_padded, row_at, rows_of, store_clipped
+from tritonark.kernels.cpu._rows import (
+    NO_ROWS,
+    Rows,
+    contiguous_rows,
+    load_lanes,
+    load_padded,
+    row_at,
+    rows_of,
+    store_clipped,
+)
 from tritonark.kernels.cpu._vectors import BFLOAT16_MAX, FLOAT16_MAX, NEG_INF, saturate
 
 # A sequence with at most this many queries goes to the decode kernel, and the other kernels pass it by.
@@ -146,6 +155,6 @@ def write_output(row: tl.tensor, sums: tl.tensor, total: tl.tensor, length: tl.t
     reciprocal = 1.0 / total
     for column in range(0, length, LANES):
         x = tl.where(total == 0, 0.0, tl.load(sums + column + tl.arange(0, LANES)) * reciprocal)
-        if ELEMENT != tl.float32:
-            x = saturate(x, FLOAT16_MAX if ELEMENT == tl.float16 else BFLOAT16_MAX)
+        if tl.float32 != ELEMENT:
+            x = saturate(x, FLOAT16_MAX if tl.float16 == ELEMENT else BFLOAT16_MAX)
         store_clipped(row, column, length, x)

@@ -29,7 +29,15 @@ from tritonark.kernels.cpu._launch import (
 )
 from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_MASK, Problem, Sequence, key_row, locate, query_row
 from tritonark.kernels.cpu._rows import PITCH, Rows, load_padded, row_at, rows_of, store_clipped
-from tritonark.kernels.cpu._smoothing import CHUNK, KEY_FACTORS, KEY_MEAN, MEAN_BLOCK, QUERY_FACTORS, Statistics, query_mean
+from tritonark.kernels.cpu._smoothing import (
+    CHUNK,
+    KEY_FACTORS,
+    KEY_MEAN,
+    MEAN_BLOCK,
+    QUERY_FACTORS,
+    Statistics,
+    query_mean,
+)
 from tritonark.kernels.cpu._vectors import (
     concatenate,
     even_and_odd,

@@ -105,11 +105,11 @@ def load_padded(row: tl.tensor, column: tl.tensor, length: tl.tensor, WIDTH: tl.
 def store_clipped(row: tl.tensor, column: tl.tensor, length: tl.tensor, x: tl.tensor) -> None:
     """Stores the elements of `x` that fall before `length`, rounded or packed to the row's dtype."""
     ELEMENT: tl.constexpr = row.dtype.element_ty
-    if ELEMENT == tl.uint8:
+    if tl.uint8 == ELEMENT:
         low, high = even_and_odd(x)
         x = ((low & 15) | (high << 4)).to(tl.uint8)
         column, length = column // 2, length // 2
-    elif ELEMENT == tl.bfloat16:
+    elif tl.bfloat16 == ELEMENT:
         x = bfloat16_bits(x).to(tl.uint16)
         row = row.to(tl.pointer_type(tl.uint16))
     else:
@@ -137,7 +137,13 @@ def fill(target: tl.tensor, count: tl.tensor, value: tl.tensor, WIDTH: tl.conste
 
 @triton.jit
 def expand_scales(
-    target: tl.tensor, scales: tl.tensor, stride: tl.tensor, block: tl.tensor, first: tl.tensor, count: tl.tensor, factor: tl.tensor
+    target: tl.tensor,
+    scales: tl.tensor,
+    stride: tl.tensor,
+    block: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    factor: tl.tensor,
 ) -> None:
     """Writes a scale, times `factor`, for each of `count` rows from `first` on, given one for each `block` rows."""
     source = scales + first // block * stride
@@ -152,6 +158,6 @@ def expand_scales(
 def prefetch_row(row: tl.tensor, length: tl.tensor) -> None:
     """Starts fetching a row. A prefetch never faults, so the row need not exist."""
     ELEMENT: tl.constexpr = row.dtype.element_ty
-    BITS: tl.constexpr = 4 if ELEMENT == tl.uint8 else ELEMENT.primitive_bitwidth
+    BITS: tl.constexpr = 4 if tl.uint8 == ELEMENT else ELEMENT.primitive_bitwidth
     for offset in range(0, length * BITS // 8, 64):
         effect("prefetch", row.to(tl.pointer_type(tl.int8)) + offset)

@@ -74,7 +74,9 @@ def transpose(vectors: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def transpose_block(target: tl.tensor, target_pitch: tl.tensor, source: tl.tensor, pitch: tl.tensor, N: tl.constexpr) -> None:
+def transpose_block(
+    target: tl.tensor, target_pitch: tl.tensor, source: tl.tensor, pitch: tl.tensor, N: tl.constexpr
+) -> None:
     """Copies an N x N block of words, transposed."""
     lane = tl.arange(0, N)
     columns = transpose([tl.load(source + row * pitch + lane) for row in range(N)])

@@ -33,7 +33,11 @@ def _attend_block(
     problem: Problem, exact: Exact, block: Block, block_n: tl.tensor, areas: Areas, PLAN: tl.constexpr
 ) -> None:
     stage_queries(problem, exact, block, areas, PLAN)
-    sink = tl.load(exact.statistics.sinks + block.sequence.batch * problem.kv_heads + block.kv_head) if PLAN.corrected else -1
+    sink = (
+        tl.load(exact.statistics.sinks + block.sequence.batch * problem.kv_heads + block.kv_head)
+        if PLAN.corrected
+        else -1
+    )
     start, end = band_keys(block.sequence, block.first, block.queries)
     for tile in range(start, end, block_n):
         count = tl.minimum(end - tile, block_n)
@@ -78,7 +82,8 @@ def launch_prefill(problem: Problem, exact: Exact, plan: Plan, block_m: int, blo
     sequences = problem.sequences
     rows = sequences.total * problem.kv_heads * problem.group
     programs = program_count(
-        rows * ceil_div(sequences.max_queries, block_m), rows * sequences.max_queries * (sequences.max_keys + problem.dim)
+        rows * ceil_div(sequences.max_queries, block_m),
+        rows * sequences.max_queries * (sequences.max_keys + problem.dim),
     )
     scratch = allocate_scratch(programs, area_sizes(plan, block_m, block_n, problem.dim, problem.value_dim))
     _prefill.launch(programs, (problem, exact, block_m, block_n, scratch), (plan,), isa)

@@ -166,7 +166,9 @@ def _add_values(
     else:
         for channel in range(0, value_dim, ROWS):
             zeros = (tl.zeros([PLAN.lanes], tl.float32),) * (ROWS * VECTORS)
-            tile = tile_product(zeros, areas.v_tile + first * PITCH + channel, weights, words, 1, PITCH, VECTORS, PLAN.pv)
+            tile = tile_product(
+                zeros, areas.v_tile + first * PITCH + channel, weights, words, 1, PITCH, VECTORS, PLAN.pv
+            )
             for i in tl.static_range(ROWS):
                 row = outputs + (channel + i) * PLAN.panel
                 old = _load_panel(row, PLAN)

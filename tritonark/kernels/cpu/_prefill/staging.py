@@ -41,7 +41,6 @@ from tritonark.kernels.cpu._vectors import (
     align_up,
     any_lane,
     as_floats,
-
     saturate,
     transpose_block,
 )
@@ -90,7 +89,9 @@ def stage_queries(problem: Problem, exact: Exact, block: Block, areas: Areas, PL
     if PLAN.corrected:
         _stage_query_field(areas.sink_scores, problem, block, SINK_SCORE, PLAN)
         for query in range(0, align_up(block.queries, MEAN_ROWS * MEAN_BLOCK), MEAN_BLOCK):
-            mean = query_mean(exact.statistics, block.sequence, block.head, block.first + tl.minimum(query, block.queries - 1))
+            mean = query_mean(
+                exact.statistics, block.sequence, block.head, block.first + tl.minimum(query, block.queries - 1)
+            )
             copy_as_floats(areas.means + query // MEAN_BLOCK * PITCH, mean, exact.dim, LANES)
 
     fill(areas.peaks, padded, -FLOAT_MAX, LANES)
@@ -105,10 +106,16 @@ def stage_keys(
     """Unpacks `count` keys from `tile` on, padded with zeros to a whole step."""
     padded, words = align_up(count, PLAN.key_step), row_words(problem.dim, PLAN)
     for key in range(padded):
-        row, length = key_row(problem.k, block.sequence, block.kv_head, tile + key), tl.where(key < count, problem.dim, 0)
+        row, length = (
+            key_row(problem.k, block.sequence, block.kv_head, tile + key),
+            tl.where(key < count, problem.dim, 0),
+        )
         encode_row(areas.k_tile + key * PITCH, words, row, length, unsigned_offset(PLAN.qk), PLAN.qk)
     if PLAN.scaled:
-        scales, first = row_at(problem.k_scales, block.sequence.batch, block.kv_head, 0), block.sequence.first_key + tile
+        scales, first = (
+            row_at(problem.k_scales, block.sequence.batch, block.kv_head, 0),
+            block.sequence.first_key + tile,
+        )
         fill(areas.key_scales, padded, 0.0, PLAN.lanes)
         expand_scales(areas.key_scales, scales, problem.k_scales.row_stride, problem.scale_block, first, count, 1.0)
 
@@ -129,7 +136,15 @@ def stage_corrections(
 
 
 @triton.jit
-def _load_value(v: Rows, first: tl.tensor, key: tl.tensor, count: tl.tensor, column: tl.tensor, length: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _load_value(
+    v: Rows,
+    first: tl.tensor,
+    key: tl.tensor,
+    count: tl.tensor,
+    column: tl.tensor,
+    length: tl.tensor,
+    PLAN: tl.constexpr,
+) -> tl.tensor:
     x = load_padded(first + key * v.row_stride, column, tl.where(key < count, length, 0), PLAN.lanes)
     return saturate(x, BFLOAT16_MAX) if PLAN.pv == BFLOATS and first.dtype.element_ty == tl.float32 else x
 
@@ -145,7 +160,10 @@ def stage_values(
     words, channels = align_up(count, PLAN.key_step) // KEYS, padded_channels(problem.value_dim, PLAN)
     for word in range(words):
         for column in range(0, channels, LANES):
-            x = [_load_value(problem.v, first, word * KEYS + i, count, column, problem.value_dim, PLAN) for i in range(KEYS)]
+            x = [
+                _load_value(problem.v, first, word * KEYS + i, count, column, problem.value_dim, PLAN)
+                for i in range(KEYS)
+            ]
             encoded = bfloat16_pairs(x[0], x[1]) if KEYS == 2 else x[0]
             tl.store(areas.v_tile + word * PITCH + column + tl.arange(0, LANES), encoded)
     if PLAN.amx_pv:

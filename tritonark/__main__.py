@@ -1,0 +1,5 @@
+import sys
+
+from tritonark.cli import main
+
+sys.exit(main())

@@ -1,0 +1,71 @@
+"""Argument checks that the public ops share. Each refusal names the argument, what was given and what would work."""
+
+from __future__ import annotations
+
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import torch
+
+FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+_BITS = {"int8": 8, "int4": 4, None: 0}
+
+
+def _listed(options: Sequence[object]) -> str:
+    *most, last = [repr(option) for option in options]
+    return f"{', '.join(most)} or {last}" if most else last
+
+
+def one_of(name: str, value: object, options: Sequence[str | None]) -> None:
+    if not (value is None or isinstance(value, str)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be {_listed(options)}")
+    if value not in options:
+        raise ValueError(f"{name} is {value!r}; it must be {_listed(options)}")
+
+
+def bits_of(qk_dtype: str | None, options: Sequence[str | None] = ("int8", "int4", None)) -> int:
+    one_of("qk_dtype", qk_dtype, options)
+    return _BITS[qk_dtype]
+
+
+def flag(name: str, value: object) -> bool:
+    if isinstance(value, (bool, np.bool_)) or (isinstance(value, int) and value in (0, 1)):
+        return bool(value)
+    raise TypeError(f"{name} is {value!r}; it must be True or False")
+
+
+def integer(name: str, value: Any, least: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt, numbers.Integral)):
+        raise TypeError(f"{name} is {value!r}; it must be an int")
+    number: int = value if isinstance(value, (int, torch.SymInt)) else int(value)  # type: ignore[assignment]
+    if number < least:
+        raise ValueError(f"{name} is {number}; it must be at least {least}")
+    return number
+
+
+def tensor(name: str, x: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> None:
+    """`x` is a dense tensor of one of `dtypes`, on `device` if that is given."""
+    if not isinstance(x, torch.Tensor):
+        raise TypeError(f"{name} is a {type(x).__name__}; it must be a torch.Tensor")
+    if x.layout != torch.strided or x.is_nested:
+        raise TypeError(f"{name} is a sparse or nested tensor; it must be a dense one")
+    if x.dtype not in dtypes:
+        raise TypeError(f"{name} has dtype {x.dtype}; it must be {_listed(dtypes)}")
+    if device is not None and x.device != device:
+        raise ValueError(f"{name} is on {x.device}; it must be on {device}, with the other tensors")
+
+
+def heads_first(name: str, x: torch.Tensor, tensor_layout: str) -> torch.Tensor:
+    """A [batch, head, row, channel] view of a tensor in `tensor_layout`."""
+    one_of("tensor_layout", tensor_layout, ("HND", "NHD"))
+    if x.ndim != 4:
+        axes = "heads, length" if tensor_layout == "HND" else "length, heads"
+        raise ValueError(f"{name} has shape {list(x.shape)}; it must be [batch, {axes}, head dim]")
+    return x if tensor_layout == "HND" else x.transpose(1, 2)
+
+
+def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)  # noqa: PLR1714

@@ -1,0 +1,51 @@
+"""Makes and reads the integer operands of `sage_s8` and `sage_s4`."""
+
+from __future__ import annotations
+
+import torch
+
+from tritonark import _checks, _ops
+from tritonark._calls import UNLIMITED
+
+
+def quantize_qk(
+    q: torch.Tensor, k: torch.Tensor, qk_dtype: str, *, block_size: int = 64, tensor_layout: str = "HND"
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Rounds Q and K to "int8" for `sage_s8`, or to packed "int4" for `sage_s4`.
+
+    Each block of `block_size` rows gets the scale `largest magnitude / 127`, or `/ 7`; it is NaN if the block is not
+    finite. Nothing is smoothed or rotated, so `sageattn` is more accurate, and at 4 bits far more.
+
+    Returns:
+        q and k in their own layout, then q_scale and k_scale as float32 [batch, heads, ceil(length / block_size), 1].
+    """
+    bits = _checks.bits_of(qk_dtype, ("int8", "int4"))
+    block_size = min(_checks.integer("block_size", block_size, 1), UNLIMITED)
+    _checks.tensor("q", q, _checks.FLOATS)
+    _checks.tensor("k", k, _checks.FLOATS, q.device)
+    views = {"q": _checks.heads_first("q", q, tensor_layout), "k": _checks.heads_first("k", k, tensor_layout)}
+    for name, x in views.items():
+        if bits == 4 and x.shape[3] % 2:
+            raise ValueError(f"{name} has head dim {x.shape[3]}; packing two values to a byte needs an even one")
+    (q, q_scale), (k, k_scale) = [
+        _ops.quantize_blocks(x, bits, block_size, tensor_layout == "NHD") for x in views.values()
+    ]
+    return _checks.heads_first("q", q, tensor_layout), _checks.heads_first("k", k, tensor_layout), q_scale, k_scale
+
+
+def pack_int4(x: torch.Tensor) -> torch.Tensor:
+    """Packs integers from -8 to 7 two to a uint8 along the last axis, element 2i in the low nibble."""
+    _checks.tensor("x", x, (torch.int8, torch.int16, torch.int32, torch.int64))
+    if x.ndim == 0 or x.shape[-1] % 2:
+        raise ValueError(f"x has shape {list(x.shape)}; its last axis must have an even length")
+    packed: torch.Tensor = _ops.convert_nibbles(x, True)
+    return packed
+
+
+def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
+    """The inverse of `pack_int4`, as int8."""
+    _checks.tensor("packed", packed, (torch.uint8,))
+    if packed.ndim == 0:
+        raise ValueError("packed has shape []; it must have at least one axis")
+    x: torch.Tensor = _ops.convert_nibbles(packed, False)
+    return x

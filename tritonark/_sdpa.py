@@ -1,0 +1,75 @@
+"""A drop-in for `torch.nn.functional.scaled_dot_product_attention`."""
+
+from __future__ import annotations
+
+import torch
+
+from tritonark import _checks
+from tritonark._calls import MAX_HEAD_DIM
+from tritonark.attention import sageattn
+
+
+def scaled_dot_product_attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    *,
+    qk_dtype: str | None = "int8",
+) -> torch.Tensor:
+    """PyTorch's function of this name, with Q.K in `qk_dtype`. It is safe to assign this over PyTorch's.
+
+    What `sageattn` does not serve goes to PyTorch unchanged: dropout, gradients, head dims above 256, float64,
+    broadcast batches, more than four axes, nested tensors, tensor subclasses, and devices other than the CPU.
+    """
+    _checks.bits_of(qk_dtype)
+    if dropout_p == 0 and not (is_causal and attn_mask is not None) and _are_plain(query, key, value, attn_mask):
+        q, k, v = [_autocast(x)[(None,) * (4 - x.ndim)] for x in (query, key, value)]
+        mask = None if attn_mask is None else _autocast(attn_mask)
+        if _fit(q, k, v, mask, enable_gqa):
+            out: torch.Tensor = sageattn(
+                q, k, v, is_causal=is_causal, sm_scale=scale, qk_dtype=qk_dtype, attn_mask=mask, causal_align="top_left"
+            )
+            return out[(0,) * (4 - query.ndim)]
+    # The builtin itself: the name in torch.nn.functional may be this function by now.
+    return torch._C._nn.scaled_dot_product_attention(
+        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+    )
+
+
+def _are_plain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    for x in (query, key, value) if mask is None else (query, key, value, mask):
+        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
+            return False
+        if x.device.type != "cpu" or (x.requires_grad and torch.is_grad_enabled()) or x.ndim > query.ndim:
+            return False
+    return 2 <= query.ndim <= 4 and query.ndim == key.ndim == value.ndim
+
+
+def _autocast(x: torch.Tensor) -> torch.Tensor:
+    if x.dtype in _checks.FLOATS and torch.is_autocast_enabled("cpu"):
+        return x.to(torch.get_autocast_dtype("cpu"))
+    return x
+
+
+def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, enable_gqa: bool) -> bool:
+    (batch, heads, queries, dim), (key_batch, kv_heads, keys, key_dim) = q.shape, k.shape
+    if mask is not None and not (
+        mask.dtype in (torch.bool, torch.float32, q.dtype)
+        and _checks.broadcasts(mask.shape, (batch, heads, queries, keys))
+    ):
+        return False
+    return (
+        q.dtype in _checks.FLOATS
+        and q.dtype == k.dtype == v.dtype
+        and (batch, dim) == (key_batch, key_dim)
+        and k.shape[:3] == v.shape[:3]
+        and 0 < kv_heads <= heads
+        and (kv_heads in (1, heads) or (enable_gqa and heads % kv_heads == 0))
+        and 0 < dim <= MAX_HEAD_DIM
+        and 0 < v.shape[3] <= MAX_HEAD_DIM
+    )

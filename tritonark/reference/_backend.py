@@ -1,0 +1,22 @@
+"""The fallback for devices without Triton kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from tritonark._calls import AttentionCall
+from tritonark.reference import _attention, _integers
+
+
+class TorchKernels:
+    def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
+        """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""
+        _attention.attention(call, out, lse)
+
+    def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
+        _integers.quantize_blocks(x, block_size, integers, scales)
+
+    def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        target.copy_(_integers.unpack(source) if source.dtype == torch.uint8 else _integers.pack(source))
