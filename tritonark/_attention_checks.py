@@ -128,7 +128,8 @@ def _lengths(side: str, offsets: torch.Tensor, rows: int, stated: int) -> np.nda
     if wrong.any():
         at = int(wrong.argmax())
         raise ValueError(
-            f"cu_seqlens_{side}[{at}] is {starts[at]}; offsets must never fall, and must lie from 0 to {side}'s {rows} rows"
+            f"cu_seqlens_{side}[{at}] is {starts[at]}; offsets must never fall, "
+            f"and must lie from 0 to {side}'s {rows} rows"
         )
     lengths = np.diff(starts)
     if (longest := lengths.max(initial=0)) > stated:

@@ -41,8 +41,8 @@ class TritonInstall:
         if self.shadow:
             return f"the Triton at {self.shadow} hides fbtriton's. Remove it, or take it off Python's path."
         if self.changed:
-            count, example = len(self.changed), self.changed[0]
-            return f"another Triton build overwrote fbtriton (changed files: {count}, such as {example}). Run `{FIX_COMMAND}`."
+            files = f"changed files: {len(self.changed)}, such as {self.changed[0]}"
+            return f"another Triton build overwrote fbtriton ({files}). Run `{FIX_COMMAND}`."
         return None
 
 

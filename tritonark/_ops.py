@@ -76,7 +76,7 @@ class _NoBackward(torch.autograd.Function):
         return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor]:  # type: ignore[override]
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor]:
         return None, _refuse_backward(grad, ctx.source)
 
 

@@ -45,7 +45,7 @@ def host_name() -> str:
 @functools.cache
 def _source_digest() -> str:
     """Covers what Triton's own cache key cannot see: instruction definitions, tuple layouts, level features."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     levels = repr([(level.lanes, sorted(level.features)) for level in LEVELS.values()])
     return hashlib.sha256(sources + levels.encode()).hexdigest()
 

@@ -175,7 +175,7 @@ def _add_values(
     for key in range(tile.keys):
         row = values + key * problem.v.row_stride
         if VECTORS == 1:
-            v = (load_padded(row, column, problem.value_dim, LANES),)
+            v = [load_padded(row, column, problem.value_dim, LANES)]
         else:
             v = [load_whole(row, column + j * LANES, LANES) for j in range(VECTORS)]
         weights = [tl.load(areas.weights + i * _TILE + key) for i in range(ROWS)]

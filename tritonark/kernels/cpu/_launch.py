@@ -43,7 +43,7 @@ def next_item(counter: tl.tensor) -> tl.tensor:
     return tl.atomic_add(counter, 1, sem="relaxed")
 
 
-Areas = tuple[Any, ...]  # a kernel's own named tuple, with a field for each area of its scratch memory
+Areas = Any  # a kernel's own named tuple, with a field for each area of its scratch memory
 
 
 class Scratch(NamedTuple):

@@ -83,8 +83,13 @@ def problem_of(call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> Pro
         mask = Mask(rows_of(expanded), expanded.stride(3))
     where = (batch, 0, NO_INDICES) if call.offsets is None else (call.offsets.shape[1] - 1, 1, call.offsets)
     return Problem(
-        *(rows_of(contiguous_rows(x)) for x in (call.q, call.k, call.v)),
-        *(NO_ROWS if x is None else rows_of(x) for x in (call.q_scale, call.k_scale, out, lse)),
+        rows_of(contiguous_rows(call.q)),
+        rows_of(contiguous_rows(call.k)),
+        rows_of(contiguous_rows(call.v)),
+        NO_ROWS if call.q_scale is None else rows_of(call.q_scale),
+        NO_ROWS if call.k_scale is None else rows_of(call.k_scale),
+        rows_of(out),
+        rows_of(lse),
         mask,
         Sequences(*where, call.max_queries, call.max_keys, call.left, call.right, int(call.bottom_right)),
         kv_heads,

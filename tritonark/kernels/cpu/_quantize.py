@@ -199,7 +199,8 @@ def quantize_problem(problem: Problem, statistics: Statistics, bits: int, isa: I
     padded = round_up(problem.dim, CHUNK.value)
     width, dtype = (padded // 2, torch.uint8) if bits == 4 else (padded, torch.int8)
     result = _Quantized(
-        *(rows_of(empty(*x.shape[:3], width, dtype=dtype)) for x in (q, k)),
+        rows_of(empty(*q.shape[:3], width, dtype=dtype)),
+        rows_of(empty(*k.shape[:3], width, dtype=dtype)),
         rows_of(empty(*q.shape[:3], 3)),
         rows_of(empty(*k.shape[:3])),
     )

@@ -45,6 +45,10 @@ class Plan:
         return self.vectors * self.lanes
 
     @property
+    def integer_sums(self) -> bool:
+        return self.qk not in (FLOATS.value, BFLOATS.value)
+
+    @property
     def amx_qk(self) -> bool:
         return self.amx and self.qk != FLOATS.value
 

@@ -12,7 +12,6 @@ from tritonark.kernels.cpu._prefill.staging import stage_bias
 from tritonark.kernels.cpu._problem import Problem, add_bias, band_keys
 from tritonark.kernels.cpu._products import (
     BFLOATS,
-    FLOATS,
     amx_product,
     bfloat16_pairs,
     integer_total,
@@ -40,7 +39,7 @@ def _store_panel(target: tl.tensor, vectors: tl.tuple, PLAN: tl.constexpr) -> No
 def _dequantize(sums: tl.tensor, query: tl.tensor, key: tl.tensor, areas: Areas, PLAN: tl.constexpr) -> tl.tensor:
     """One register of products, as scores. `query` is that of the first lane."""
     lane = tl.arange(0, PLAN.lanes)
-    if PLAN.qk != FLOATS and PLAN.qk != BFLOATS:
+    if PLAN.integer_sums:
         total = integer_total(sums, PLAN.qk)
         if unsigned_offset(PLAN.qk) != 0:
             total -= as_words(tl.load(areas.query_offsets + query + lane))
@@ -117,6 +116,12 @@ def _apply_band(
 
 
 @triton.jit
+def _weights(row: tl.tensor, peaks: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
+    scores = _load_panel(row, PLAN)
+    return [exp_nonpositive(scores[j] - peaks[j], PLAN.pv == BFLOATS) for j in range(PLAN.vectors)]
+
+
+@triton.jit
 def _weigh(
     peaks: tl.tuple, panel: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, PLAN: tl.constexpr
 ) -> tl.tuple:
@@ -125,12 +130,9 @@ def _weigh(
     KEYS: tl.constexpr = per_word(PLAN.pv)
     totals = (tl.zeros([PLAN.lanes], tl.float32),) * VECTORS
     for word in range(start // KEYS, stop // KEYS):
-        rows = ()
+        rows = [_weights(areas.scores + (word * KEYS + i) * PLAN.panel, peaks, PLAN) for i in range(KEYS)]
         for i in tl.static_range(KEYS):
-            scores = _load_panel(areas.scores + (word * KEYS + i) * PLAN.panel, PLAN)
-            weights = [exp_nonpositive(scores[j] - peaks[j], PLAN.pv == BFLOATS) for j in range(VECTORS)]
-            totals = [totals[j] + weights[j] for j in range(VECTORS)]
-            rows += (weights,)
+            totals = [totals[j] + rows[i][j] for j in range(VECTORS)]
         encoded = [bfloat16_pairs(rows[0][j], rows[1][j]) for j in range(VECTORS)] if KEYS == 2 else rows[0]
         _store_panel(areas.scores + word * PLAN.panel, encoded, PLAN)
 
