@@ -11,7 +11,7 @@ demo: setup
 	$(RUN) -m bench.demo
 
 test: setup
-	$(RUN) -m pytest -n auto --maxprocesses 4 --dist loadfile
+	$(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
 
 lint: setup
 	$(RUN) -m ruff check .

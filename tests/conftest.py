@@ -1,0 +1,62 @@
+import os
+
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test workers share cores, so idle threads must not spin
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import tritonark
+from tests.levels import runnable_levels
+from tritonark import _isa, _ops, backends
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+torch.set_num_threads(3)
+
+
+def pytest_sessionstart():
+    if reason := tritonark.backend_for("cpu").reason:
+        pytest.exit(f"the tests need the native backend, but {reason}", returncode=1)
+
+
+def pytest_report_header():
+    return f"instruction-set levels run on this CPU: {', '.join(runnable_levels())}"
+
+
+@pytest.fixture(autouse=True)
+def seeded_with_poisoned_memory():
+    """In deterministic mode torch fills new memory with NaN, so a kernel cannot get by on what it did not write."""
+    torch.manual_seed(0)
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=list(_isa.LEVELS))
+def level(request, monkeypatch):
+    """Runs the test at each instruction-set level that this CPU has."""
+    if request.param not in runnable_levels():
+        pytest.skip(f"this CPU cannot run {request.param}")
+    monkeypatch.setenv("TRITONARK_CPU_ISA", request.param)
+    assert tritonark.backend_for("cpu").isa == request.param
+    return request.param
+
+
+@pytest.fixture
+def fallback(monkeypatch):
+    """Asks for the PyTorch fallback."""
+    backend = backends.Backend("torch", reason="a test asked for it.")
+    monkeypatch.setattr(_ops, "backend_for", lambda device: backend)
+    _ops._kernels_of.cache_clear()
+    with pytest.warns(RuntimeWarning, match="slow PyTorch fallback"):
+        _ops._kernels_of(backend)
+
+
+@pytest.fixture(params=["native", "fallback"])
+def either_backend(request):
+    if request.param == "fallback":
+        request.getfixturevalue("fallback")
+    return request.param

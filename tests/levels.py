@@ -1,0 +1,9 @@
+"""Which instruction-set levels the tests can run here."""
+
+from tritonark import _isa
+
+
+def runnable_levels():
+    from tritonark.kernels.cpu._compiler import host_features
+
+    return [level.name for level in _isa.usable_levels(host_features(), _isa.requested_cap())]
