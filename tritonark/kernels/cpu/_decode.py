@@ -104,7 +104,6 @@ def _dot_keys(
 ) -> None:
     """Multiplies ROWS queries with the tile's keys. The first rows also start fetching the tile's values."""
     KEYS: tl.constexpr = LANES // ROWS
-    place = tl.arange(0, ROWS)[:, None] * _TILE + tl.arange(0, KEYS)[None, :]
     keys = key_row(problem.k, tile.sequence, tile.kv_head, tile.first)
     values = key_row(problem.v, tile.sequence, tile.kv_head, tile.first)
     for key in range(0, tile.keys, KEYS):
@@ -113,7 +112,7 @@ def _dot_keys(
                 prefetch_row(values + ahead * problem.v.row_stride, problem.value_dim)
                 prefetch_row(keys + (ahead + _TILE) * problem.k.row_stride, problem.dim)
         some = [keys + tl.minimum(key + j, tile.keys - 1) * problem.k.row_stride for j in range(KEYS)]
-        tl.store(areas.weights + key + place, row_dots(areas.queries + row * PITCH, some, problem.dim, ROWS, LANES))
+        row_dots(areas.weights + key, areas.queries + row * PITCH, some, problem.dim, 1.0, _TILE, ROWS, LANES)
 
 
 @triton.jit

@@ -167,12 +167,15 @@ def amx_product(
 
 @triton.jit
 def row_dots(
+    target: tl.tensor,  # [ROWS, TARGET_PITCH]
     few: tl.tensor,  # [ROWS, PITCH] float32, padded with zeros to a whole vector
     many: tl.tuple,  # LANES // ROWS pointers to rows of a user's tensor
     length: tl.tensor,
+    scale: tl.tensor,
+    TARGET_PITCH: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
-) -> tl.tensor:
+) -> None:
     """[ROWS, len(many)] dot products in float32. Lanes run along the rows, so `many` is read as it lies."""
     COUNT: tl.constexpr = len(many)
     sums = (tl.zeros([LANES], tl.float32),) * LANES
@@ -181,7 +184,10 @@ def row_dots(
         sums = _add_outer(sums, few + column, [load_whole(row, column, LANES) for row in many])
     if whole < length:
         sums = _add_outer(sums, few + whole, [load_padded(tail, whole, length, LANES) for tail in many])
-    return tl.reshape(sum_each(sums), [ROWS, COUNT])
+    dots, places = sum_each(sums) * scale, target + tl.arange(0, ROWS) * TARGET_PITCH
+    if COUNT > 1:  # the backend cannot store a block that is one column wide
+        dots, places = tl.reshape(dots, [ROWS, COUNT]), places[:, None] + tl.arange(0, COUNT)[None, :]
+    tl.store(places, dots)
 
 
 @triton.jit

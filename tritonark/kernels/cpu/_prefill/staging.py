@@ -126,13 +126,12 @@ def stage_corrections(
 ) -> None:
     """Scores each mean of Q against the unquantized keys."""
     KEYS: tl.constexpr = PLAN.lanes // MEAN_ROWS
-    place = tl.arange(0, MEAN_ROWS)[:, None] * PITCH + tl.arange(0, KEYS)[None, :]
     first = key_row(exact.k, block.sequence, block.kv_head, tile)
     for key in range(0, align_up(count, PLAN.key_step), KEYS):
         rows = [first + tl.minimum(key + j, count - 1) * exact.k.row_stride for j in range(KEYS)]
         for mean in range(0, tl.cdiv(block.queries, MEAN_BLOCK), MEAN_ROWS):
-            dots = row_dots(areas.means + mean * PITCH, rows, exact.dim, MEAN_ROWS, PLAN.lanes)
-            tl.store(areas.corrections + mean * PITCH + key + place, dots * scale)
+            corrections, means = areas.corrections + mean * PITCH + key, areas.means + mean * PITCH
+            row_dots(corrections, means, rows, exact.dim, scale, PITCH, MEAN_ROWS, PLAN.lanes)
 
 
 @triton.jit
