@@ -1,0 +1,56 @@
+"""Times calls against each other and compares their results."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import platform
+import re
+import statistics
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+import torch
+
+import tritonark
+
+Call = Callable[[], torch.Tensor]
+
+
+def require_native() -> str:
+    """Describes the machine. Exits if the ops would use the PyTorch fallback."""
+    backend = tritonark.backend_for("cpu")
+    if backend.reason:
+        raise SystemExit(f"The native backend is unavailable: {backend.reason}")
+    model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    return (
+        f"Backend {backend.name}, instruction set {backend.isa}, {torch.get_num_threads()} threads on "
+        f"{model[1] if model else platform.machine()}; torch {torch.__version__}, "
+        f"fbtriton {importlib.metadata.version('fbtriton')}"
+    )
+
+
+def median_seconds(calls: Mapping[str, Call], seconds: float, least_rounds: int = 7) -> dict[str, float]:
+    """Calls take turns, starting each round one further on, so that drift and cache state favour none."""
+    names = list(calls)
+    samples: dict[str, list[float]] = {name: [] for name in names}
+    for call in calls.values():
+        call()
+    rounds, deadline = 0, time.perf_counter() + seconds
+    while rounds < least_rounds or time.perf_counter() < deadline:
+        first = rounds % len(names)
+        for name in names[first:] + names[:first]:
+            start = time.perf_counter()
+            calls[name]()
+            samples[name].append(time.perf_counter() - start)
+        rounds += 1
+    return {name: statistics.median(times) for name, times in samples.items()}
+
+
+def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    """Root mean square, relative to the expected values'."""
+    return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def cosine(actual: torch.Tensor, expected: torch.Tensor) -> float:
+    return float(torch.cosine_similarity(actual.double().flatten(), expected.double().flatten(), 0))
