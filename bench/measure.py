@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.metadata
 import platform
+import random
 import re
 import statistics
 import time
@@ -31,15 +32,14 @@ def require_native() -> str:
 
 
 def median_seconds(calls: Mapping[str, Call], seconds: float, least_rounds: int = 7) -> dict[str, float]:
-    """Calls take turns, starting each round one further on, so that drift and cache state favour none."""
-    names = list(calls)
+    """Calls take turns, in a new order each round, so that drift and cache state favour none."""
+    names, order = list(calls), random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for call in calls.values():
         call()
     rounds, deadline = 0, time.perf_counter() + seconds
     while rounds < least_rounds or time.perf_counter() < deadline:
-        first = rounds % len(names)
-        for name in names[first:] + names[:first]:
+        for name in order.sample(names, len(names)):
             start = time.perf_counter()
             calls[name]()
             samples[name].append(time.perf_counter() - start)
