@@ -34,24 +34,21 @@ from tritonark.kernels.cpu._problem import (
     Sequence,
     add_bias,
     band_keys,
-    key_row,
+    key_run,
     lanes_between,
     load_bias,
     locate,
     query_row,
     write_output,
 )
-from tritonark.kernels.cpu._products import row_dots
 from tritonark.kernels.cpu._rows import (
     PITCH,
     copy_as_floats,
     expand_scales,
     fill,
-    load_padded,
-    load_whole,
-    prefetch_row,
     row_at,
 )
+from tritonark.kernels.cpu._streaming import add_weighted_rows, dot_rows
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, exp_nonpositive, larger, largest_lane
 
 _TILE = tl.constexpr(64)  # keys
@@ -72,7 +69,8 @@ class _Areas(NamedTuple):
     queries: tl.tensor  # [rows, PITCH]
     query_scales: tl.tensor  # [rows], times the softmax scale
     key_scales: tl.tensor  # [tile]
-    weights: tl.tensor  # [ROWS, tile]: dot products, then scores, then weights
+    products: tl.tensor  # [tile, ROWS, lanes]: dot products before their lanes are summed
+    weights: tl.tensor  # [ROWS, PITCH]: dot products, then scores, then weights
     factors: tl.tensor  # [ROWS]: what earlier tiles shrink by
 
 
@@ -96,23 +94,6 @@ def _stage_queries(
         if problem.q.data.dtype.element_ty.is_int():
             scale *= tl.load(row_at(problem.q_scales, sequence.batch, head, query // problem.scale_block))
         tl.store(areas.query_scales + row, scale)
-
-
-@triton.jit
-def _dot_keys(
-    problem: Problem, tile: _Tile, row: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr
-) -> None:
-    """Multiplies ROWS queries with the tile's keys. The first rows also start fetching the tile's values."""
-    KEYS: tl.constexpr = LANES // ROWS
-    keys = key_row(problem.k, tile.sequence, tile.kv_head, tile.first)
-    values = key_row(problem.v, tile.sequence, tile.kv_head, tile.first)
-    for key in range(0, tile.keys, KEYS):
-        if row == 0:
-            for ahead in range(key, key + KEYS):
-                prefetch_row(values + ahead * problem.v.row_stride, problem.value_dim)
-                prefetch_row(keys + (ahead + _TILE) * problem.k.row_stride, problem.dim)
-        some = [keys + tl.minimum(key + j, tile.keys - 1) * problem.k.row_stride for j in range(KEYS)]
-        row_dots(areas.weights + key, areas.queries + row * PITCH, some, problem.dim, 1.0, _TILE, ROWS, LANES)
 
 
 @triton.jit
@@ -157,34 +138,6 @@ def _weigh(
 
 
 @triton.jit
-def _add_values(
-    sums: tl.tensor,  # ROWS rows of partials, `width` apart
-    width: tl.tensor,
-    problem: Problem,
-    tile: _Tile,
-    column: tl.tensor,
-    areas: _Areas,
-    ROWS: tl.constexpr,
-    VECTORS: tl.constexpr,  # a single vector may pass the end of the row
-    LANES: tl.constexpr,
-) -> None:
-    """sums = sums * factors + weights V, for VECTORS vectors of channels."""
-    values = key_row(problem.v, tile.sequence, tile.kv_head, tile.first)
-    new = (tl.zeros([LANES], tl.float32),) * (ROWS * VECTORS)
-    for key in range(tile.keys):
-        row = values + key * problem.v.row_stride
-        if VECTORS == 1:
-            v = [load_padded(row, column, problem.value_dim, LANES)]
-        else:
-            v = [load_whole(row, column + j * LANES, LANES) for j in range(VECTORS)]
-        weights = [tl.load(areas.weights + i * _TILE + key) for i in range(ROWS)]
-        new = [new[n] + weights[n // VECTORS] * v[n % VECTORS] for n in range(ROWS * VECTORS)]
-    for m in tl.static_range(ROWS * VECTORS):
-        place = sums + m // VECTORS * width + column + m % VECTORS * LANES + tl.arange(0, LANES)
-        tl.store(place, tl.load(place) * tl.load(areas.factors + m // VECTORS) + new[m])
-
-
-@triton.jit
 def _attend_tile(
     problem: Problem,
     tile: _Tile,
@@ -195,22 +148,20 @@ def _attend_tile(
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
-    VECTORS: tl.constexpr = 4 if LANES == 16 or ROWS == 1 else 2
     if problem.k.data.dtype.element_ty.is_int():
         scales, stride = row_at(problem.k_scales, tile.sequence.batch, tile.kv_head, 0), problem.k_scales.row_stride
         expand_scales(areas.key_scales, scales, stride, problem.scale_block, tile.first, tile.keys, 1.0)
     rows = problem.group * tile.sequence.queries
-    whole = problem.value_dim // (VECTORS * LANES) * (VECTORS * LANES)
+    keys = key_run(problem.k, tile.sequence, tile.kv_head, tile.first, tile.keys, problem.dim)
+    values = key_run(problem.v, tile.sequence, tile.kv_head, tile.first, tile.keys, problem.value_dim)
+    next_keys = key_run(problem.k, tile.sequence, tile.kv_head, tile.first + _TILE, tile.keys, problem.dim)
     for row in range(0, rows, ROWS):
-        _dot_keys(problem, tile, row, areas, ROWS, LANES)
+        dot_rows(areas.weights, areas.products, areas.queries + row * PITCH, keys, values, 1.0, ROWS, LANES)
         fill(areas.factors, ROWS, 0.0, ROWS)
         for i in range(tl.minimum(rows - row, ROWS)):
-            weights, state = areas.weights + i * _TILE, sums + (row + i + 1) * width
+            weights, state = areas.weights + i * PITCH, sums + (row + i + 1) * width
             tl.store(areas.factors + i, _weigh(problem, tile, row + i, weights, state, areas, MASKED, LANES))
-        for column in range(0, whole, VECTORS * LANES):
-            _add_values(sums + row * width, width, problem, tile, column, areas, ROWS, VECTORS, LANES)
-        for column in range(whole, problem.value_dim, LANES):
-            _add_values(sums + row * width, width, problem, tile, column, areas, ROWS, 1, LANES)
+        add_weighted_rows(sums + row * width, width, areas.factors, areas.weights, values, next_keys, ROWS, LANES)
 
 
 @triton.jit
@@ -289,6 +240,7 @@ def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
     parts = min(most_parts, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
     width = round_up(problem.value_dim, 16) + 16
     partials = _Partials(empty(units, parts, rows, width), empty(units, dtype=torch.int32).zero_(), parts, rows, width)
-    tile = _TILE.value
-    scratch = allocate_scratch(programs, _Areas(rows * PITCH.value, rows, tile, tile_rows * tile, tile_rows))
+    tile, pitch = _TILE.value, PITCH.value
+    sizes = _Areas(rows * pitch, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
+    scratch = allocate_scratch(programs, sizes)
     _decode.launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa)

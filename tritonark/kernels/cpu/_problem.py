@@ -20,6 +20,7 @@ from tritonark.kernels.cpu._rows import (
     rows_of,
     store_clipped,
 )
+from tritonark.kernels.cpu._streaming import Run
 from tritonark.kernels.cpu._vectors import BFLOAT16_MAX, FLOAT16_MAX, NEG_INF, saturate
 
 # A sequence with at most this many queries goes to the decode kernel, and the other kernels pass it by.
@@ -121,6 +122,13 @@ def query_row(rows: Rows, sequence: Sequence, head: tl.tensor, query: tl.tensor)
 @triton.jit
 def key_row(rows: Rows, sequence: Sequence, head: tl.tensor, key: tl.tensor) -> tl.tensor:
     return row_at(rows, sequence.batch, head, sequence.first_key + key)
+
+
+@triton.jit
+def key_run(
+    rows: Rows, sequence: Sequence, head: tl.tensor, key: tl.tensor, count: tl.tensor, length: tl.tensor
+) -> Run:
+    return Run(key_row(rows, sequence, head, key), rows.row_stride, count, length)
 
 
 @triton.jit

@@ -13,8 +13,8 @@ import triton.language as tl
 
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._instructions import effect, instruction
-from tritonark.kernels.cpu._rows import PITCH, load_padded, load_whole
-from tritonark.kernels.cpu._vectors import as_floats, as_words, sum_each
+from tritonark.kernels.cpu._rows import PITCH, load_padded
+from tritonark.kernels.cpu._vectors import as_floats, as_words
 
 FLOATS = tl.constexpr(0)  # one float32, by plain multiply-add: exact for small integers too, so the portable twin
 BFLOATS = tl.constexpr(1)  # two bfloat16
@@ -163,36 +163,3 @@ def amx_product(
                     effect(f"{DOT}_{tile}", sums)
             for tile in tl.static_range(4):
                 effect(f"tilestored_{tile}", corners[tile], 4 * WIDTH)
-
-
-@triton.jit
-def row_dots(
-    target: tl.tensor,  # [ROWS, TARGET_PITCH]
-    few: tl.tensor,  # [ROWS, PITCH] float32, padded with zeros to a whole vector
-    many: tl.tuple,  # LANES // ROWS pointers to rows of a user's tensor
-    length: tl.tensor,
-    scale: tl.tensor,
-    TARGET_PITCH: tl.constexpr,
-    ROWS: tl.constexpr,
-    LANES: tl.constexpr,
-) -> None:
-    """[ROWS, len(many)] dot products in float32. Lanes run along the rows, so `many` is read as it lies."""
-    COUNT: tl.constexpr = len(many)
-    sums = (tl.zeros([LANES], tl.float32),) * LANES
-    whole = length // LANES * LANES
-    for column in range(0, whole, LANES):
-        sums = _add_outer(sums, few + column, [load_whole(row, column, LANES) for row in many])
-    if whole < length:
-        sums = _add_outer(sums, few + whole, [load_padded(tail, whole, length, LANES) for tail in many])
-    dots, places = sum_each(sums) * scale, target + tl.arange(0, ROWS) * TARGET_PITCH
-    if COUNT > 1:  # the backend cannot store a block that is one column wide
-        dots, places = tl.reshape(dots, [ROWS, COUNT]), places[:, None] + tl.arange(0, COUNT)[None, :]
-    tl.store(places, dots)
-
-
-@triton.jit
-def _add_outer(sums: tl.tuple, few: tl.tensor, chunks: tl.tuple) -> tl.tuple:
-    COUNT: tl.constexpr = len(chunks)
-    lane = tl.arange(0, len(sums))
-    ours = [tl.load(few + i * PITCH + lane) for i in range(len(sums) // COUNT)]
-    return [sums[n] + ours[n // COUNT] * chunks[n % COUNT].to(tl.float32) for n in range(len(sums))]

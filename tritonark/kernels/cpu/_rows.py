@@ -155,9 +155,9 @@ def expand_scales(
 
 
 @triton.jit
-def prefetch_row(row: tl.tensor, length: tl.tensor) -> None:
-    """Starts fetching a row. A prefetch never faults, so the row need not exist."""
+def prefetch_row(row: tl.tensor, column: tl.tensor, count: tl.tensor) -> None:
+    """Starts fetching `count` elements. A prefetch never faults, so they need not exist."""
     ELEMENT: tl.constexpr = row.dtype.element_ty
     BITS: tl.constexpr = 4 if tl.uint8 == ELEMENT else ELEMENT.primitive_bitwidth
-    for offset in range(0, length * BITS // 8, 64):
-        effect("prefetch", row.to(tl.pointer_type(tl.int8)) + offset)
+    for offset in range(0, count * BITS // 8, 64):
+        effect("prefetch", row.to(tl.pointer_type(tl.int8)) + column * BITS // 8 + offset)

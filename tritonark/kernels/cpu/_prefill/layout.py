@@ -84,7 +84,7 @@ class Areas(NamedTuple):
     corrections: tl.tensor  # [means of Q, PITCH]: each mean's score for each key of the tile
     v_tile: tl.tensor  # [tile or its pairs, PITCH]
     transposed: tl.tensor  # AMX: `v_tile` as [channels, PITCH]
-    scores: tl.tensor  # [tile, panel]; then the weights, in the same place
+    scores: tl.tensor  # [tile, panel]; then the weights. Staging borrows it
     bias: tl.tensor  # [panel, PITCH]
 
 
@@ -102,7 +102,7 @@ def area_sizes(plan: Plan, block_m: int, block_n: int, dim: int, value_dim: int)
         corrections=means,
         v_tile=block_n * pitch,
         transposed=channels * pitch * plan.amx_pv,
-        scores=block_n * plan.panel,
+        scores=block_n * max(plan.panel, MEAN_ROWS.value * plan.lanes),
         bias=plan.panel * pitch * plan.masked,
     )
 

@@ -12,14 +12,13 @@ from tritonark.kernels.cpu._prefill.layout import (
     panel_queries,
     row_words,
 )
-from tritonark.kernels.cpu._problem import Problem, key_row, lanes_between, load_bias, query_row, write_output
+from tritonark.kernels.cpu._problem import Problem, key_row, key_run, lanes_between, load_bias, query_row, write_output
 from tritonark.kernels.cpu._products import (
     BFLOATS,
     bfloat16_pairs,
     encode_row,
     integer_total,
     multiply_add,
-    row_dots,
     unsigned_offset,
 )
 from tritonark.kernels.cpu._quantize import LSE_SHIFT, SCALE, SINK_SCORE
@@ -34,6 +33,7 @@ from tritonark.kernels.cpu._rows import (
     store_clipped,
 )
 from tritonark.kernels.cpu._smoothing import MEAN_BLOCK, query_mean
+from tritonark.kernels.cpu._streaming import dot_rows
 from tritonark.kernels.cpu._vectors import (
     BFLOAT16_MAX,
     FLOAT_MAX,
@@ -125,13 +125,11 @@ def stage_corrections(
     exact: Exact, scale: tl.tensor, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, PLAN: tl.constexpr
 ) -> None:
     """Scores each mean of Q against the unquantized keys."""
-    KEYS: tl.constexpr = PLAN.lanes // MEAN_ROWS
-    first = key_row(exact.k, block.sequence, block.kv_head, tile)
-    for key in range(0, align_up(count, PLAN.key_step), KEYS):
-        rows = [first + tl.minimum(key + j, count - 1) * exact.k.row_stride for j in range(KEYS)]
-        for mean in range(0, tl.cdiv(block.queries, MEAN_BLOCK), MEAN_ROWS):
-            corrections, means = areas.corrections + mean * PITCH + key, areas.means + mean * PITCH
-            row_dots(corrections, means, rows, exact.dim, scale, PITCH, MEAN_ROWS, PLAN.lanes)
+    keys = key_run(exact.k, block.sequence, block.kv_head, tile, count, exact.dim)
+    next_keys = key_run(exact.k, block.sequence, block.kv_head, tile + count, count, exact.dim)
+    for mean in range(0, tl.cdiv(block.queries, MEAN_BLOCK), MEAN_ROWS):
+        corrections, means = areas.corrections + mean * PITCH, areas.means + mean * PITCH
+        dot_rows(corrections, areas.scores, means, keys, next_keys, scale, MEAN_ROWS, PLAN.lanes)
 
 
 @triton.jit
