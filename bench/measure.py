@@ -10,12 +10,13 @@ import statistics
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 import tritonark
 
-Call = Callable[[], torch.Tensor]
+Call = Callable[[], Any]
 
 
 def require_native() -> str:

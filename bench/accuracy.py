@@ -1,0 +1,100 @@
+"""Measures quantized attention inside real models, against float32. Prints a Markdown table."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import statistics
+import wave
+from functools import partial
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any
+
+import numpy as np
+import torch
+
+import tritonark
+from bench import models
+from bench.measure import cosine, require_native
+from bench.models import Layer
+
+MODES = ("int8", "int4")
+ENCODERS = ("openai/whisper-tiny", "openai/whisper-base")
+
+
+def default_texts() -> dict[str, str]:
+    return {
+        "fiction": models.SAMPLE_TEXT.read_text(encoding="utf-8"),
+        "Python's manual": topics["execmodel"],
+        "Python source": inspect.getsource(argparse),
+    }
+
+
+def cosines(layers: list[Layer], qk_dtype: str) -> list[float]:
+    """Each layer is given the float32 model's inputs."""
+    return [cosine(layer.sageattn(qk_dtype), layer.sdpa()) for layer in layers]
+
+
+@torch.no_grad()
+def perplexity(model: Any, tokens: torch.Tensor) -> float:
+    return float(model(tokens, labels=tokens).loss.exp())
+
+
+def perplexity_change(model: Any, tokens: torch.Tensor, qk_dtype: str) -> float:
+    """With every layer quantized, so that errors carry forward."""
+    exact = perplexity(model, tokens)
+    with models.attention_replaced(partial(tritonark.scaled_dot_product_attention, qk_dtype=qk_dtype)):
+        return perplexity(model, tokens) / exact - 1
+
+
+def encoder_layers(name: str, samples: np.ndarray) -> list[Layer]:
+    import transformers
+
+    extract = transformers.AutoFeatureExtractor.from_pretrained(name)
+    encoder = transformers.AutoModel.from_pretrained(name, dtype=torch.float32).get_encoder()
+    return models.layers_of(encoder, extract(samples, sampling_rate=16000, return_tensors="pt").input_features)
+
+
+def read_audio(path: Path) -> np.ndarray:
+    with wave.open(str(path)) as audio:
+        if (audio.getframerate(), audio.getnchannels(), audio.getsampwidth()) != (16000, 1, 2):
+            raise wave.Error(f"{path} must be 16 kHz, mono and 16-bit")
+        return np.frombuffer(audio.readframes(audio.getnframes()), "<i2").astype(np.float32) / 32768
+
+
+def print_row(name: str, layers: list[Layer], changes: list[str]) -> None:
+    cells = [name]
+    for mode, change in zip(MODES, changes, strict=True):
+        values = cosines(layers, mode)
+        cells += [f"{statistics.mean(values):.5f}", f"{min(values):.5f}", change]
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--text", action="append", type=Path, default=[], help="a UTF-8 file; replaces the defaults")
+    parser.add_argument("--audio", action="append", type=Path, default=[], help="a WAV file for Whisper's encoder")
+    arguments = parser.parse_args()
+    try:
+        texts = {str(path): path.read_text(encoding="utf-8") for path in arguments.text} or default_texts()
+        recordings = {path.name: read_audio(path) for path in arguments.audio}
+    except (OSError, EOFError, UnicodeError, wave.Error) as error:
+        parser.error(f"cannot read an input: {error}")
+
+    print(require_native())
+    print("\n| Input | INT8 cosine | Worst layer | Perplexity | INT4 cosine | Worst layer | Perplexity |")
+    print("|" + "---|" * 7)
+    model, tokenize = models.load_language_model()
+    for name, text in texts.items():
+        if (tokens := tokenize(text)).shape[1] < 2:
+            parser.error(f"{name} is too short to measure")
+        changes = [f"{perplexity_change(model, tokens, mode):+.2%}" for mode in MODES]
+        print_row(f"{name}, {tokens.shape[1]} tokens", models.layers_of(model, tokens), changes)
+    for name, samples in recordings.items():
+        for encoder in ENCODERS:
+            print_row(f"{name}, {encoder}", encoder_layers(encoder, samples), ["", ""])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,57 @@
+"""Real models, and the attention inputs that they produce."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any, NamedTuple
+from unittest import mock
+
+import torch
+import torch.nn.functional as F
+
+import tritonark
+
+LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+TOKENS = 1024
+SAMPLE_TEXT = Path(__file__).with_name("sample.txt")  # model-written fiction
+
+
+class Layer(NamedTuple):
+    """One attention call of a model."""
+
+    q: torch.Tensor
+    k: torch.Tensor
+    v: torch.Tensor
+    is_causal: bool
+    scale: float | None = None
+
+    def sdpa(self) -> torch.Tensor:
+        q, k, v, is_causal, scale = self
+        return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True)
+
+    def sageattn(self, qk_dtype: str) -> torch.Tensor:
+        q, k, v, is_causal, scale = self
+        return tritonark.sageattn(q, k, v, is_causal=is_causal, sm_scale=scale, qk_dtype=qk_dtype)
+
+
+def load_language_model() -> tuple[Any, Callable[[str], torch.Tensor]]:
+    """The model, and a function that gives a text's first tokens."""
+    import transformers
+
+    transformers.logging.disable_progress_bar()
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
+    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
+    return model, lambda text: tokenizer(text, return_tensors="pt", truncation=True, max_length=TOKENS).input_ids
+
+
+def attention_replaced(function: Callable[..., torch.Tensor]) -> AbstractContextManager[Any]:
+    return mock.patch.object(F, "scaled_dot_product_attention", function)
+
+
+@torch.no_grad()
+def layers_of(model: Any, inputs: torch.Tensor) -> list[Layer]:
+    with attention_replaced(mock.Mock(wraps=F.scaled_dot_product_attention)) as spy:
+        model(inputs)
+    return [Layer(*call.args[:3], call.kwargs["is_causal"], call.kwargs["scale"]) for call in spy.call_args_list]
