@@ -2,16 +2,25 @@ import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test workers share cores, so idle threads must not spin
 
+from contextlib import nullcontext
+
 import pytest
 import torch
-from hypothesis import HealthCheck, settings
+from hypothesis import HealthCheck, Phase, settings
 
 import tritonark
+from tests.emulator import emulating
 from tests.levels import runnable_levels
 from tritonark import _isa, _ops, backends
 
 settings.register_profile(
-    "seeded", derandomize=True, database=None, deadline=None, max_examples=40, suppress_health_check=list(HealthCheck)
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=40,
+    phases=[Phase.explicit, Phase.generate],  # shrinking a kernel that fails to compile takes minutes
+    suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
 torch.set_num_threads(3)
@@ -23,7 +32,7 @@ def pytest_sessionstart():
 
 
 def pytest_report_header():
-    return f"instruction-set levels run on this CPU: {', '.join(runnable_levels())}"
+    return f"instruction-set levels that run natively here: {', '.join(runnable_levels())}"
 
 
 @pytest.fixture(autouse=True)
@@ -37,12 +46,14 @@ def seeded_with_poisoned_memory():
 
 @pytest.fixture(params=list(_isa.LEVELS))
 def level(request, monkeypatch):
-    """Runs the test at each instruction-set level that this CPU has."""
-    if request.param not in runnable_levels():
-        pytest.skip(f"this CPU cannot run {request.param}")
+    """Runs the test at each instruction-set level: natively if this CPU has it, else emulated."""
+    native = request.param in runnable_levels()
+    if not native and "avx2" not in runnable_levels():
+        pytest.skip(f"this CPU can neither run nor emulate {request.param}")
     monkeypatch.setenv("TRITONARK_CPU_ISA", request.param)
-    assert tritonark.backend_for("cpu").isa == request.param
-    return request.param
+    with nullcontext() if native else emulating(request.param):
+        assert tritonark.backend_for("cpu").isa == request.param
+        yield request.param
 
 
 @pytest.fixture

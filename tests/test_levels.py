@@ -1,4 +1,4 @@
-"""Every kernel against float64 on random problems, at each instruction-set level that this CPU runs."""
+"""Every kernel against float64 on random problems, at each instruction-set level."""
 
 import pytest
 import torch

@@ -11,12 +11,13 @@ import functools
 import hashlib
 import platform
 import re
+import tempfile
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton._C.libtriton import cpu
+from triton._C.libtriton import cpu, ir
 from triton.backends import Backend, backends
 from triton.backends.compiler import GPUTarget
 from triton.backends.cpu.compiler import CPUBackend
@@ -24,7 +25,7 @@ from triton.backends.cpu.driver import CPUDriver
 from triton.compiler import ASTSource, CompiledKernel
 
 from tritonark._isa import LEVELS, Isa
-from tritonark.kernels.cpu._instructions import DEFINITIONS
+from tritonark.kernels.cpu._instructions import DEFINITIONS, ORDERED
 
 _TARGET = "tritonark"
 _IS_X86 = platform.machine() == "x86_64"
@@ -50,9 +51,36 @@ def _source_digest() -> str:
     return hashlib.sha256(sources + levels.encode()).hexdigest()
 
 
-def retarget(llvm_ir: str, isa: Isa) -> str:
-    """Defines the instructions that a module declares, and confines each of its functions to `isa`."""
-    llvm_ir = re.sub(r"^declare .*@(tritonark_\w+)\(.*$", lambda m: DEFINITIONS[m[1]], llvm_ir, flags=re.MULTILINE)
+def _declare_ordered(module: ir.module) -> ir.module:
+    """Triton declares any extern that it meets as free of side effects, so these must be declared before it does."""
+    text = str(module)
+    used = [symbol for symbol in ORDERED if f'"{symbol}"' in text]
+    if not used:
+        return module
+    loads_func_dialect = ir.pass_manager(module.context)
+    cpu.passes.ttcpuir.add_math_to_libm(loads_func_dialect)
+    loads_func_dialect.run(ir.builder(module.context).create_module(), "load dialects")
+    operand = "vector<1xi64>"
+    declarations = "".join(f"func.func private @{symbol}({operand}, {operand}) -> {operand}\n" for symbol in used)
+    with tempfile.NamedTemporaryFile("w", encoding="utf-8", suffix=".mlir") as file:
+        file.write(re.sub(r"^module .*\n", lambda line: line[0] + declarations, text, count=1, flags=re.MULTILINE))
+        file.flush()
+        declared = ir.parse_mlir_module(file.name, module.context)
+    declared.context = module.context
+    return declared
+
+
+def define_instructions(llvm_ir: str) -> str:
+    return re.sub(r"^declare .*@(tritonark_\w+)\(.*$", lambda m: DEFINITIONS[m[1]], llvm_ir, flags=re.MULTILINE)
+
+
+def lowering_features(isa: Isa) -> set[str]:
+    """What Triton's own passes may count on, such as the width of library math functions."""
+    return {"sse", *isa.features}
+
+
+def confine(llvm_ir: str, isa: Isa) -> str:
+    """Limits each function of a module to the features of `isa`."""
     if not _IS_X86:
         return llvm_ir
     features = ",".join(f"+{feature}" for feature in sorted(isa.features))
@@ -72,10 +100,13 @@ class _LevelBackend(CPUBackend):
         super().__init__(target)
         self.isa = LEVELS[target.arch]
         if _IS_X86:
-            self.cpu_features = {"sse", *self.isa.features}
+            self.cpu_features = lowering_features(self.isa)
+
+    def make_llir(self, src: ir.module, metadata: dict[str, Any], options: Any) -> str:
+        return str(super().make_llir(_declare_ordered(src), metadata, options))
 
     def make_asm(self, src: str, metadata: dict[str, Any], options: Any) -> str:
-        return str(super().make_asm(retarget(src, self.isa), metadata, options))
+        return str(super().make_asm(confine(define_instructions(src), self.isa), metadata, options))
 
     def hash(self) -> str:
         machine = "x86_64" if _IS_X86 else f"{host_name()}-{sorted(host_features())}"

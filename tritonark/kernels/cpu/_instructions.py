@@ -10,6 +10,7 @@ import triton.language as tl
 from triton.language import core
 
 DEFINITIONS: dict[str, str] = {}  # symbol -> LLVM function
+ORDERED: list[str] = []  # symbols whose calls must be neither merged nor moved
 
 
 def _define(name: str, result: str, operands: list[str], body: str) -> None:
@@ -37,7 +38,7 @@ def _define_on_words(name: str, lanes: int, operation: str, result: str, *operan
     _define(f"{name}_{lanes}", words, [words] * len(operands), "\n".join(lines))
 
 
-def _define_effect(name: str, call: str) -> None:
+def _define_effect(name: str, call: str, ordered: bool = True) -> None:
     """Defines an instruction that has no result. `call` may use %address and the integer %number."""
     body = f"""
 %integer = extractelement <1 x i64> %a, i32 0
@@ -46,6 +47,8 @@ def _define_effect(name: str, call: str) -> None:
 call void @{call}
 ret <1 x i64> %a"""
     _define(name, "<1 x i64>", ["<1 x i64>"] * 2, body)
+    if ordered:
+        ORDERED.append(f"tritonark_{name}")
 
 
 for _lanes, _maddubs, _madd in (
@@ -71,7 +74,7 @@ _define(
 ret <16 x i32> %words""",
 )
 
-_define_effect("prefetch", "llvm.prefetch.p0(ptr %address, i32 0, i32 2, i32 1)")  # for reading, into L2
+_define_effect("prefetch", "llvm.prefetch.p0(ptr %address, i32 0, i32 2, i32 1)", ordered=False)  # for reading, into L2
 
 # AMX names its tile registers in the instruction, so each use is a definition: 0-3 sums, 4-5 rows, 6-7 columns.
 _define_effect("ldtilecfg", "llvm.x86.ldtilecfg(ptr %address)")

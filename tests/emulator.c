@@ -1,0 +1,107 @@
+/* The x86 intrinsics that the kernels name, in plain C, after Intel's instruction reference.
+ *
+ * Each takes a pointer to its result, the result's size in bytes, and pointers to its operands.
+ * A use of AMX that would fault on the hardware aborts.
+ */
+#include <assert.h>
+#include <stdint.h>
+#include <string.h>
+
+static float flushed(uint32_t bits) {
+  float x;
+  if ((bits & 0x7F800000) == 0) bits &= 0x80000000;
+  memcpy(&x, &bits, 4);
+  return x;
+}
+
+static float widened(uint16_t bfloat) { return flushed((uint32_t)bfloat << 16); }
+
+static uint16_t narrowed(uint32_t bits) {
+  if ((bits & 0x7FFFFFFF) > 0x7F800000) return bits >> 16 | 0x40;
+  if ((bits & 0x7F800000) == 0) return bits >> 16 & 0x8000;
+  return (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+}
+
+static uint32_t add_bytes(uint32_t sum, const uint8_t *a, const int8_t *b) {
+  return sum + a[0] * b[0] + a[1] * b[1] + a[2] * b[2] + a[3] * b[3];
+}
+
+static float add_bfloats(float sum, const uint16_t *a, const uint16_t *b) {
+  return sum + widened(a[1]) * widened(b[1]) + widened(a[0]) * widened(b[0]);
+}
+
+void emulated_vpdpbusd(uint32_t *out, int bytes, const uint32_t *sums, const uint8_t *a, const int8_t *b) {
+  for (int i = 0; i < bytes / 4; i++) out[i] = add_bytes(sums[i], a + 4 * i, b + 4 * i);
+}
+
+void emulated_pmaddubs(int16_t *out, int bytes, const uint8_t *a, const int8_t *b) {
+  for (int i = 0; i < bytes / 2; i++) {
+    int sum = a[2 * i] * b[2 * i] + a[2 * i + 1] * b[2 * i + 1];
+    out[i] = sum > INT16_MAX ? INT16_MAX : sum < INT16_MIN ? INT16_MIN : sum;
+  }
+}
+
+void emulated_pmaddw(uint32_t *out, int bytes, const int16_t *a, const int16_t *b) {
+  for (int i = 0; i < bytes / 4; i++) out[i] = (uint32_t)(a[2 * i] * b[2 * i]) + a[2 * i + 1] * b[2 * i + 1];
+}
+
+void emulated_dpbf16ps(float *out, int bytes, const float *sums, const uint16_t *a, const uint16_t *b) {
+  for (int i = 0; i < bytes / 4; i++) out[i] = add_bfloats(sums[i], a + 2 * i, b + 2 * i);
+}
+
+void emulated_cvtne2ps2bf16(uint16_t *out, int bytes, const uint32_t *high, const uint32_t *low) {
+  for (int i = 0, half = bytes / 4; i < half; i++) out[i] = narrowed(low[i]), out[half + i] = narrowed(high[i]);
+}
+
+/* AMX. Only eight full tiles, of 16 rows by 64 bytes, are emulated. */
+
+typedef union {
+  uint8_t bytes[64];
+  int8_t signed_bytes[64];
+  uint16_t bfloats[32];
+  uint32_t words[16];
+  float floats[16];
+} Row;
+
+static _Thread_local Row tiles[8][16];
+static _Thread_local int configured;
+
+static Row *tile(const uint8_t *number) {
+  assert(configured && *number < 8);
+  return tiles[*number];
+}
+
+void emulated_ldtilecfg(void *out, int bytes, const uint8_t **config) {
+  uint8_t full[64] = {1}; /* palette 1; then bytes a row as 16-bit values from byte 16, and rows from byte 48 */
+  for (int i = 0; i < 8; i++) full[16 + 2 * i] = 64, full[48 + i] = 16;
+  assert(!configured && memcmp(*config, full, 64) == 0);
+  memset(tiles, 0, sizeof tiles);
+  configured = 1;
+}
+
+void emulated_tilerelease(void *out, int bytes) { configured = 0; }
+
+void emulated_tilezero(void *out, int bytes, const uint8_t *number) { memset(tile(number), 0, sizeof tiles[0]); }
+
+void emulated_tileloadd64(void *out, int bytes, const uint8_t *number, const char **base, const int64_t *stride) {
+  for (int row = 0; row < 16; row++) memcpy(tile(number) + row, *base + row * *stride, 64);
+}
+
+void emulated_tilestored64(void *out, int bytes, const uint8_t *number, char **base, const int64_t *stride) {
+  for (int row = 0; row < 16; row++) memcpy(*base + row * *stride, tile(number) + row, 64);
+}
+
+#define FOR_EACH_WORD_PAIR                                     \
+  assert(*sums != *left && *sums != *right && *left != *right); \
+  Row *c = tile(sums), *a = tile(left), *b = tile(right);      \
+  for (int m = 0; m < 16; m++)                                 \
+    for (int k = 0; k < 16; k++)                               \
+      for (int n = 0; n < 16; n++)
+
+void emulated_tdpbusd(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {
+  FOR_EACH_WORD_PAIR c[m].words[n] = add_bytes(c[m].words[n], a[m].bytes + 4 * k, b[k].signed_bytes + 4 * n);
+}
+
+void emulated_tdpbf16ps(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {
+  FOR_EACH_WORD_PAIR c[m].floats[n] = add_bfloats(c[m].floats[n], a[m].bfloats + 2 * k, b[k].bfloats + 2 * n);
+}
