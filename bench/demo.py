@@ -11,6 +11,8 @@ from bench import models
 from bench.measure import cosine, median_seconds, relative_error, require_native
 from bench.models import Layer
 
+SECONDS = 3
+
 
 def inputs() -> tuple[list[Layer], str]:
     try:
@@ -38,7 +40,7 @@ def main() -> None:
     print("The first run compiles the kernels, which takes a few seconds.\n", flush=True)
 
     modes = {"PyTorch SDPA": None, "sageattn int8": "int8", "sageattn int4": "int4"}
-    times = median_seconds({name: partial(run, layers, mode) for name, mode in modes.items()}, seconds=3)
+    times = median_seconds({name: partial(run, layers, mode) for name, mode in modes.items()}, SECONDS)
     expected = run(layers, None)
     print(f"{'':14}{'all layers':>12}{'speed-up':>10}{'mean cosine':>13}{'relative error':>16}")
     for name, mode in modes.items():

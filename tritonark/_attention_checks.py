@@ -74,12 +74,13 @@ def _window_side(side: int | None) -> int:
     return UNLIMITED if keys == -1 else min(keys, UNLIMITED)
 
 
-def require_alignment(call: AttentionCall, lengths: str) -> None:
-    """For calls with unequal lengths. Libraries differ on where the diagonal then lies, so we never guess."""
-    if call.align is None and min(call.left, call.right) < UNLIMITED:
+def check_alignment(call: AttentionCall, queries: int, keys: int, where: str = "") -> None:
+    """Libraries differ on where the diagonal lies when lengths are unequal, so we never guess."""
+    if call.align is None and min(call.left, call.right) < UNLIMITED and queries != keys:
         raise ValueError(
-            f"causal_align is None, but {lengths} in a causal or windowed call; pass 'bottom_right' if the last query "
-            "belongs with the last key, as with a cache, or 'top_left' for PyTorch's meaning"
+            f"causal_align is None, but {queries} queries meet {keys} keys in {where}a causal or windowed call; pass "
+            "'bottom_right' if the last query belongs with the last key, as with a cache, or 'top_left' for "
+            "PyTorch's meaning"
         )
 
 
@@ -115,7 +116,7 @@ def with_true_lengths(call: AttentionCall, offsets: torch.Tensor) -> AttentionCa
     unequal = (queries != keys) & (queries > 0) & (keys > 0)
     if unequal.any():
         at = int(unequal.argmax())
-        require_alignment(call, f"sequence {at} has {queries[at]} queries and {keys[at]} keys")
+        check_alignment(call, queries[at], keys[at], f"sequence {at} of ")
     return call._replace(
         offsets=offsets.contiguous(), max_queries=int(queries.max(initial=0)), max_keys=int(keys.max(initial=0))
     )

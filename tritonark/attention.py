@@ -218,8 +218,8 @@ def _attend(
     call: AttentionCall, tensor_layout: str, return_lse: bool, pv_dtype: str | None, config: Mapping[str, int] | None
 ) -> Any:
     _attention_checks.check_pv_dtype(pv_dtype, call.q.device)
-    if call.offsets is None and call.max_queries != call.max_keys:
-        _attention_checks.require_alignment(call, f"{call.max_queries} queries meet {call.max_keys} keys")
+    if call.offsets is None:
+        _attention_checks.check_alignment(call, call.max_queries, call.max_keys)
     return_lse = _checks.flag("return_lse", return_lse)
     settings = _attention_checks.settings(config)
     out, lse = _ops.attention(*call, tensor_layout == "NHD", list(settings), list(settings.values()))

@@ -1,0 +1,41 @@
+"""Ways to see which memory a call touches and allocates."""
+
+import ctypes
+import mmap
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+
+def fenced(x, at_end):
+    """A copy of `x` that starts or ends at a page which may not be touched."""
+    page, size = mmap.PAGESIZE, x.numel() * x.element_size()
+    if not size:
+        return x
+    inner = -(-size // page) * page
+    memory = mmap.mmap(-1, inner + 2 * page)
+    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
+    for fence in (start, start + page + inner):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(fence), ctypes.c_size_t(page), 0) == 0
+    offset = page + (inner - size if at_end else 0)
+    return torch.frombuffer(memory, dtype=x.dtype, count=x.numel(), offset=offset).view(x.shape).copy_(x)
+
+
+@contextmanager
+def fenced_allocations(at_end):
+    """Fences the outputs and every buffer that the kernels' launchers allocate."""
+    empty, new_empty = torch.empty, torch.Tensor.new_empty
+    with (
+        mock.patch.object(torch, "empty", lambda *a, **k: fenced(empty(*a, **k), at_end)),
+        mock.patch.object(torch.Tensor, "new_empty", lambda *a, **k: fenced(new_empty(*a, **k), at_end)),
+    ):
+        yield
+
+
+def allocations(call):
+    """The bytes that each torch op allocates."""
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        call()
+    return [max(event.self_cpu_memory_usage, 0) for event in profiler.events()]

@@ -1,0 +1,69 @@
+"""The machine code of every x86 level, which any x86 host can compile and read without running it."""
+
+import platform
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import tritonark
+from tests import oracle
+from tritonark import _isa, _ops
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only an x86 Triton generates x86 code")
+
+AVX512 = r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)"
+BFLOAT16_AND_AMX = r"vdpbf16ps|vcvtne\w*bf16|%tmm"
+# What the INT8 kernel must use, what the INT4 kernel must use, and what no kernel may use.
+INSTRUCTIONS = {
+    "portable": (["mulps"], ["mulps"], r"^\s+(v|pshufb|pmaddubsw|pblend|pmov[sz]x|pmulld|roundps|s[ah][lr]x)"),
+    "avx2": ([r"vpmaddwd.*%ymm", "vfmadd"], [r"vpmaddubsw.*%ymm"], f"vpdp|{AVX512}|{BFLOAT16_AND_AMX}"),
+    "avx_vnni": ([r"\{vex\}\s+vpdpbusd.*%ymm"],) * 2 + (rf"^\s+vpdp|{AVX512}|{BFLOAT16_AND_AMX}",),
+    "avx512bw": ([r"vpmaddwd.*%zmm"], [r"vpmaddubsw.*%zmm"], f"vpdp|vpermb|{BFLOAT16_AND_AMX}"),
+    "avx512_vnni": ([r"vpdpbusd.*%zmm"],) * 2 + (f"vpermb|{BFLOAT16_AND_AMX}",),
+    "avx512_bf16": ([r"vpdpbusd.*%zmm", r"vdpbf16ps.*%zmm"],) * 2 + ("vpermb|%tmm",),
+    "amx": (["ldtilecfg", "tdpbusd", "tdpbf16ps", "tilerelease"],) * 2 + ("vpermb|fp16ps",),
+}
+
+
+def compiled_kernels(level, qk_dtype, queries):
+    """What a call would launch, by name."""
+    from tritonark.kernels.cpu._backend import CpuKernels
+    from tritonark.kernels.cpu._launch import Kernel
+
+    kernels = {}
+
+    def compile_only(kernel, _programs, arguments, constants, isa):
+        kernel._load(arguments, constants, isa)
+        kernels[kernel.compiled[-1].name] = kernel.compiled[-1].asm
+
+    with (
+        mock.patch.object(Kernel, "launch", compile_only),
+        mock.patch.object(_ops, "_kernels", lambda _: CpuKernels(_isa.LEVELS[level])),
+    ):
+        dtype, mask = (
+            (torch.bfloat16, torch.ones(32, dtype=torch.bool)) if qk_dtype == "int4" else (torch.float32, None)
+        )
+        tritonark.sageattn(*oracle.random_qkv(queries, 32, dtype=dtype), qk_dtype=qk_dtype, attn_mask=mask)
+    return kernels
+
+
+@pytest.mark.parametrize("name", list(_isa.LEVELS))
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+def test_a_level_uses_its_own_instructions_and_no_later_ones(name, qk_dtype):
+    int8, int4, forbidden = INSTRUCTIONS[name]
+    kernels = compiled_kernels(name, qk_dtype, 32) | compiled_kernels(name, qk_dtype, 1)
+    assert set(kernels) == {"_smoothing", "_quantize", "_prefill", "_decode"}
+    for pattern in int8 if qk_dtype == "int8" else int4:
+        assert re.search(pattern, kernels["_prefill"]["asm"]), pattern
+    for kernel, code in kernels.items():
+        assert not re.findall(forbidden, code["asm"], re.MULTILINE), kernel
+        assert not re.findall(r"call\w*\s+tritonark_\w+", code["asm"]), f"{kernel} calls an instruction as a function"
+
+
+def test_no_tile_instruction_is_dropped_on_the_way_to_machine_code():
+    code = compiled_kernels("amx", "int8", 32)["_prefill"]
+    for instruction in ("tileloadd", "tilestored", "tilezero", "tdpbusd", "tdpbf16ps"):
+        calls = re.findall(rf"call .*@tritonark_{instruction}_", code["llir"])
+        assert len(re.findall(rf"^\s+{instruction}\s", code["asm"], re.MULTILINE)) >= len(calls) >= 4

@@ -1,0 +1,119 @@
+"""The ops under torch.compile, graph capture and autograd."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import tritonark
+from tests import oracle
+
+
+def dense(q, k, v):
+    options = {"qk_dtype": "int4", "causal_align": "bottom_right", "window_size": (30, 0), "config": {"block_n": 32}}
+    return tritonark.sageattn(q, k, v, is_causal=True, return_lse=True, **options)
+
+
+def rows_first(q, k, v):
+    return tritonark.sageattn(*[x.transpose(1, 2) for x in (q, k, v)], "NHD", attn_mask=k[0, 0, :, 0] > 0).flatten(2)
+
+
+def varlen(q, k, v):
+    offsets = [torch.arange(3) * (x.shape[2] // 2) for x in (q, k)]
+    return tritonark.sageattn_varlen(*[x[0].transpose(0, 1) for x in (q, k, v)], *offsets, q.shape[2], k.shape[2])
+
+
+def prepacked(q, k, v):
+    q, k, *scales = tritonark.quantize_qk(q, k, "int4")
+    q8, k8 = tritonark.unpack_int4(q), tritonark.unpack_int4(k)
+    return tritonark.sage_s4(tritonark.pack_int4(q8), k, v, *scales), tritonark.sage_s8(q8, k8, v, *scales)
+
+
+def merged(q, k, v):
+    parts = [tritonark.sageattn(q, k[:, :, i::2], v[:, :, i::2], return_lse=True) for i in range(2)]
+    return tritonark.merge_attention([out for out, _ in parts], [lse for _, lse in parts])
+
+
+def drop_in(q, k, v):
+    return tritonark.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.1)
+
+
+PROGRAMS = [dense, rows_first, varlen, prepacked, merged, drop_in]
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def assert_same(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_one_full_graph_serves_every_length(program):
+    compiled = torch.compile(program, fullgraph=True, dynamic=True, backend="aot_eager")
+    compiled(*oracle.random_qkv(70, 90))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for queries, keys in [(150, 131), (200, 301)]:
+            qkv = oracle.random_qkv(queries, keys)
+            assert_same(compiled(*qkv), program(*qkv))
+
+
+def test_inductor():
+    qkv = oracle.random_qkv(70, 90)
+    assert_same(torch.compile(rows_first, fullgraph=True)(*qkv), rows_first(*qkv))
+
+
+def test_the_drop_in_compiles_when_assigned_over_torchs(monkeypatch):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", tritonark.scaled_dot_product_attention)
+    compiled = torch.compile(lambda *qkv: F.scaled_dot_product_attention(*qkv), fullgraph=True, backend="aot_eager")
+    for dim in (64, 512):
+        qkv = oracle.random_qkv(40, 40, dim)
+        assert_same(compiled(*qkv), tritonark.scaled_dot_product_attention(*qkv))
+
+
+@pytest.mark.parametrize("program", PROGRAMS)
+def test_a_captured_graph_replays_on_changed_inputs(program):
+    qkv = oracle.random_qkv(70, 90)
+    graph = make_fx(program)(*qkv)
+    for x in qkv:
+        x.normal_()
+    assert_same(graph(*qkv), program(*qkv))
+
+
+@pytest.mark.parametrize("program", [rows_first, prepacked])
+def test_schemas_and_shape_functions_match_the_kernels(program):
+    checked = []
+
+    class Checker(torch.fx.Interpreter):
+        def call_function(self, target, args, kwargs):
+            if str(target).startswith("tritonark."):
+                checked.append(torch.library.opcheck(target, args, test_utils=("test_schema", "test_faketensor")))
+            return target(*args, **kwargs)
+
+    qkv = oracle.random_qkv(70, 90)
+    Checker(make_fx(program)(*qkv)).run(*qkv)
+    assert checked
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("source", range(3))
+def test_backward_is_refused(compiled, source):
+    qkv = oracle.random_qkv(70, 90)
+    expected = tritonark.sageattn(*qkv)
+    qkv[source].requires_grad_()
+    op = torch.compile(tritonark.sageattn, fullgraph=True, backend="aot_eager") if compiled else tritonark.sageattn
+    out = op(*qkv)
+    assert_same(out, expected)
+    with pytest.raises(RuntimeError, match="for inference and have no backward pass"):
+        out.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_parameters_are_fine_without_grad(mode):
+    qkv = oracle.random_qkv(70, 90)
+    with mode():
+        out = tritonark.sageattn(*[torch.nn.Parameter(x) for x in qkv])
+    assert not out.requires_grad
+    assert_same(out, tritonark.sageattn(*qkv))
