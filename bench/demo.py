@@ -17,12 +17,12 @@ SECONDS = 3
 def inputs() -> tuple[list[Layer], str]:
     try:
         model, tokenize = models.load_language_model()
-    except Exception as error:  # the hub's client has many ways to say that it is offline
+    except OSError as error:
         torch.manual_seed(0)
         layers = [Layer(*[torch.randn(1, heads, models.TOKENS, 64) for heads in (9, 3, 3)], True) for _ in range(30)]
         return layers, (
             f"GENERATED tensors, because {models.LANGUAGE_MODEL} could not be loaded ({type(error).__name__}). "
-            "Their errors are higher than a real model's"
+            "A real model's errors differ"
         )
     layers = models.layers_of(model, tokenize(models.SAMPLE_TEXT.read_text(encoding="utf-8")))
     return layers, f"real Q, K and V from {models.LANGUAGE_MODEL}"

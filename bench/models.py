@@ -36,13 +36,24 @@ class Layer(NamedTuple):
         return tritonark.sageattn(q, k, v, is_causal=is_causal, sm_scale=scale, qk_dtype=qk_dtype)
 
 
+def _hub_answers() -> bool:
+    """Asks once. Loading a model offline would retry for most of a minute."""
+    import huggingface_hub
+
+    try:
+        return huggingface_hub.file_exists(LANGUAGE_MODEL, "config.json")
+    except Exception:  # the hub's client has many ways to say that it is offline
+        return False
+
+
 def load_language_model() -> tuple[Any, Callable[[str], torch.Tensor]]:
     """The model, and a function that gives a text's first tokens."""
     import transformers
 
     transformers.logging.disable_progress_bar()
-    tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL)
-    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32)
+    where = {"local_files_only": not _hub_answers()}
+    tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL, **where)
+    model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32, **where)
     return model, lambda text: tokenizer(text, return_tensors="pt", truncation=True, max_length=TOKENS).input_ids
 
 
