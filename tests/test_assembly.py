@@ -34,7 +34,7 @@ def compiled_kernels(level, qk_dtype, queries):
 
     kernels = {}
 
-    def compile_only(kernel, _programs, arguments, constants, isa):
+    def compile_only(kernel, _programs, arguments, constants, isa, _tallies=0):
         kernel._load(arguments, constants, isa)
         kernels[kernel.compiled[-1].name] = kernel.compiled[-1].asm
 

@@ -97,13 +97,13 @@ def _new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, ro
     """[batch, head, row, channel], contiguous in the caller's layout."""
     if rows_first:
         return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device=like.device)
-    return like.new_empty(shape, dtype=dtype)
+    return like.new_empty(*shape, dtype=dtype)
 
 
 def _attention_results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     q, _, v, *_, rows_first, _keys, _values = arguments
-    rows = q.shape[:3]
-    return _new_rows(v, (*rows, v.shape[3]), v.dtype, rows_first), v.new_empty(rows, dtype=torch.float32)
+    *rows, _ = q.shape
+    return _new_rows(v, (*rows, v.shape[3]), v.dtype, rows_first), v.new_empty(*rows, dtype=torch.float32)
 
 
 def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:

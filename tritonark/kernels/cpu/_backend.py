@@ -8,7 +8,7 @@ import torch
 
 from tritonark._calls import AttentionCall
 from tritonark._isa import Isa
-from tritonark.kernels.cpu._config import AttentionConfig
+from tritonark.kernels.cpu._config import AttentionConfig, check_settings
 from tritonark.kernels.cpu._decode import launch_decode
 from tritonark.kernels.cpu._integers import launch_convert, launch_quantize_blocks
 from tritonark.kernels.cpu._prefill.kernel import launch_prefill
@@ -30,7 +30,7 @@ class CpuKernels:
         self._isa = isa
 
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
-        config = AttentionConfig.for_call(call, settings)
+        check_settings(settings)
         if not lse.numel():
             return
         problem = problem_of(call, out, lse)
@@ -39,7 +39,7 @@ class CpuKernels:
         if few:
             launch_decode(problem, few, self._isa)
         if call.max_queries > DECODE_QUERIES.value:
-            self._prefill(call, problem, config)
+            self._prefill(call, problem, AttentionConfig.for_call(call, settings))
 
     def _prefill(self, call: AttentionCall, problem: Problem, config: AttentionConfig) -> None:
         exact = _NOTHING_EXACT

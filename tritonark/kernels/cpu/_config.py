@@ -24,14 +24,17 @@ class AttentionConfig(NamedTuple):
 
     @classmethod
     def for_call(cls, call: AttentionCall, settings: Mapping[str, int]) -> AttentionConfig:
-        """The default for `call`, overridden by the user's `settings`."""
-        for key, value in settings.items():
-            if key not in _ALLOWED:
-                raise ValueError(f"config has the key {key!r}; the CPU kernels take {', '.join(_ALLOWED)}")
-            if value not in (allowed := _ALLOWED[key]):
-                limits = f"from {allowed[0]} to {allowed[-1]} in steps of {allowed.step}"
-                raise ValueError(f"config[{key!r}] is {value}; it must be {limits}")
+        """The default for `call`, overridden by the user's checked `settings`."""
         return cls(**{"block_m": _default_block_m(call), **settings})
+
+
+def check_settings(settings: Mapping[str, int]) -> None:
+    for key, value in settings.items():
+        if key not in _ALLOWED:
+            raise ValueError(f"config has the key {key!r}; the CPU kernels take {', '.join(_ALLOWED)}")
+        if value not in (allowed := _ALLOWED[key]):
+            limits = f"from {allowed[0]} to {allowed[-1]} in steps of {allowed.step}"
+            raise ValueError(f"config[{key!r}] is {value}; it must be {limits}")
 
 
 def _default_block_m(call: AttentionCall) -> int:

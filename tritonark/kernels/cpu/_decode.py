@@ -26,6 +26,7 @@ from tritonark.kernels.cpu._launch import (
     own_areas,
     program_count,
     round_up,
+    tally,
 )
 from tritonark.kernels.cpu._problem import (
     DECODE_QUERIES,
@@ -41,13 +42,7 @@ from tritonark.kernels.cpu._problem import (
     query_row,
     write_output,
 )
-from tritonark.kernels.cpu._rows import (
-    PITCH,
-    copy_as_floats,
-    expand_scales,
-    fill,
-    row_at,
-)
+from tritonark.kernels.cpu._rows import PITCH, copy_as_floats, expand_scales, fill, row_at
 from tritonark.kernels.cpu._streaming import add_weighted_rows, dot_rows
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, exp_nonpositive, larger, largest_lane
 
@@ -59,7 +54,6 @@ _ITEMS_PER_THREAD = 4
 
 class _Partials(NamedTuple):
     data: tl.tensor
-    finished: tl.tensor  # int32 [sequence, key head]: parts done, zero at first
     parts: tl.tensor
     rows: tl.tensor
     width: tl.tensor
@@ -224,7 +218,7 @@ def _decode(
                 tile = _Tile(sequence, kv_head, first, tl.minimum(end - first, _TILE))
                 _attend_tile(problem, tile, sums, partials.width, areas, MASKED, ROWS, LANES)
 
-            if tl.atomic_add(partials.finished + unit, 1, sem="acq_rel") == partials.parts - 1:
+            if tally(counter, unit) == partials.parts - 1:
                 _merge(problem, sequence, kv_head, sums - part * size, partials, LANES)
         item = next_item(counter)
 
@@ -239,8 +233,8 @@ def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
     programs = program_count(units * most_parts, units * rows * sequences.max_keys * problem.dim)
     parts = min(most_parts, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
     width = round_up(problem.value_dim, 16) + 16
-    partials = _Partials(empty(units, parts, rows, width), empty(units, dtype=torch.int32).zero_(), parts, rows, width)
+    partials = _Partials(empty(units * parts * rows * width), parts, rows, width)
     tile, pitch = _TILE.value, PITCH.value
     sizes = _Areas(rows * pitch, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
     scratch = allocate_scratch(programs, sizes)
-    _decode.launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa)
+    _decode.launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa, units)

@@ -58,7 +58,6 @@ for _lanes, _maddubs, _madd in (
     _define_on_words("vpdpbusd", _lanes, f"llvm.x86.avx512.vpdpbusd.{32 * _lanes}", "i32", "i32", "i8", "i8")
     _define_on_words("vpmaddubsw", _lanes, f"llvm.x86.{_maddubs}", "i16", "i8", "i8")
     _define_on_words("vpmaddwd", _lanes, f"llvm.x86.{_madd}", "i32", "i16", "i16")
-    _define_on_words("vpaddb", _lanes, "add", "i8", "i8", "i8")
     _define_on_words("vpaddw", _lanes, "add", "i16", "i16", "i16")
 _define_on_words("vdpbf16ps", 16, "llvm.x86.avx512bf16.dpbf16ps.512", "float", "float", "bfloat", "bfloat")
 _define_on_words("vcvtne2ps2bf16", 16, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", "bfloat", "float", "float")

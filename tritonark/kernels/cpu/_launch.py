@@ -6,6 +6,7 @@ Going straight to the compiled launcher also skips Triton's per-call specializat
 
 from __future__ import annotations
 
+import array
 import ctypes
 import functools
 import itertools
@@ -23,6 +24,7 @@ from triton.compiler import CompiledKernel
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._compiler import compile_kernel
 
+_NUMBER_TYPES = {int: "i64", float: "fp32"}
 _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -33,6 +35,7 @@ _POINTER_TYPES = {
     torch.uint8: "*u8",
     torch.bool: "*i8",
 }
+_CPU = torch.device("cpu")
 _LINE_WORDS = 16
 _ELEMENTS_PER_THREAD = 1 << 15  # with less work than this, waking a thread costs more than it saves
 _compiling = threading.Lock()
@@ -41,6 +44,12 @@ _compiling = threading.Lock()
 @triton.jit
 def next_item(counter: tl.tensor) -> tl.tensor:
     return tl.atomic_add(counter, 1, sem="relaxed")
+
+
+@triton.jit
+def tally(counter: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """Counts one arrival, and returns how many came before. What those wrote is then visible."""
+    return tl.atomic_add(counter + 1 + index, 1, sem="acq_rel")
 
 
 Areas = Any  # a kernel's own named tuple, with a field for each area of its scratch memory
@@ -61,7 +70,7 @@ def own_areas(scratch: Scratch) -> tl.tuple:
 
 def _flatten(arguments: Iterable[Any], values: list[int | float], dtypes: list[torch.dtype]) -> None:
     for argument in arguments:
-        if type(argument) is int or type(argument) is float:
+        if type(argument) in _NUMBER_TYPES:
             values.append(argument)
         elif isinstance(argument, tuple):
             _flatten(argument, values, dtypes)
@@ -73,7 +82,7 @@ def _flatten(arguments: Iterable[Any], values: list[int | float], dtypes: list[t
 def _type_of(argument: Any, leaves: list[str]) -> Any:
     if isinstance(argument, tuple):
         return type(argument)(*(_type_of(field, leaves) for field in argument))
-    leaves.append({int: "i64", float: "fp32"}.get(type(argument)) or _POINTER_TYPES[argument.dtype])
+    leaves.append(_NUMBER_TYPES.get(type(argument)) or _POINTER_TYPES[argument.dtype])
     return leaves[-1]
 
 
@@ -95,17 +104,19 @@ class Kernel:
         self._loaded: dict[Hashable, tuple[Callable[..., None], int, ctypes.CDLL]] = {}
         self.compiled: list[CompiledKernel] = []
 
-    def launch(self, programs: int, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa) -> None:
-        counter = ctypes.c_int64(0)
-        values: list[int | float] = [ctypes.addressof(counter)]
+    def launch(
+        self, programs: int, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa, tallies: int = 0
+    ) -> None:
+        """The kernel gets `tallies` more counters for its own use, through `tally`."""
+        counters = array.array("q", bytes(8 * (1 + tallies)))
+        values: list[int | float] = [counters.buffer_info()[0]]
         dtypes: list[torch.dtype] = []
         _flatten(arguments, values, dtypes)
         key = (isa, constants, *dtypes)
-        if key not in self._loaded:
+        if (loaded := self._loaded.get(key)) is None:
             with _compiling:
-                if key not in self._loaded:
-                    self._loaded[key] = self._load(arguments, constants, isa)
-        launch, address, _library = self._loaded[key]
+                loaded = self._loaded[key] = self._loaded.get(key) or self._load(arguments, constants, isa)
+        launch, address, _library = loaded
         launch(programs, 1, 1, 0, address, None, None, None, None, *values)
 
     def _load(
@@ -133,13 +144,13 @@ def program_count(items: int, elements: int) -> int:
 
 def allocate_scratch(programs: int, sizes: Areas) -> Scratch:
     """Private memory for each program, in cache-line-aligned areas of the given numbers of words."""
-    *offsets, end = itertools.accumulate((round_up(size, _LINE_WORDS) for size in sizes), initial=0)
+    *offsets, end = itertools.accumulate([size + -size % _LINE_WORDS for size in sizes], initial=0)
     return Scratch(empty(programs, end), end, type(sizes)(*offsets))
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Uninitialized CPU memory, whatever torch's default dtype and device are."""
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.empty(*shape, dtype=dtype, device=_CPU)
 
 
 def ceil_div(value: int, step: int) -> int:
