@@ -42,9 +42,8 @@ def compiled_kernels(level, qk_dtype, queries):
         mock.patch.object(Kernel, "launch", compile_only),
         mock.patch.object(_ops, "_kernels", lambda _: CpuKernels(_isa.LEVELS[level])),
     ):
-        dtype, mask = (
-            (torch.bfloat16, torch.ones(32, dtype=torch.bool)) if qk_dtype == "int4" else (torch.float32, None)
-        )
+        dtype = torch.bfloat16 if qk_dtype == "int4" else torch.float32
+        mask = torch.ones(32, dtype=dtype) if qk_dtype == "int4" else None
         tritonark.sageattn(*oracle.random_qkv(queries, 32, dtype=dtype), qk_dtype=qk_dtype, attn_mask=mask)
     return kernels
 
@@ -59,7 +58,7 @@ def test_a_level_uses_its_own_instructions_and_no_later_ones(name, qk_dtype):
         assert re.search(pattern, kernels["_prefill"]["asm"]), pattern
     for kernel, code in kernels.items():
         assert not re.findall(forbidden, code["asm"], re.MULTILINE), kernel
-        assert not re.findall(r"call\w*\s+tritonark_\w+", code["asm"]), f"{kernel} calls an instruction as a function"
+        assert not re.findall(r"call\w*\s+(tritonark_|__)\w+", code["asm"]), f"{kernel} calls a helper function"
 
 
 def test_no_tile_instruction_is_dropped_on_the_way_to_machine_code():

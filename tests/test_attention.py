@@ -253,3 +253,10 @@ def test_torch_defaults_do_not_leak_in(queries):
     finally:
         torch.set_default_dtype(torch.float32)
     assert_same_bits(results, expected)
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("queries", [3, 40])
+def test_half_precision_masks_with_quantizing(mask_dtype, queries):
+    mask = torch.randn(70, queries).to(mask_dtype).T
+    oracle.check_sageattn(*oracle.random_qkv(queries, 70, dtype=mask_dtype), qk_dtype="int8", attn_mask=mask)

@@ -14,7 +14,7 @@ VARIANTS = [
     pytest.param(torch.float32, "int8", None, id="float32-int8"),
     pytest.param(torch.bfloat16, "int4", torch.bool, id="bfloat16-int4-bool"),
     pytest.param(torch.float16, None, torch.float16, id="float16-unquantized-additive"),
-    pytest.param(torch.bfloat16, None, None, id="bfloat16-unquantized"),
+    pytest.param(torch.bfloat16, None, torch.bfloat16, id="bfloat16-unquantized-additive"),
 ]
 even_dims = st.sampled_from([2, 40, 64, 128, 256]) | st.integers(1, 128).map(lambda half: 2 * half)
 

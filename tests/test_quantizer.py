@@ -33,14 +33,14 @@ def test_operands_follow_the_recipe(level, dtype, bits):
     problem, exact = launches[0].args[:2]
 
     q, k = q.double(), k.double()
-    key_mean, query_means, factors = k.mean(2, keepdim=True), torch.zeros_like(q), 1.0
+    key_mean, query_means = k.mean(2, keepdim=True), torch.zeros_like(q)
     if bits == 4:
         block_means = q.unflatten(2, (-1, 64)).mean(3)
         torch.testing.assert_close(exact.statistics.query_means.data[:, :, :2], block_means.float())
         query_means = block_means.repeat_interleave(64, 2)
-        variances = [x.square().mean(2, keepdim=True) for x in (k - key_mean, q - query_means)]
-        of_keys, of_queries = [x / x.mean(3, keepdim=True) + 1e-4 for x in variances]
-        factors = (of_keys / of_queries) ** 0.25
+    variances = [x.square().mean(2, keepdim=True) for x in (k - key_mean, q - query_means)]
+    of_keys, of_queries = [x / x.mean(3, keepdim=True) + 1e-4 for x in variances]
+    factors = (of_keys / of_queries) ** 0.25
     scales, shifts, sink_scores = problem.q_scales.data.unbind(3)
     assert_rounds(rotated((q - query_means) * factors), problem.q.data, scales, bits)
     assert_rounds(rotated((k - key_mean) / factors), problem.k.data, problem.k_scales.data, bits)
@@ -55,3 +55,12 @@ def test_a_far_outlier_key_does_not_spoil_earlier_rows(qk_dtype):
     k[:, :, -1] *= 1e6
     out = tritonark.sageattn(q, k, v, is_causal=True, qk_dtype=qk_dtype)
     oracle.assert_within_budget(out[:, :, :-1], oracle.attention(q, k, v, is_causal=True).out[:, :, :-1], qk_dtype)
+
+
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+@pytest.mark.parametrize("gain", [100, 0.01])
+def test_an_outlier_channel_is_balanced(qk_dtype, gain):
+    q, k, v = oracle.random_qkv(200, 200)
+    q[..., 3] /= gain
+    k[..., 3] *= gain
+    oracle.assert_within_budget(tritonark.sageattn(q, k, v, qk_dtype=qk_dtype), oracle.attention(q, k, v).out, qk_dtype)

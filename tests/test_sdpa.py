@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import tritonark
 from tests import oracle
@@ -49,6 +50,7 @@ def test_fewer_axes(batch):
         ([(1, 2, 40, 512)] * 3, torch.float32, {}),
         ([(1, 2, 40, 64)] * 3, torch.float64, {}),
         ([(1, 2, 40, 64)] * 3, torch.float32, {"dropout_p": 0.5}),
+        ([(1, 2, 40, 64)] * 3, torch.float32, {"scale": torch.tensor(0.1)}),
         ([(2, 1, 2, 40, 64)] * 3, torch.float32, {"is_causal": True}),
         ([(3, 2, 40, 64), (1, 2, 40, 64), (1, 2, 40, 64)], torch.float32, {"scale": 0.2}),
     ],
@@ -84,3 +86,23 @@ def test_a_torch_module_picks_it_up():
         out, expected = [module(x, x, x, need_weights=weights)[0] for weights in (False, True)]
     assert len(launches) == 1
     oracle.assert_within_budget(out, expected, "int8")
+
+
+@pytest.mark.parametrize(("bias", "align"), [(causal_lower_right, "bottom_right"), (causal_upper_left, "top_left")])
+def test_torchs_causal_bias_objects(bias, align):
+    qkv = oracle.random_qkv(20, 70)
+    expected = oracle.attention(*qkv, is_causal=True, causal_align=align).out
+    oracle.assert_within_budget(F.scaled_dot_product_attention(*qkv, bias(20, 70)), expected, "int8")
+
+
+def test_the_output_is_laid_out_as_torchs():
+    qkv = torch.randn(2, 40, 3, 4, 64).permute(2, 0, 3, 1, 4)
+    ours, theirs = drop_in(*qkv), torch_sdpa(*qkv)
+    assert ours.stride() == theirs.stride()
+    oracle.assert_within_budget(ours, theirs, "int8")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_records_torchs_op():
+    traced, qkv = torch.jit.trace(lambda q, k, v: drop_in(q, k, v), oracle.random_qkv(20, 30)), oracle.random_qkv(50, 9)
+    assert torch.equal(traced(*qkv), torch_sdpa(*qkv))

@@ -1,9 +1,13 @@
 """The ops under torch.compile, graph capture and autograd."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tritonark
 from tests import oracle
@@ -20,7 +24,8 @@ def rows_first(q, k, v):
 
 def varlen(q, k, v):
     offsets = [torch.arange(3) * (x.shape[2] // 2) for x in (q, k)]
-    return tritonark.sageattn_varlen(*[x[0].transpose(0, 1) for x in (q, k, v)], *offsets, q.shape[2], k.shape[2])
+    longest = offsets[0].diff().max() if torch.compiler.is_dynamo_compiling() else q.shape[2]
+    return tritonark.sageattn_varlen(*[x[0].transpose(0, 1) for x in (q, k, v)], *offsets, longest, k.shape[2])
 
 
 def prepacked(q, k, v):
@@ -117,3 +122,33 @@ def test_parameters_are_fine_without_grad(mode):
         out = tritonark.sageattn(*[torch.nn.Parameter(x) for x in qkv])
     assert not out.requires_grad
     assert_same(out, tritonark.sageattn(*qkv))
+
+
+def through_vmap(op, q):
+    return torch.autograd.grad(torch.vmap(op)(q.requires_grad_()[None]).sum(), q)
+
+
+def through_grad_of_vmap(op, q):
+    return torch.func.grad(lambda x: torch.vmap(op)(x[None]).sum())(q)
+
+
+def through_jvp(op, q):
+    return torch.func.jvp(op, (q,), (q,))
+
+
+def through_dual(op, q):
+    with forward_ad.dual_level():
+        return forward_ad.unpack_dual(op(forward_ad.make_dual(q, q.clone()))).tangent
+
+
+@pytest.mark.parametrize("derivative", [through_vmap, through_grad_of_vmap, through_jvp, through_dual])
+def test_no_transform_loses_a_derivative(derivative):
+    q, k, v = oracle.random_qkv(20, 30)
+    with pytest.raises(RuntimeError, match="for inference"):
+        derivative(lambda x: tritonark.sageattn(x, k, v), q)
+    with sdpa_kernel(SDPBackend.MATH):
+        ours, theirs = [
+            derivative(partial(op, key=k, value=v), q)
+            for op in (tritonark.scaled_dot_product_attention, F.scaled_dot_product_attention)
+        ]
+    assert_same(ours, theirs)

@@ -12,7 +12,6 @@ from tritonark import _checks
 from tritonark._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim
 
 Window = tuple[int | None, int | None]
-_FLOAT32_MAX = torch.finfo(torch.float32).max
 
 
 def check_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -54,7 +53,7 @@ def softmax_scale(sm_scale: float | None, dim: int) -> float:
         return float(dim**-0.5)
     if isinstance(sm_scale, bool) or not isinstance(sm_scale, (float, numbers.Real)):
         raise TypeError(f"sm_scale is a {type(sm_scale).__name__}; it must be a float or None")
-    if not abs(sm_scale) <= _FLOAT32_MAX:
+    if not abs(sm_scale) <= _checks.FLOAT32_MAX:
         raise ValueError(f"sm_scale is {sm_scale}; it must be finite in float32")
     return float(sm_scale)
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+FLOAT32_MAX = torch.finfo(torch.float32).max
 _BITS = {"int8": 8, "int4": 4, None: 0}
 
 

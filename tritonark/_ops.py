@@ -11,6 +11,7 @@ import torch
 
 from tritonark import _attention_checks
 from tritonark._calls import AttentionCall
+from tritonark._gradients import for_inference
 from tritonark._isa import LEVELS
 from tritonark.backends import Backend, backend_for
 from tritonark.reference._backend import TorchKernels
@@ -54,45 +55,6 @@ def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callabl
     return op
 
 
-def _refuse(grad: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    raise RuntimeError(
-        "tritonark's ops are for inference and have no backward pass; detach their inputs, or use "
-        "tritonark.scaled_dot_product_attention, which hands calls that need gradients to PyTorch"
-    )
-
-
-# Raising from an op, not from the backward function, lets torch.compile trace a forward that merely requires grad.
-_refuse_backward = _register(
-    "_refuse_backward", "(Tensor grad, Tensor like) -> Tensor", _refuse, lambda _, like: torch.empty_like(like)
-)
-
-
-class _NoBackward(torch.autograd.Function):
-    """Ties a result to an input that requires grad, so that a backward pass fails and is not silently cut."""
-
-    @staticmethod
-    def forward(ctx: Any, result: torch.Tensor, source: torch.Tensor) -> torch.Tensor:
-        ctx.source = source.detach()
-        return result.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, _refuse_backward(grad, ctx.source)
-
-
-def _for_inference(op: Callable[..., Any]) -> Callable[..., Any]:
-    def call(*arguments: Any) -> Any:
-        sources = [x for x in arguments if isinstance(x, torch.Tensor) and x.requires_grad]
-        if not sources:
-            return op(*arguments)
-        results = op(*[x.detach() if isinstance(x, torch.Tensor) else x for x in arguments])
-        for source in sources if torch.is_grad_enabled() else ():
-            results = [_NoBackward.apply(x, source) if x.is_floating_point() else x for x in results]
-        return results
-
-    return call
-
-
 def _new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, rows_first: bool) -> torch.Tensor:
     """[batch, head, row, channel], contiguous in the caller's layout."""
     if rows_first:
@@ -120,7 +82,7 @@ def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     return out, lse
 
 
-attention = _for_inference(
+attention = for_inference(
     _register(
         "_attention",
         "(Tensor q, Tensor k, Tensor v, Tensor? mask, SymInt max_queries, SymInt max_keys, float scale, SymInt left, "
@@ -145,7 +107,7 @@ def _quantize_blocks(x: torch.Tensor, bits: int, block_size: int, rows_first: bo
     return integers, scales
 
 
-quantize_blocks = _for_inference(
+quantize_blocks = for_inference(
     _register(
         "_quantize_blocks",
         "(Tensor x, int bits, SymInt block_size, bool rows_first) -> (Tensor, Tensor)",

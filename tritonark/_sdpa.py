@@ -3,9 +3,12 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
+from torch.jit._trace import is_tracing
 
 from tritonark import _checks
 from tritonark._calls import MAX_HEAD_DIM
+from tritonark._gradients import in_transform
 from tritonark.attention import sageattn
 
 
@@ -24,21 +27,45 @@ def scaled_dot_product_attention(
     """PyTorch's function of this name, with Q.K in `qk_dtype`. It is safe to assign this over PyTorch's.
 
     What `sageattn` does not serve goes to PyTorch unchanged: dropout, gradients, head dims above 256, float64,
-    broadcast batches, more than four axes, nested tensors, tensor subclasses, and devices other than the CPU.
+    broadcast batches, more than four axes, nested tensors, tensor subclasses, devices other than the CPU, and calls
+    under `torch.func` or `torch.jit.trace`.
     """
     _checks.bits_of(qk_dtype)
-    if dropout_p == 0 and not (is_causal and attn_mask is not None) and _are_plain(query, key, value, attn_mask):
+    if _are_served(attn_mask, dropout_p, is_causal, scale) and _are_plain(query, key, value, attn_mask):
         q, k, v = [_autocast(x)[(None,) * (4 - x.ndim)] for x in (query, key, value)]
         mask = None if attn_mask is None else _autocast(attn_mask)
         if _fit(q, k, v, mask, enable_gqa):
-            out: torch.Tensor = sageattn(
-                q, k, v, is_causal=is_causal, sm_scale=scale, qk_dtype=qk_dtype, attn_mask=mask, causal_align="top_left"
-            )
-            return out[(0,) * (4 - query.ndim)]
+            return _attend(q, k, v, mask, is_causal, scale, qk_dtype)[(0,) * (4 - query.ndim)]
+    arguments = query, key, value, attn_mask, dropout_p, is_causal
+    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing the class would import Triton
+        # It answers only to whichever function has PyTorch's name.
+        options = {"scale": scale, "enable_gqa": enable_gqa}
+        out: torch.Tensor = attn_mask.__torch_function__(F.scaled_dot_product_attention, (), arguments, options)
+        return out
     # The builtin itself: the name in torch.nn.functional may be this function by now.
-    return torch._C._nn.scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
-    )
+    return torch._C._nn.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def _attend(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    is_causal: bool,
+    scale: float | None,
+    qk_dtype: str | None,
+) -> torch.Tensor:
+    """Like PyTorch, lays the output out rows first if q is, so that callers can `view` it."""
+    layout = "NHD" if q.stride(1) < q.stride(2) else "HND"
+    q, k, v = [_checks.heads_first("an input", x, layout) for x in (q, k, v)]
+    out = sageattn(q, k, v, layout, is_causal, scale, qk_dtype=qk_dtype, attn_mask=mask, causal_align="top_left")
+    return _checks.heads_first("the output", out, layout)
+
+
+def _are_served(mask: torch.Tensor | None, dropout_p: float, is_causal: bool, scale: float | None) -> bool:
+    if in_transform() or is_tracing() or dropout_p != 0 or (is_causal and mask is not None):
+        return False
+    return scale is None or (isinstance(scale, (float, int)) and abs(scale) <= _checks.FLOAT32_MAX)
 
 
 def _are_plain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> bool:

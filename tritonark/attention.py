@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -181,9 +181,10 @@ def _heads_first(
 
 
 def _length(name: str, value: Any) -> int:
-    """Callers often pass `lengths.max()`, which is a tensor."""
-    is_scalar_tensor = isinstance(value, torch.Tensor) and value.numel() == 1
-    return min(_checks.integer(name, value.item() if is_scalar_tensor else value, 0), UNLIMITED)
+    """Callers often pass `lengths.max()`, which is a tensor. A trace cannot test its value, but the op does."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
+        return cast(int, value.item())
+    return min(_checks.integer(name, value, 0), UNLIMITED)
 
 
 def _call(

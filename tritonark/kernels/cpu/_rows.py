@@ -50,16 +50,11 @@ def row_at(rows: Rows, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.
 def load_lanes(pointers: tl.tensor, mask: tl.tensor) -> tl.tensor:
     """`tl.load` that widens floats to float32 and fills masked lanes with 0. `mask` may be None."""
     OTHER: tl.constexpr = None if mask is None else 0
-    return widen(tl.load(pointers, mask, OTHER))
-
-
-@triton.jit
-def widen(x: tl.tensor) -> tl.tensor:
-    if x.dtype == tl.bfloat16:
-        x = as_floats(x.to(tl.uint16, bitcast=True).to(tl.int32) << 16)
-    elif x.dtype == tl.float16:
-        x = x.to(tl.float32)
-    return x
+    if pointers.dtype.element_ty == tl.bfloat16:  # as integers: LLVM's bfloat16 code needs a recent libgcc
+        x = as_floats(tl.load(pointers.to(tl.pointer_type(tl.uint16)), mask, OTHER).to(tl.int32) << 16)
+    else:
+        x = tl.load(pointers, mask, OTHER)
+    return x.to(tl.float32) if x.dtype == tl.float16 else x
 
 
 @triton.jit

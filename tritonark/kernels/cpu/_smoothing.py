@@ -5,11 +5,11 @@ With K's mean `u`, and `q = m + r` for the mean `m` of q's block of rows,
     q.k = r.(k - u)  +  m.k  +  r.u
 
 Only the first term is quantized. The second is one exact value for each block and key. The third is the same for a
-whole row, so it moves only the LSE. INT8 takes m = 0. INT4 also multiplies r by a factor per channel, and divides
-k - u by it, so that both spread alike.
+whole row, so it moves only the LSE. INT8 takes m = 0. Before rounding, r is multiplied by a factor per channel,
+and k - u divided by it, so that both spread alike.
 
 Any choice of u, m and factors is exact before rounding. So they are taken from typical rows alone: hidden keys,
-non-finite rows and far outliers cannot spoil the precision of the rest.
+non-finite rows and a minority of far outliers do not count.
 """
 
 from __future__ import annotations
@@ -65,6 +65,7 @@ class _Areas(NamedTuple):
     sizes: tl.tensor  # for each row, its squared norm, or -1 to leave it out
     key_variance: tl.tensor
     query_variance: tl.tensor
+    zero_mean: tl.tensor  # INT8's stand-in for a block's mean
 
 
 @triton.jit
@@ -141,7 +142,7 @@ def _add_rows(
 @triton.jit
 def _measure(
     mean: tl.tensor,
-    variance: tl.tensor,  # added to, unnormalized; may be None
+    variance: tl.tensor,  # added to, unnormalized
     sizes: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
@@ -155,8 +156,7 @@ def _measure(
     kept = _add_rows(mean, None, sizes, rows, stride, count * centered, dim)
     for column in range(0, dim, CHUNK):
         tl.store(mean + column + lane, tl.load(mean + column + lane) / tl.maximum(kept, 1).to(tl.float32))
-    if variance is not None:
-        _add_rows(variance, mean, sizes, rows, stride, count, dim)
+    _add_rows(variance, mean, sizes, rows, stride, count, dim)
 
 
 @triton.jit
@@ -169,7 +169,7 @@ def _channel_mean(values: tl.tensor, dim: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _balance(query_factors: tl.tensor, key_factors: tl.tensor, areas: _Areas, dim: tl.tensor) -> None:
-    """Q's factor is the fourth root of K's variance over Q's. Without variances, as for INT8, it is 1."""
+    """Q's factor is the fourth root of K's variance over Q's. Where either is all zero or overflows, it is 1."""
     lane = tl.arange(0, CHUNK)
     key_level, query_level = _channel_mean(areas.key_variance, dim), _channel_mean(areas.query_variance, dim)
     for column in range(0, dim, CHUNK):
@@ -206,7 +206,7 @@ def _smoothing(
     statistics: Statistics,
     smooth_k: tl.tensor,
     scratch: Scratch,
-    BITS: tl.constexpr,
+    CENTER_Q: tl.constexpr,
     MASKED: tl.constexpr,
     ISA: tl.constexpr,
 ) -> None:
@@ -221,17 +221,16 @@ def _smoothing(
             fill(areas.query_variance, dim, 0.0, CHUNK)
 
             tl.store(statistics.sinks + item, _mark_visible(areas.sizes, problem, sequence, kv_head, MASKED))
-            keys, variance = key_row(problem.k, sequence, kv_head, 0), areas.key_variance if BITS == 4 else None
-            _measure(key_mean, variance, areas.sizes, keys, problem.k.row_stride, sequence.keys, dim, smooth_k)
+            keys, stride = key_row(problem.k, sequence, kv_head, 0), problem.k.row_stride
+            _measure(key_mean, areas.key_variance, areas.sizes, keys, stride, sequence.keys, dim, smooth_k)
 
-            if BITS == 4:
-                for head in range(kv_head * problem.group, (kv_head + 1) * problem.group):
-                    for query in range(0, sequence.queries, MEAN_BLOCK):
-                        mean = query_mean(statistics, sequence, head, query)
-                        rows = query_row(problem.q, sequence, head, query)
-                        count = tl.minimum(sequence.queries - query, MEAN_BLOCK)
-                        fill(areas.sizes, count, 0.0, CHUNK)
-                        _measure(mean, areas.query_variance, areas.sizes, rows, problem.q.row_stride, count, dim, 1)
+            for head in range(kv_head * problem.group, (kv_head + 1) * problem.group):
+                for query in range(0, sequence.queries, MEAN_BLOCK):
+                    mean = query_mean(statistics, sequence, head, query) if CENTER_Q else areas.zero_mean
+                    rows = query_row(problem.q, sequence, head, query)
+                    count = tl.minimum(sequence.queries - query, MEAN_BLOCK)
+                    fill(areas.sizes, count, 0.0, CHUNK)
+                    _measure(mean, areas.query_variance, areas.sizes, rows, problem.q.row_stride, count, dim, CENTER_Q)
 
             query_factors = row_at(statistics.channels, sequence.batch, kv_head, QUERY_FACTORS)
             _balance(query_factors, row_at(statistics.channels, sequence.batch, kv_head, KEY_FACTORS), areas, dim)
@@ -254,7 +253,7 @@ def measure_statistics(problem: Problem, bits: int, smooth_k: bool, isa: Isa) ->
         empty(sequences.total, problem.kv_heads, dtype=torch.int64),
     )
     programs = program_count(sequences.total * problem.kv_heads, problem.q.data.numel() + problem.k.data.numel())
-    scratch = allocate_scratch(programs, _Areas(sequences.max_keys + MEAN_BLOCK.value, PITCH.value, PITCH.value))
+    scratch = allocate_scratch(programs, _Areas(sequences.max_keys + MEAN_BLOCK.value, *[PITCH.value] * 3))
     arguments = (problem, statistics, int(smooth_k), scratch)
-    _smoothing.launch(programs, arguments, (bits, problem.mask is not NO_MASK), isa)
+    _smoothing.launch(programs, arguments, (int(bits == 4), problem.mask is not NO_MASK), isa)
     return statistics
