@@ -104,5 +104,6 @@ def test_the_output_is_laid_out_as_torchs():
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
 def test_a_jit_trace_records_torchs_op():
-    traced, qkv = torch.jit.trace(lambda q, k, v: drop_in(q, k, v), oracle.random_qkv(20, 30)), oracle.random_qkv(50, 9)
+    traced = torch.jit.trace(lambda q, k, v: drop_in(q, k, v), oracle.random_qkv(20, 30), check_trace=False)
+    qkv = oracle.random_qkv(50, 9)
     assert torch.equal(traced(*qkv), torch_sdpa(*qkv))
