@@ -69,3 +69,11 @@ def test_prepacked_with_a_mask_and_half_precision_values(queries):
     q, k, v = oracle.random_qkv(queries, 200, dtype=torch.float16)
     q, k, *scales = tritonark.quantize_qk(q, k, "int4")
     oracle.check_prepacked(q, k, v, *scales, attn_mask=torch.rand(queries, 200) < 0.5, sm_scale=0.2)
+
+
+@pytest.mark.parametrize("queries", [11, 70])
+@pytest.mark.parametrize("block_size", [1, 3])
+def test_each_block_takes_its_own_scale(queries, block_size):
+    q, k, v = oracle.random_qkv(queries, 150, heads=4, kv_heads=2)
+    q, k, *scales = tritonark.quantize_qk(q, k, "int8", block_size=block_size)
+    oracle.check_prepacked(q, k, v, *[scale * torch.rand_like(scale) for scale in scales], block_size=block_size)
