@@ -60,6 +60,6 @@ def test_extreme_integers_do_not_saturate(level, low, high, queries):
 def test_band_edges_at_every_offset_in_a_tile(level):
     qkv = oracle.random_qkv(70, 140, 8, heads=1)
     for side in range(66):
-        oracle.check_sageattn(*qkv, qk_dtype="int8", causal_align="bottom_right", window_size=(side, None))
+        oracle.check_sageattn(*qkv, qk_dtype="int8", causal_align="top_left", window_size=(side, None))
         oracle.check_sageattn(*qkv, qk_dtype="int8", causal_align="top_left", window_size=(None, side))
         oracle.check_sageattn(*qkv, qk_dtype="int8", causal_align="bottom_right", window_size=(side, 65 - side))
