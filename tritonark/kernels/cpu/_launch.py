@@ -144,7 +144,7 @@ def program_count(items: int, elements: int) -> int:
 
 def allocate_scratch(programs: int, sizes: Areas) -> Scratch:
     """Private memory for each program, in cache-line-aligned areas of the given numbers of words."""
-    *offsets, end = itertools.accumulate([size + -size % _LINE_WORDS for size in sizes], initial=0)
+    *offsets, end = itertools.accumulate([round_up(size, _LINE_WORDS) for size in sizes], initial=0)
     return Scratch(empty(programs, end), end, type(sizes)(*offsets))
 
 
