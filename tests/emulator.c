@@ -1,4 +1,4 @@
-/* The x86 intrinsics that the kernels name, in plain C, after Intel's instruction reference.
+/* The x86 intrinsics that the kernels name, in plain C.
  *
  * Each takes a pointer to its result, the result's size in bytes, and pointers to its operands.
  * A use of AMX that would fault on the hardware aborts.
