@@ -32,8 +32,13 @@ def require_native() -> str:
     )
 
 
-def median_seconds(calls: Mapping[str, Call], seconds: float, least_rounds: int = 7) -> dict[str, float]:
-    """Calls take turns, in a new order each round, so that drift and cache state favour none."""
+def median_seconds(
+    calls: Mapping[str, Call], seconds: float, least_rounds: int = 7, streak: int = 1
+) -> dict[str, float]:
+    """Calls take turns, in a new order each round, so that drift and cache state favour none.
+
+    A turn is `streak` calls in a row, each timed.
+    """
     names, order = list(calls), random.Random(0)
     samples: dict[str, list[float]] = {name: [] for name in names}
     for call in calls.values():
@@ -41,9 +46,10 @@ def median_seconds(calls: Mapping[str, Call], seconds: float, least_rounds: int 
     rounds, deadline = 0, time.perf_counter() + seconds
     while rounds < least_rounds or time.perf_counter() < deadline:
         for name in order.sample(names, len(names)):
-            start = time.perf_counter()
-            calls[name]()
-            samples[name].append(time.perf_counter() - start)
+            for _ in range(streak):
+                start = time.perf_counter()
+                calls[name]()
+                samples[name].append(time.perf_counter() - start)
         rounds += 1
     return {name: statistics.median(times) for name, times in samples.items()}
 

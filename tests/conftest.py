@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, Phase, settings
 import tritonark
 from tests.emulator import emulating
 from tests.levels import runnable_levels
-from tritonark import _isa, _ops, backends
+from tritonark import _dispatch, _isa, backends
 
 settings.register_profile(
     "seeded",
@@ -60,10 +60,10 @@ def level(request, monkeypatch):
 def fallback(monkeypatch):
     """Asks for the PyTorch fallback."""
     backend = backends.Backend("torch", reason="a test asked for it.")
-    monkeypatch.setattr(_ops, "backend_for", lambda device: backend)
-    _ops._kernels_of.cache_clear()
+    monkeypatch.setattr(_dispatch, "_cpu_backend_now", lambda: backend)
+    _dispatch._kernels_of.cache_clear()
     with pytest.warns(RuntimeWarning, match="slow PyTorch fallback"):
-        _ops._kernels_of(backend)
+        _dispatch._kernels_of(backend)
 
 
 @pytest.fixture(params=["native", "fallback"])

@@ -102,6 +102,10 @@ void emulated_tdpbusd(void *out, int bytes, const uint8_t *sums, const uint8_t *
   FOR_EACH_WORD_PAIR c[m].words[n] = add_bytes(c[m].words[n], a[m].bytes + 4 * k, b[k].signed_bytes + 4 * n);
 }
 
+void emulated_tdpbsud(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {
+  FOR_EACH_WORD_PAIR c[m].words[n] = add_bytes(c[m].words[n], b[k].bytes + 4 * n, a[m].signed_bytes + 4 * k);
+}
+
 void emulated_tdpbf16ps(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {
   FOR_EACH_WORD_PAIR c[m].floats[n] = add_bfloats(c[m].floats[n], a[m].bfloats + 2 * k, b[k].bfloats + 2 * n);
 }

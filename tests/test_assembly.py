@@ -1,5 +1,6 @@
 """The machine code of every x86 level, which any x86 host can compile and read without running it."""
 
+import dataclasses
 import platform
 import re
 from unittest import mock
@@ -9,7 +10,7 @@ import torch
 
 import tritonark
 from tests import oracle
-from tritonark import _isa, _ops
+from tritonark import _dispatch, _isa
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only an x86 Triton generates x86 code")
 
@@ -32,15 +33,15 @@ def compiled_kernels(level, qk_dtype, queries):
     from tritonark.kernels.cpu._backend import CpuKernels
     from tritonark.kernels.cpu._launch import Kernel
 
-    kernels = {}
+    kernels, isa = {}, dataclasses.replace(_isa.LEVELS[level])  # a copy, for which nothing is loaded yet
 
-    def compile_only(kernel, _programs, arguments, constants, isa, _tallies=0):
-        kernel._load(arguments, constants, isa)
+    def compile_only(kernel, _key, types, constants, isa):
+        kernel._load(["*i64", *types], constants, isa)
         kernels[kernel.compiled[-1].name] = kernel.compiled[-1].asm
 
     with (
-        mock.patch.object(Kernel, "launch", compile_only),
-        mock.patch.object(_ops, "_kernels", lambda _: CpuKernels(_isa.LEVELS[level])),
+        mock.patch.multiple(Kernel, _load_once=compile_only, _run=lambda *_: None),
+        mock.patch.object(_dispatch, "_kernels_of", lambda _: CpuKernels(isa)),
     ):
         dtype = torch.bfloat16 if qk_dtype == "int4" else torch.float32
         mask = torch.ones(32, dtype=dtype) if qk_dtype == "int4" else None

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Mapping
 
 import numpy as np
 import torch
@@ -135,16 +134,3 @@ def _lengths(side: str, offsets: torch.Tensor, rows: int, stated: int) -> np.nda
     if (longest := lengths.max(initial=0)) > stated:
         raise ValueError(f"max_seqlen_{side} is {stated}; it must be at least the longest sequence's {longest}")
     return lengths
-
-
-def settings(config: Mapping[str, int] | None) -> dict[str, int]:
-    if config is None:
-        return {}
-    if not isinstance(config, Mapping):
-        raise TypeError(
-            f"config is a {type(config).__name__}; it must be a mapping such as {{'block_m': 256}}, or None"
-        )
-    for key, value in config.items():
-        if not isinstance(key, str) or not isinstance(value, (int, numbers.Integral)) or abs(value) >= UNLIMITED:
-            raise TypeError(f"config maps {key!r} to {value!r}; it must map names to small ints")
-    return {key: int(value) for key, value in config.items()}

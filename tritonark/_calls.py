@@ -1,10 +1,12 @@
-"""What a validated attention call hands to a backend."""
+"""What a validated call hands to a backend."""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 import torch
+
+from tritonark.weights._panels import Panels
 
 MAX_HEAD_DIM = 256
 UNLIMITED = 1 << 60  # a side of the band that hides nothing
@@ -42,3 +44,27 @@ class AttentionCall(NamedTuple):
 def head_dim(x: torch.Tensor) -> int:
     """Elements in a row, counting two to a byte of packed nibbles."""
     return x.shape[-1] * (2 if x.dtype == torch.uint8 else 1)
+
+
+# The fields of Panels as arguments of an op, given a prefix for their names.
+PANELS_SCHEMA = (
+    "Tensor {0}_words, Tensor {0}_scales, Tensor {0}_zeros, Tensor? {0}_order, SymInt {0}_outputs, SymInt {0}_slots, "
+    "SymInt {0}_block"
+)
+
+
+class MoeCall(NamedTuple):
+    """A checked call of `fused_moe`. Backends get it flattened."""
+
+    x: torch.Tensor  # [tokens, H]
+    topk_weights: torch.Tensor  # [tokens, k]
+    topk_ids: torch.Tensor  # [tokens, k]
+    rounds: bool  # W4A8
+    w1: Panels
+    w2: Panels
+
+    def flattened(self) -> MoeCall:
+        if self.x.ndim == 2:
+            return self
+        x, weights, ids = (rows[None].flatten(0, -2) for rows in self[:3])
+        return MoeCall(x, weights, ids, *self[3:])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 FLOAT32_MAX = torch.finfo(torch.float32).max
+_LARGEST_SETTING = 1 << 60
 _BITS = {"int8": 8, "int4": 4, None: 0}
 
 
@@ -58,6 +59,17 @@ def tensor(name: str, x: object, dtypes: Sequence[torch.dtype], device: torch.de
         raise ValueError(f"{name} is on {x.device}; it must be on {device}, with the other tensors")
 
 
+def device(given: torch.device | str) -> torch.device:
+    if isinstance(given, torch.device):
+        return given
+    if not isinstance(given, str):
+        raise TypeError(f"device is a {type(given).__name__}; it must be a torch.device or a name such as 'cpu'")
+    try:
+        return torch.device(given)
+    except RuntimeError as error:
+        raise ValueError(f"device is {given!r}; it must be a name such as 'cpu', 'xpu' or 'cuda:0'") from error
+
+
 def heads_first(name: str, x: torch.Tensor, tensor_layout: str) -> torch.Tensor:
     """A [batch, head, row, channel] view of a tensor in `tensor_layout`."""
     one_of("tensor_layout", tensor_layout, ("HND", "NHD"))
@@ -70,3 +82,16 @@ def heads_first(name: str, x: torch.Tensor, tensor_layout: str) -> torch.Tensor:
 def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     pairs = zip(reversed(shape), reversed(target), strict=False)
     return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)  # noqa: PLR1714
+
+
+def settings(config: Mapping[str, int] | None) -> dict[str, int]:
+    if config is None:
+        return {}
+    if not isinstance(config, Mapping):
+        raise TypeError(
+            f"config is a {type(config).__name__}; it must be a mapping such as {{'block_m': 256}}, or None"
+        )
+    for key, value in config.items():
+        if not isinstance(key, str) or not isinstance(value, (int, numbers.Integral)) or abs(value) >= _LARGEST_SETTING:
+            raise TypeError(f"config maps {key!r} to {value!r}; it must map names to small ints")
+    return {key: int(value) for key, value in config.items()}

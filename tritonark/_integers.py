@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from tritonark import _checks, _ops
+from tritonark import _attention_ops, _checks
 from tritonark._calls import UNLIMITED
 
 
@@ -28,7 +28,7 @@ def quantize_qk(
         if bits == 4 and x.shape[3] % 2:
             raise ValueError(f"{name} has head dim {x.shape[3]}; packing two values to a byte needs an even one")
     (q, q_scale), (k, k_scale) = [
-        _ops.quantize_blocks(x, bits, block_size, tensor_layout == "NHD") for x in views.values()
+        _attention_ops.quantize_blocks(x, bits, block_size, tensor_layout == "NHD") for x in views.values()
     ]
     return _checks.heads_first("q", q, tensor_layout), _checks.heads_first("k", k, tensor_layout), q_scale, k_scale
 
@@ -38,7 +38,7 @@ def pack_int4(x: torch.Tensor) -> torch.Tensor:
     _checks.tensor("x", x, (torch.int8, torch.int16, torch.int32, torch.int64))
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"x has shape {list(x.shape)}; its last axis must have an even length")
-    packed: torch.Tensor = _ops.convert_nibbles(x, True)
+    packed: torch.Tensor = _attention_ops.convert_nibbles(x, True)
     return packed
 
 
@@ -47,5 +47,5 @@ def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
     _checks.tensor("packed", packed, (torch.uint8,))
     if packed.ndim == 0:
         raise ValueError("packed has shape []; it must have at least one axis")
-    x: torch.Tensor = _ops.convert_nibbles(packed, False)
+    x: torch.Tensor = _attention_ops.convert_nibbles(packed, False)
     return x

@@ -6,6 +6,8 @@ import os
 from collections.abc import Set
 from dataclasses import dataclass
 
+VARIABLE = "TRITONARK_CPU_ISA"
+
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Isa:
@@ -57,10 +59,10 @@ LEVELS = {
 
 def requested_cap() -> str:
     """The highest level that `TRITONARK_CPU_ISA` allows."""
-    given = os.environ.get("TRITONARK_CPU_ISA", "")
+    given = os.environ.get(VARIABLE, "")
     name = given.strip().lower().replace("-", "_") or next(reversed(LEVELS))
     if name not in LEVELS:
-        raise ValueError(f"TRITONARK_CPU_ISA is {given!r}; unset it or use one of {', '.join(LEVELS)}")
+        raise ValueError(f"{VARIABLE} is {given!r}; unset it or use one of {', '.join(LEVELS)}")
     return name
 
 

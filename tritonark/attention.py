@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from tritonark import _attention_checks, _checks, _ops
+from tritonark import _attention_checks, _attention_ops, _checks
 from tritonark._attention_checks import Window
 from tritonark._calls import UNLIMITED, AttentionCall, head_dim
 
@@ -222,7 +222,7 @@ def _attend(
     if call.offsets is None:
         _attention_checks.check_alignment(call, call.max_queries, call.max_keys)
     return_lse = _checks.flag("return_lse", return_lse)
-    settings = _attention_checks.settings(config)
-    out, lse = _ops.attention(*call, tensor_layout == "NHD", list(settings), list(settings.values()))
+    settings = _checks.settings(config)
+    out, lse = _attention_ops.attention(*call, tensor_layout == "NHD", list(settings), list(settings.values()))
     out = _checks.heads_first("the output", out, tensor_layout)  # the swap is its own inverse
     return (out, lse) if return_lse else out

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonark import _install, _isa, _toolchain
+from tritonark import _checks, _install, _isa, _toolchain
 
 __all__ = ["Backend", "backend_for"]
 
@@ -24,20 +24,19 @@ class Backend:
 
 def backend_for(device: torch.device | str) -> Backend:
     """The backend that ops use for tensors on `device`. The first call for a CPU imports Triton."""
-    if not isinstance(device, torch.device):
-        if not isinstance(device, str):
-            raise TypeError(f"device is a {type(device).__name__}; it must be a torch.device or a name such as 'cpu'")
-        try:
-            device = torch.device(device)
-        except RuntimeError as error:
-            raise ValueError(f"device is {device!r}; it must be a name such as 'cpu', 'xpu' or 'cuda:0'") from error
+    device = _checks.device(device)
     if device.type != "cpu":
         return Backend("torch", reason=f"it has no Triton kernels for {device.type} devices. Use CPU tensors.")
-    return _cpu_backend(_isa.requested_cap())
+    return _cpu_backend_now()
+
+
+def _cpu_backend_now() -> Backend:
+    return _cpu_backend(os.environ.get(_isa.VARIABLE))
 
 
 @functools.cache
-def _cpu_backend(cap: str) -> Backend:
+def _cpu_backend(_setting: str | None) -> Backend:
+    cap = _isa.requested_cap()
     if reason := _cpu_obstacle():
         return Backend("torch", reason=reason)
     from tritonark.kernels.cpu._compiler import host_features

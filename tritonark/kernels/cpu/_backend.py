@@ -6,11 +6,13 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall
+from tritonark._calls import AttentionCall, MoeCall
 from tritonark._isa import Isa
-from tritonark.kernels.cpu._config import AttentionConfig, check_settings
+from tritonark.kernels.cpu._config import ATTENTION_SETTINGS, AttentionConfig, check_settings
 from tritonark.kernels.cpu._decode import launch_decode
+from tritonark.kernels.cpu._experts import launch_moe
 from tritonark.kernels.cpu._integers import launch_convert, launch_quantize_blocks
+from tritonark.kernels.cpu._linear.launcher import launch_linear
 from tritonark.kernels.cpu._prefill.kernel import launch_prefill
 from tritonark.kernels.cpu._prefill.layout import Exact, Plan
 from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_INDICES, Problem, problem_of
@@ -18,6 +20,7 @@ from tritonark.kernels.cpu._products import BFLOATS, FLOATS, integer_encoding
 from tritonark.kernels.cpu._quantize import quantize_problem
 from tritonark.kernels.cpu._rows import NO_ROWS
 from tritonark.kernels.cpu._smoothing import Statistics, measure_statistics
+from tritonark.weights._panels import Panels
 
 _NOTHING_EXACT = Exact(NO_ROWS, 0, Statistics(NO_ROWS, NO_ROWS, NO_INDICES))
 _INTEGER_BITS = {torch.int8: 8, torch.uint8: 4}
@@ -30,7 +33,7 @@ class CpuKernels:
         self._isa = isa
 
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
-        check_settings(settings)
+        check_settings(settings, ATTENTION_SETTINGS)
         if not lse.numel():
             return
         problem = problem_of(call, out, lse)
@@ -72,3 +75,17 @@ class CpuKernels:
 
     def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None:
         launch_convert(source, target, self._isa)
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        weight: Panels,
+        bias: torch.Tensor | None,
+        rounds: bool,
+        settings: Mapping[str, int],
+        out: torch.Tensor,
+    ) -> None:
+        launch_linear(x, weight, bias, rounds, settings, out, self._isa)
+
+    def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None:
+        launch_moe(call, settings, out, self._isa)

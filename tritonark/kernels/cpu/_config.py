@@ -1,4 +1,4 @@
-"""Tile settings of the CPU attention kernels."""
+"""Tile settings of the CPU kernels."""
 
 from __future__ import annotations
 
@@ -8,11 +8,18 @@ from typing import NamedTuple
 import torch
 
 from tritonark._calls import AttentionCall
+from tritonark._isa import Isa
 
-_ALLOWED = {
+ATTENTION_SETTINGS = {
     "block_m": range(64, 2049, 64),
     "block_n": range(32, 257, 32),
     "bfloat16_pv": range(2),
+}
+_LINEAR_SETTINGS = {
+    "block_m": range(1, 2049),
+    "block_n": range(32, 1025, 32),
+    "stream_rows": range(2049),
+    "bfloat16": range(2),
 }
 _ITEMS_PER_THREAD = 4
 
@@ -28,11 +35,24 @@ class AttentionConfig(NamedTuple):
         return cls(**{"block_m": _default_block_m(call), **settings})
 
 
-def check_settings(settings: Mapping[str, int]) -> None:
+class LinearConfig(NamedTuple):
+    stream_rows: int  # up to this many rows take the decoding path, which unpacks weights in registers
+    block_m: int = 256  # rows that share one unpacking of the weights
+    block_n: int = 128  # outputs that share one pass over the activations
+    bfloat16: int = 1  # 0 multiplies bfloat16 inputs in float32 on CPUs with bfloat16 instructions
+
+    @classmethod
+    def of(cls, settings: Mapping[str, int], isa: Isa, rounds: bool) -> LinearConfig:
+        """The default, overridden by the user's `settings`."""
+        check_settings(settings, _LINEAR_SETTINGS)
+        return cls(**{"stream_rows": 4, **settings})
+
+
+def check_settings(settings: Mapping[str, int], known: Mapping[str, range]) -> None:
     for key, value in settings.items():
-        if key not in _ALLOWED:
-            raise ValueError(f"config has the key {key!r}; the CPU kernels take {', '.join(_ALLOWED)}")
-        if value not in (allowed := _ALLOWED[key]):
+        if key not in known:
+            raise ValueError(f"config has the key {key!r}; the CPU kernels take {', '.join(known)}")
+        if value not in (allowed := known[key]):
             limits = f"from {allowed[0]} to {allowed[-1]} in steps of {allowed.step}"
             raise ValueError(f"config[{key!r}] is {value}; it must be {limits}")
 

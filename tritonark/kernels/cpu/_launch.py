@@ -13,7 +13,7 @@ import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from types import SimpleNamespace
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple, get_type_hints
 
 import torch
 import triton
@@ -38,7 +38,14 @@ _POINTER_TYPES = {
 _CPU = torch.device("cpu")
 _LINE_WORDS = 16
 _ELEMENTS_PER_THREAD = 1 << 15  # with less work than this, waking a thread costs more than it saves
+_ALL_THREADS = SimpleNamespace(num_cpu_threads=0)
 _compiling = threading.Lock()
+
+# For the fields of named tuples that hold addresses, not tensors.
+Bytes = Annotated[Any, "*u8"]
+Floats = Annotated[Any, "*fp32"]
+Int32s = Annotated[Any, "*i32"]
+Int64s = Annotated[Any, "*i64"]
 
 
 @triton.jit
@@ -50,6 +57,23 @@ def next_item(counter: tl.tensor) -> tl.tensor:
 def tally(counter: tl.tensor, index: tl.tensor) -> tl.tensor:
     """Counts one arrival, and returns how many came before. What those wrote is then visible."""
     return tl.atomic_add(counter + 1 + index, 1, sem="acq_rel")
+
+
+@triton.jit
+def claim(counter: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """The start and end of a run of items. Runs shrink as the work runs out, so that programs finish together."""
+    left = total - tl.atomic_add(counter, 0, sem="relaxed")
+    size = tl.maximum(1, left // (2 * tl.num_programs(0) - 1))
+    start = tl.atomic_add(counter, size, sem="relaxed")
+    return start, tl.minimum(start + size, total)
+
+
+@triton.jit
+def wait_for_all(counter: tl.tensor, finished: tl.tensor, total: tl.tensor) -> None:
+    """Reports `finished` items, then waits for `total`. Only a running program holds an item, so this ends."""
+    done = tl.atomic_add(counter, finished, sem="acq_rel") + finished
+    while done < total:
+        done = tl.atomic_add(counter, 0, sem="acquire")
 
 
 Areas = Any  # a kernel's own named tuple, with a field for each area of its scratch memory
@@ -79,11 +103,19 @@ def _flatten(arguments: Iterable[Any], values: list[int | float], dtypes: list[t
             dtypes.append(argument.dtype)
 
 
-def _type_of(argument: Any, leaves: list[str]) -> Any:
+def _type_of(argument: Any) -> Any:
     if isinstance(argument, tuple):
-        return type(argument)(*(_type_of(field, leaves) for field in argument))
-    leaves.append(_NUMBER_TYPES.get(type(argument)) or _POINTER_TYPES[argument.dtype])
-    return leaves[-1]
+        return type(argument)(*map(_type_of, argument))
+    return _NUMBER_TYPES.get(type(argument)) or _POINTER_TYPES[argument.dtype]
+
+
+def _declared_types(group: Any) -> Any:
+    hints = get_type_hints(group, include_extras=True).values()
+    return group(*(getattr(hint, "__metadata__", ["i64"])[0] for hint in hints))
+
+
+def _leaves(types: Iterable[Any]) -> tuple[str, ...]:
+    return tuple(leaf for kind in types for leaf in ([kind] if isinstance(kind, str) else _leaves(kind)))
 
 
 @functools.cache
@@ -108,22 +140,37 @@ class Kernel:
         self, programs: int, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa, tallies: int = 0
     ) -> None:
         """The kernel gets `tallies` more counters for its own use, through `tally`."""
-        counters = array.array("q", bytes(8 * (1 + tallies)))
-        values: list[int | float] = [counters.buffer_info()[0]]
+        numbers: list[int | float] = []
         dtypes: list[torch.dtype] = []
-        _flatten(arguments, values, dtypes)
+        _flatten(arguments, numbers, dtypes)
         key = (isa, constants, *dtypes)
-        if (loaded := self._loaded.get(key)) is None:
-            with _compiling:
-                loaded = self._loaded[key] = self._loaded.get(key) or self._load(arguments, constants, isa)
-        launch, address, _library = loaded
-        launch(programs, 1, 1, 0, address, None, None, None, None, *values)
+        if key not in self._loaded:
+            self._load_once(key, [_type_of(argument) for argument in arguments], constants, isa)
+        self._run(key, programs, numbers, tallies)
+
+    def launch_numbers(
+        self, programs: int, numbers: Sequence[int], constants: tuple[Hashable, ...], isa: Isa, tallies: int = 0
+    ) -> None:
+        """A quicker `launch`, if each argument is a named tuple of ints and addresses. Takes their fields, flat."""
+        key = (isa, constants)
+        if key not in self._loaded:
+            groups = list(get_type_hints(self._function.fn).values())[1 : -2 - len(constants)]
+            self._load_once(key, [_declared_types(group) for group in groups], constants, isa)
+        self._run(key, programs, numbers, tallies)
+
+    def _run(self, key: Hashable, programs: int, numbers: Sequence[float], tallies: int) -> None:
+        launch, address, _library = self._loaded[key]
+        counters = array.array("q", bytes(8 * (1 + tallies)))
+        launch(programs, 1, 1, 0, address, _ALL_THREADS, None, None, None, counters.buffer_info()[0], *numbers)
+
+    def _load_once(self, key: Hashable, types: list[Any], constants: tuple[Hashable, ...], isa: Isa) -> None:
+        with _compiling:
+            if key not in self._loaded:
+                self._loaded[key] = self._load(["*i64", *types], constants, isa)
 
     def _load(
-        self, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa
+        self, types: list[Any], constants: tuple[Hashable, ...], isa: Isa
     ) -> tuple[Callable[..., None], int, ctypes.CDLL]:
-        leaves = ["*i64"]
-        types = ["*i64", *(_type_of(argument, leaves) for argument in arguments)]
         names = self._function.arg_names
         kernel = compile_kernel(
             self._function,
@@ -133,7 +180,7 @@ class Kernel:
         )
         self.compiled.append(kernel)
         library, address, *_ = CPUUtils().load_binary(kernel.name, kernel.kernel, 0, 0)
-        return _launcher(tuple(leaves)), address, library
+        return _launcher(_leaves(types)), address, library
 
 
 def program_count(items: int, elements: int) -> int:

@@ -5,6 +5,7 @@ two of them. A product broadcasts single words of its left operand against whole
 
     sums[row, lane] += left[row, word] * right[word, lane]
 
+Bytes are unsigned on the left, unless LEFT_SIGNED swaps the two roles.
 The sums of ROWS rows by VECTORS vectors stay in registers, as a flat tuple, row by row.
 """
 
@@ -19,8 +20,8 @@ from tritonark.kernels.cpu._vectors import as_floats, as_words
 FLOATS = tl.constexpr(0)  # one float32, by plain multiply-add: exact for small integers too, so the portable twin
 BFLOATS = tl.constexpr(1)  # two bfloat16
 SHORTS = tl.constexpr(2)  # two int16
-BYTES = tl.constexpr(3)  # four bytes, unsigned on the left, by VNNI
-SMALL_BYTES = tl.constexpr(4)  # the same for 4-bit values, in two int16 sums: exact up to 512 elements
+BYTES = tl.constexpr(3)  # four bytes, unsigned on one side, by VNNI
+SMALL_BYTES = tl.constexpr(4)  # the same in two int16 sums: exact for 512 elements of 4 by 4 bits, 32 of 4 by 8
 
 AMX_BLOCK = tl.constexpr(32)  # an AMX product covers 32 rows by 32 lanes
 AMX_WORDS = tl.constexpr(16)  # and 16 words at a time
@@ -74,12 +75,16 @@ def bfloat16_pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def multiply_add(sums: tl.tensor, left: tl.tensor, right: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+def multiply_add(
+    sums: tl.tensor, left: tl.tensor, right: tl.tensor, ENCODING: tl.constexpr, LEFT_SIGNED: tl.constexpr = False
+) -> tl.tensor:
     """One step on one register. Words travel as float32; so do the sums, whose bits may be integers."""
     if ENCODING == FLOATS:
         result = sums + left * right
     else:
         total, a, b = as_words(sums), tl.broadcast_to(as_words(left), right.shape), as_words(right)
+        if LEFT_SIGNED:
+            a, b = b, a
         if ENCODING == BFLOATS:
             total = instruction("vdpbf16ps", total, a, b)
         elif ENCODING == SHORTS:
@@ -111,13 +116,17 @@ def tile_product(
     WORD_STEP: tl.constexpr,
     VECTORS: tl.constexpr,
     ENCODING: tl.constexpr,
+    LEFT_SIGNED: tl.constexpr = False,
 ) -> tl.tuple:
     LANES: tl.constexpr = sums[0].shape[0]
     lane = tl.arange(0, LANES)
     for word in range(words):
         columns = [tl.load(right + (word * VECTORS + j) * LANES + lane) for j in range(VECTORS)]
         rows = [tl.load(left + word * WORD_STEP + i * ROW_STEP) for i in range(len(sums) // VECTORS)]
-        sums = [multiply_add(sums[n], rows[n // VECTORS], columns[n % VECTORS], ENCODING) for n in range(len(sums))]
+        sums = [
+            multiply_add(sums[n], rows[n // VECTORS], columns[n % VECTORS], ENCODING, LEFT_SIGNED)
+            for n in range(len(sums))
+        ]
     return sums
 
 
@@ -140,16 +149,18 @@ def amx_end(scratch: tl.tensor) -> None:
 @triton.jit
 def amx_product(
     sums: tl.tensor,  # [rows, WIDTH], in memory; rows and WIDTH are multiples of AMX_BLOCK
-    left: tl.tensor,  # [rows, PITCH]
+    left: tl.tensor,  # [rows, ROW_STEP]
     right: tl.tensor,  # [words, WIDTH]; words is a multiple of AMX_WORDS
     rows: tl.tensor,
     words: tl.tensor,
     WIDTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     ENCODING: tl.constexpr,
+    ROW_STEP: tl.constexpr = PITCH,
+    LEFT_SIGNED: tl.constexpr = False,
 ) -> None:
     """`tile_product` for a whole panel, on the matrix unit."""
-    DOT: tl.constexpr = "tdpbf16ps" if ENCODING == BFLOATS else "tdpbusd"
+    DOT: tl.constexpr = "tdpbf16ps" if ENCODING == BFLOATS else "tdpbsud" if LEFT_SIGNED else "tdpbusd"
     for row in range(0, rows, AMX_BLOCK):
         for column in range(0, WIDTH, AMX_BLOCK):
             corners = [sums + (row + n // 2 * 16) * WIDTH + column + n % 2 * 16 for n in range(4)]
@@ -157,7 +168,7 @@ def amx_product(
                 effect(f"tileloadd_{tile}" if ACCUMULATE else f"tilezero_{tile}", corners[tile], 4 * WIDTH)
             for word in range(0, words, AMX_WORDS):
                 for half in tl.static_range(2):
-                    effect(f"tileloadd_{4 + half}", left + (row + 16 * half) * PITCH + word, 4 * PITCH)
+                    effect(f"tileloadd_{4 + half}", left + (row + 16 * half) * ROW_STEP + word, 4 * ROW_STEP)
                     effect(f"tileloadd_{6 + half}", right + word * WIDTH + column + 16 * half, 4 * WIDTH)
                 for tile in tl.static_range(4):
                     effect(f"{DOT}_{tile}", sums)

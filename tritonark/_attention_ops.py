@@ -1,58 +1,15 @@
-"""The ops as PyTorch sees them, so that they compile and trace. Each allocates its results and calls a backend."""
+"""The attention ops as PyTorch sees them. Each allocates its results and calls a backend."""
 
 from __future__ import annotations
 
-import functools
-import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 
 from tritonark import _attention_checks
 from tritonark._calls import AttentionCall
+from tritonark._dispatch import kernels_for, register
 from tritonark._gradients import for_inference
-from tritonark._isa import LEVELS
-from tritonark.backends import Backend, backend_for
-from tritonark.reference._backend import TorchKernels
-
-_LIBRARY = torch.library.Library("tritonark", "FRAGMENT")
-
-
-class Kernels(Protocol):
-    """What a backend provides. Each method fills the tensors that it is given last."""
-
-    def attention(
-        self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
-    ) -> None: ...
-
-    def quantize_blocks(
-        self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor
-    ) -> None: ...
-
-    def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None: ...
-
-
-@functools.cache
-def _kernels_of(backend: Backend) -> Kernels:
-    if backend.isa is None:
-        warnings.warn(f"tritonark is using its slow PyTorch fallback: {backend.reason}", RuntimeWarning, stacklevel=2)
-        return TorchKernels()
-    from tritonark.kernels.cpu._backend import CpuKernels  # imports Triton
-
-    return CpuKernels(LEVELS[backend.isa])
-
-
-def _kernels(x: torch.Tensor) -> Kernels:
-    return _kernels_of(backend_for(x.device))
-
-
-def _register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:
-    _LIBRARY.define(name + schema)
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    torch.library.register_fake(f"tritonark::{name}", allocate, lib=_LIBRARY)
-    op: Callable[..., Any] = getattr(torch.ops.tritonark, name).default
-    return op
 
 
 def _new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, rows_first: bool) -> torch.Tensor:
@@ -78,12 +35,12 @@ def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if (first, end) != (0, out.shape[2]):
             out.zero_()
             lse.fill_(-torch.inf)
-    _kernels(call.q).attention(call, dict(zip(keys, values, strict=True)), out, lse)
+    kernels_for(call.q).attention(call, dict(zip(keys, values, strict=True)), out, lse)
     return out, lse
 
 
 attention = for_inference(
-    _register(
+    register(
         "_attention",
         "(Tensor q, Tensor k, Tensor v, Tensor? mask, SymInt max_queries, SymInt max_keys, float scale, SymInt left, "
         "SymInt right, str? align, int bits, bool smooth_k, Tensor? q_scale, Tensor? k_scale, SymInt block_size, "
@@ -103,12 +60,12 @@ def _quantize_results(x: torch.Tensor, bits: int, block_size: int, rows_first: b
 
 def _quantize_blocks(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
     integers, scales = _quantize_results(x, bits, block_size, rows_first)
-    _kernels(x).quantize_blocks(x, block_size, integers, scales)
+    kernels_for(x).quantize_blocks(x, block_size, integers, scales)
     return integers, scales
 
 
 quantize_blocks = for_inference(
-    _register(
+    register(
         "_quantize_blocks",
         "(Tensor x, int bits, SymInt block_size, bool rows_first) -> (Tensor, Tensor)",
         _quantize_blocks,
@@ -128,8 +85,8 @@ def _convert_nibbles(x: torch.Tensor, pack: bool) -> torch.Tensor:
         if least < -8 or most > 7:
             raise ValueError(f"x has values from {least} to {most}; they must lie from -8 to 7")
     result = _converted(x, pack)
-    _kernels(x).convert_nibbles(x.to(torch.int8) if pack else x, result)
+    kernels_for(x).convert_nibbles(x.to(torch.int8) if pack else x, result)
     return result
 
 
-convert_nibbles = _register("_convert_nibbles", "(Tensor x, bool pack) -> Tensor", _convert_nibbles, _converted)
+convert_nibbles = register("_convert_nibbles", "(Tensor x, bool pack) -> Tensor", _convert_nibbles, _converted)

@@ -1,0 +1,49 @@
+"""What the machine allows at best: reading memory, and launching a kernel."""
+
+from __future__ import annotations
+
+import torch
+import triton
+import triton.language as tl
+
+import tritonark
+from bench.measure import Call
+from tritonark._isa import LEVELS
+from tritonark.kernels.cpu._instructions import effect
+from tritonark.kernels.cpu._launch import Kernel
+
+COLD_BYTES = 192 << 20  # more than one core's share of any last-level cache that this was run on
+
+
+@Kernel
+@triton.jit
+def _read(counter: tl.tensor, memory: tl.tensor, totals: tl.tensor, words: tl.tensor, ISA: tl.constexpr) -> None:
+    """Each program adds up its own `words` words, prefetching 4 KB ahead."""
+    own, total = memory + tl.program_id(0) * words, tl.zeros([16], tl.int32)
+    for start in range(0, words, 16):
+        effect("prefetch", own + start + 1024)
+        total += tl.load(own + start + tl.arange(0, 16))
+    tl.store(totals + tl.program_id(0), tl.sum(total))
+
+
+def reader(nbytes: int) -> Call:
+    """Reads a buffer of its own on all threads, and does nothing else."""
+    threads, isa = torch.get_num_threads(), LEVELS[tritonark.backend_for("cpu").isa]
+    words = nbytes // (64 * threads) * 16
+    arguments = (torch.ones(threads, words, dtype=torch.int32), torch.zeros(threads, dtype=torch.int32), words)
+    _read.launch(threads, arguments, (), isa)
+    if arguments[1].tolist() != [words] * threads:
+        raise SystemExit("the reading kernel skipped some memory")
+    return lambda: _read.launch(threads, arguments, (), isa)
+
+
+@triton.jit
+def _add(x: tl.tensor, y: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
+    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    tl.store(out + index, tl.load(x + index, index < count) + tl.load(y + index, index < count), index < count)
+
+
+def plain_launch() -> Call:
+    """One program that adds 64 numbers, launched in Triton's usual way, into an output that exists already."""
+    x, y, out = torch.ones(3, 64)
+    return lambda: _add[(1,)](x, y, out, 64, BLOCK=64)

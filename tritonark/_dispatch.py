@@ -1,0 +1,86 @@
+"""How a checked call reaches a backend's kernels: directly, or as an op that PyTorch can compile and trace."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Protocol
+
+import torch
+
+from tritonark._calls import AttentionCall, MoeCall
+from tritonark._gradients import in_transform
+from tritonark._isa import LEVELS
+from tritonark.backends import Backend, _cpu_backend_now, backend_for
+from tritonark.reference._backend import TorchKernels
+from tritonark.weights._panels import Panels
+
+_LIBRARY = torch.library.Library("tritonark", "FRAGMENT")
+_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
+
+
+class Kernels(Protocol):
+    """What a backend provides. Each method fills the tensors that it is given last."""
+
+    def attention(
+        self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
+    ) -> None: ...
+
+    def quantize_blocks(
+        self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor
+    ) -> None: ...
+
+    def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None: ...
+
+    def linear(
+        self,
+        x: torch.Tensor,
+        weight: Panels,
+        bias: torch.Tensor | None,
+        rounds: bool,
+        settings: Mapping[str, int],
+        out: torch.Tensor,
+    ) -> None: ...
+
+    def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None: ...
+
+
+@functools.cache
+def _kernels_of(backend: Backend) -> Kernels:
+    if backend.isa is None:
+        warnings.warn(f"tritonark is using its slow PyTorch fallback: {backend.reason}", RuntimeWarning, stacklevel=2)
+        return TorchKernels()
+    from tritonark.kernels.cpu._backend import CpuKernels  # imports Triton
+
+    return CpuKernels(LEVELS[backend.isa])
+
+
+def kernels_for(x: torch.Tensor) -> Kernels:
+    return _kernels_of(_cpu_backend_now() if x.is_cpu else backend_for(x.device))
+
+
+def register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:
+    _LIBRARY.define(name + schema)
+    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"tritonark::{name}", allocate, lib=_LIBRARY)
+    op: Callable[..., Any] = getattr(torch.ops.tritonark, name).default
+    return op
+
+
+def is_unobserved(*tensors: torch.Tensor | None) -> bool:
+    """Whether nothing traces or differentiates a call, which may then skip the cost of PyTorch's dispatcher."""
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_torch_function_mode_enabled()
+        or torch._C._is_tracing()
+        or in_transform()
+    ):
+        return False
+    for x in tensors:
+        if x is not None and (
+            type(x) not in _PLAIN_TYPES or x.is_meta or x.is_neg() or (x.requires_grad and torch.is_grad_enabled())
+        ):
+            return False
+    return True

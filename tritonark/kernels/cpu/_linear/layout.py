@@ -1,0 +1,134 @@
+"""The arguments, scratch memory and tile shapes of the linear kernel. weights/_panels.py describes the weights.
+
+Activations are encoded once, as operand words (see _products.py). The contraction is cut into slabs of 128 words, so
+that one panel's slab, unpacked, fits the first-level cache.
+
+    operands  [slabs, rows, SLAB]  words
+    factors   [rows, blocks, 2]    for integer encodings: a block's scale, and the sum of its integers
+
+Tensors come as an address and a kind, not as typed pointers, so that one compiled kernel serves every dtype.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.kernels.cpu._launch import Bytes, Floats, Int32s, Int64s
+from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, FLOATS, SMALL_BYTES
+from tritonark.weights import _panels
+
+PANEL = tl.constexpr(_panels.PANEL)
+CHUNK = tl.constexpr(_panels.CHUNK)  # slots; also as many 4-bit by 8-bit products as SMALL_BYTES sums can hold
+SLAB = tl.constexpr(128)
+SLAB_BLOCKS = tl.constexpr(4 * SLAB.value // CHUNK.value)  # at most
+SPARE_ROWS = AMX_BLOCK  # a tile may read, and discard, this many rows past the last
+
+KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FLOAT32, FLOAT16, BFLOAT16 = (tl.constexpr(kind) for kind in KINDS.values())
+ABSENT = tl.constexpr(-1)
+
+
+class Plan(NamedTuple):
+    """What a kernel is compiled for."""
+
+    lanes: int
+    amx: bool
+    encoding: int
+    rounds: bool  # activations are rounded to 8 bits. With FLOATS, the rounded values are multiplied as floats
+
+
+class Source(NamedTuple):
+    data: Bytes  # [tokens, inputs]; or if gated, float32 [rows, 2 * inputs], standing for silu(gate) * up
+    kind: tl.tensor
+    stride: tl.tensor
+    inputs: tl.tensor
+    gated: tl.tensor
+
+
+class Weights(NamedTuple):
+    words: Int32s
+    scales: Bytes
+    scale_kind: tl.tensor
+    zeros: Bytes
+    order: Int32s  # null if slot k holds input k
+
+
+class Result(NamedTuple):
+    data: Bytes  # [rows, outputs]
+    kind: tl.tensor
+    bias: Bytes
+    bias_kind: tl.tensor  # or ABSENT
+    memory: Floats  # scratch
+
+
+class Routing(NamedTuple):
+    """Rows sorted by expert, and cut into batches of one expert each. All null for a plain matrix."""
+
+    totals: Int64s  # the numbers of rows and of batches
+    batches: Int64s  # [batches, 3]: expert, first row, number of rows
+    tokens: Int64s  # [rows]
+    experts: Int64s  # [rows]
+
+
+class Sizes(NamedTuple):
+    rows: tl.tensor  # with routing, the most that there can be
+    outputs: tl.tensor
+    slots: tl.tensor
+    block_shift: tl.tensor  # log2 of the slots in a block
+    batch_rows: tl.tensor  # the most rows that share one unpacking of the weights
+    span: tl.tensor  # the most panels that share one pass over a batch's activations
+    stream_rows: tl.tensor  # batches up to this size unpack weights in registers
+    factors: tl.tensor  # this and the rest are offsets into scratch memory, in words. Operands come first
+    own: tl.tensor
+    own_words: tl.tensor
+
+
+class Areas(NamedTuple):
+    """Where things lie in scratch memory. All but the first two are one program's own."""
+
+    operands: tl.tensor
+    factors: tl.tensor
+    staged: tl.tensor  # [SLAB, PANEL] operand words
+    scales: tl.tensor  # [SLAB_BLOCKS, 2, PANEL]: scales and zero points, as float32
+    products: tl.tensor  # [AMX_BLOCK, PANEL]
+    sums: tl.tensor  # [span, rows, PANEL]; before that, two rows of activations
+
+
+_SCALES = tl.constexpr(SLAB.value * PANEL.value)
+_PRODUCTS = tl.constexpr(_SCALES.value + SLAB_BLOCKS.value * 2 * PANEL.value)
+FIXED_WORDS = tl.constexpr(_PRODUCTS.value + AMX_BLOCK.value * PANEL.value)
+
+
+@triton.jit
+def areas_of(memory: tl.tensor, sizes: Sizes) -> Areas:
+    own = memory + sizes.own + tl.program_id(0) * sizes.own_words
+    return Areas(memory, memory + sizes.factors, own, own + _SCALES, own + _PRODUCTS, own + FIXED_WORDS)
+
+
+@triton.jit
+def is_null(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.int64) == 0
+
+
+@triton.jit
+def block_count(slots: tl.tensor, sizes: Sizes) -> tl.tensor:
+    return (slots + (1 << sizes.block_shift) - 1) >> sizes.block_shift
+
+
+@triton.constexpr_function
+def is_integer(encoding: int) -> bool:
+    return encoding in (BYTES, SMALL_BYTES)
+
+
+@triton.constexpr_function
+def tile_heights(plan: Plan, staged: bool) -> tuple[int, ...]:
+    """Rows of the register tiles that cover a batch, tallest first. Each is as wide as a panel."""
+    if plan.lanes == 16:
+        return (8, 4, 2) if staged else (4, 2, 1)
+    if plan.lanes == 8:
+        return (3, 2, 1) if staged and plan.encoding in (FLOATS, BYTES) else (2, 1)
+    return (1,)

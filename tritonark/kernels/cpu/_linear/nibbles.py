@@ -1,0 +1,85 @@
+"""Unpacks weights into operand words. A packed word holds eight slots of one output; lanes are outputs.
+
+Integer encodings keep the values from 0 to 15, and the zero point is taken off each block's sum. Float encodings
+hold (value - zero) / HEADROOM, which is exact, and small enough that no block's sum can overflow.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonark.kernels.cpu._instructions import effect
+from tritonark.kernels.cpu._linear.layout import FLOAT16, FLOAT32, PANEL, Weights, is_integer
+from tritonark.kernels.cpu._products import FLOATS, per_word
+from tritonark.kernels.cpu._rows import load_lanes
+from tritonark.kernels.cpu._vectors import as_floats, as_words
+
+HEADROOM = tl.constexpr(2.0**11)
+_AHEAD = tl.constexpr(32)  # rows of a panel between a prefetch and its use: 4 KB
+
+
+@triton.jit
+def prefetch_after(packed: tl.tensor) -> None:
+    for line in tl.static_range(0, PANEL, 16):
+        effect("prefetch", packed + _AHEAD * PANEL + line)
+
+
+@triton.jit
+def _widen(scales: tl.tensor, index: tl.tensor, DTYPE: tl.constexpr) -> tl.tensor:
+    start = scales.to(tl.pointer_type(DTYPE)) + index
+    for line in tl.static_range(0, PANEL, 512 // DTYPE.primitive_bitwidth):
+        effect("prefetch", start + 8 * PANEL + line)
+    return load_lanes(start + tl.arange(0, PANEL), None)
+
+
+@triton.jit
+def load_scales(target: tl.tensor, weights: Weights, first_block: tl.tensor, blocks: tl.tensor) -> None:
+    """Writes [blocks, 2, PANEL]: scales and zero points. `first_block` counts through all panels."""
+    lane = tl.arange(0, PANEL)
+    for block in range(blocks):
+        index = (first_block + block) * PANEL
+        if weights.scale_kind == FLOAT32:
+            scales = _widen(weights.scales, index, tl.float32)
+        elif weights.scale_kind == FLOAT16:
+            scales = _widen(weights.scales, index, tl.float16)
+        else:
+            scales = _widen(weights.scales, index, tl.bfloat16)
+        effect("prefetch", weights.zeros + index + 8 * PANEL)
+        tl.store(target + 2 * block * PANEL + lane, scales)
+        tl.store(target + (2 * block + 1) * PANEL + lane, tl.load(weights.zeros + index + lane).to(tl.float32))
+
+
+@triton.jit
+def _float_slot(word: tl.tensor, zeros: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
+    """Leaves the nibble in a float's mantissa, under the exponent that makes its unit 1 / HEADROOM."""
+    SHIFT: tl.constexpr = SLOT % 4 * 4
+    POWER: tl.constexpr = 23 - 11 - SHIFT
+    half = (word if SLOT < 4 else word >> 16) | 0x7F800000
+    return as_floats(half & ((127 + POWER) << 23 | 15 << SHIFT)) - (zeros * (1 / HEADROOM) + 2.0**POWER)
+
+
+@triton.jit
+def operand(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, ENCODING: tl.constexpr) -> tl.tensor:
+    """Operand word STEP of the 8 / per_word(ENCODING) that a packed word holds."""
+    if is_integer(ENCODING):
+        result = as_floats((word >> 4 * STEP) & 0x0F0F0F0F)
+    elif ENCODING == FLOATS:
+        result = _float_slot(word, zeros, STEP)
+    else:  # these values have five bits, so a float32's low half is empty
+        low, high = as_words(_float_slot(word, zeros, 2 * STEP)), as_words(_float_slot(word, zeros, 2 * STEP + 1))
+        result = as_floats(as_words(low.to(tl.uint32) >> 16) | high)
+    return result
+
+
+@triton.jit
+def stage_block(target: tl.tensor, packed: tl.tensor, scales: tl.tensor, slots: tl.tensor, PLAN: tl.constexpr) -> None:
+    """Unpacks one block of one panel into [words, PANEL]."""
+    STEPS: tl.constexpr = 8 // per_word(PLAN.encoding)
+    for column in tl.static_range(0, PANEL, PLAN.lanes):
+        lane = column + tl.arange(0, PLAN.lanes)
+        zeros = tl.load(scales + PANEL + lane)
+        for row in range(slots // 8):
+            if column % 16 == 0:
+                effect("prefetch", packed + (row + _AHEAD) * PANEL + column)
+            word = tl.load(packed + row * PANEL + lane)
+            for step in tl.static_range(STEPS):
+                tl.store(target + (row * STEPS + step) * PANEL + lane, operand(word, zeros, step, PLAN.encoding))

@@ -1,0 +1,161 @@
+"""`Int4Weight`: a matrix, or a stack of experts' matrices, held at 4 bits."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tritonark import _checks
+from tritonark.weights import _formats, _integers, _rounding, _saved, _shards
+from tritonark.weights._integers import Integers
+from tritonark.weights._panels import Panels, from_panels, to_panels
+
+__all__ = ["Int4Weight"]
+
+
+class Int4Weight:
+    """A weight [N, K], or experts' weights [E, N, K], in the layout that the kernels read. It never changes.
+
+    Each value is `(q - zero) * scale`, with q and zero from 0 to 15. Inputs in one group share an output's scale and
+    zero. Make one with `quantize` or a `from_` method, which copy what they are given.
+    """
+
+    _panels: Panels
+    _shape: tuple[int, ...]
+    _group_size: int
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("make an Int4Weight with Int4Weight.quantize, from_awq, from_gptq or from_compressed_tensors")
+
+    @classmethod
+    def quantize(cls, weight: torch.Tensor, group_size: int = 128, *, symmetric: bool = False) -> Int4Weight:
+        """Rounds each value to the nearest of 16 levels that span its group. Scales keep `weight`'s dtype.
+
+        Args:
+            weight: [N, K] or [E, N, K], in float16, bfloat16 or float32.
+            group_size: 32, 64, 128 or a larger power of two, or -1 for whole rows. The last group may be short.
+            symmetric: fixes every zero point at 8.
+        """
+        _checks.tensor("weight", weight, _checks.FLOATS)
+        if weight.ndim not in (2, 3) or not weight.numel():
+            raise ValueError(f"weight has shape {list(weight.shape)}; it must be [N, K] or [E, N, K], not empty")
+        if not _integers.is_group_size(size := _checks.integer("group_size", group_size, -(2**62))) or size > 2**62:
+            raise ValueError(
+                f"group_size is {size}; it must be 32, 64, 128, a larger power of two, or -1 for whole rows"
+            )
+        experts = weight.detach() if weight.ndim == 3 else weight.detach()[None]
+        return cls._of(_rounding.quantize(experts, size, _checks.flag("symmetric", symmetric)), weight.ndim == 3)
+
+    @classmethod
+    def from_awq(cls, qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> Int4Weight:
+        """Reads AWQ's GEMM layout: `qweight` [K, N / 8], `qzeros` [G, N / 8] and `scales` [G, N]."""
+        return cls._of(_formats.from_awq(qweight, qzeros, scales), qweight.ndim == 3)
+
+    @classmethod
+    def from_gptq(
+        cls,
+        qweight: torch.Tensor,
+        qzeros: torch.Tensor,
+        scales: torch.Tensor,
+        g_idx: torch.Tensor | None = None,
+        *,
+        version: int,
+    ) -> Int4Weight:
+        """Reads GPTQ's layout: `qweight` [K / 8, N], `qzeros` [G, N / 8], `scales` [G, N] and `g_idx` [K].
+
+        `version` is 1 for the checkpoint format "gptq", which stores each zero point less one, and 2 for "gptq_v2".
+        """
+        return cls._of(_formats.from_gptq(qweight, qzeros, scales, g_idx, version), qweight.ndim == 3)
+
+    @classmethod
+    def from_compressed_tensors(
+        cls,
+        weight_packed: torch.Tensor,
+        weight_scale: torch.Tensor,
+        weight_shape: torch.Tensor | Sequence[int],
+        weight_zero_point: torch.Tensor | None = None,
+        weight_g_idx: torch.Tensor | None = None,
+    ) -> Int4Weight:
+        """Reads the 4-bit "pack-quantized" layout of compressed-tensors. Without zero points it is symmetric."""
+        tensors = (weight_packed, weight_scale, weight_shape, weight_zero_point, weight_g_idx)
+        return cls._of(_formats.from_compressed_tensors(*tensors), weight_packed.ndim == 3)
+
+    @property
+    def shape(self) -> torch.Size:
+        return torch.Size(self._shape)
+
+    @property
+    def group_size(self) -> int:
+        """The most inputs in one group, or -1 for whole rows."""
+        return self._group_size
+
+    @property
+    def device(self) -> torch.device:
+        return self._panels.words.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds, scales, zero points and padding included."""
+        return sum(x.nbytes for x in self._panels if isinstance(x, torch.Tensor))
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
+        """The values, as a new tensor. In float64 they are exact."""
+        if dtype not in (*_checks.FLOATS, torch.float64):
+            raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64")
+        return _integers.dequantize(self._integers(), dtype).view(self._shape)
+
+    def to(self, device: torch.device | str) -> Int4Weight:
+        """The same weight on `device`."""
+        device = _checks.device(device)
+        return self._with_tensors(*(None if x is None else x.to(device) for x in self._panels[:4]))
+
+    def shard(self, axis: str, rank: int, world_size: int, *, parts: int = 1) -> Int4Weight:
+        """Piece `rank` of `world_size` equal pieces, with the same values.
+
+        Args:
+            axis: "in" (K), "out" (N) or "expert" (E). A cut may fall inside a group.
+            parts: the axis holds this many equal parts, each cut alike. With 2, a piece has its gate and its up rows.
+        """
+        _checks.one_of("axis", axis, ("in", "out", "expert")[: len(self._shape)])
+        world_size, parts = _checks.integer("world_size", world_size, 1), _checks.integer("parts", parts, 1)
+        if (rank := _checks.integer("rank", rank, 0)) >= world_size:
+            raise ValueError(f"rank is {rank}; it must be less than world_size, {world_size}")
+        return self._of(_shards.shard(self._integers(), axis, rank, world_size, parts), len(self._shape) == 3)
+
+    def __repr__(self) -> str:
+        return f"Int4Weight(shape={list(self._shape)}, group_size={self._group_size}, device='{self.device}')"
+
+    def __getstate__(self) -> dict[str, torch.Tensor]:
+        """Copies and `torch.save` take the versioned form, never the kernels' layout."""
+        return _saved.save(self._integers(), len(self._shape) == 3)
+
+    def __setstate__(self, state: Mapping[str, torch.Tensor]) -> None:
+        self.__dict__.update(self._of(*_saved.load(state)).__dict__)
+
+    @classmethod
+    def _of(cls, integers: Integers, has_experts: bool) -> Int4Weight:
+        shape = (*integers.words.shape[not has_experts : 2], integers.inputs)
+        return cls._around(to_panels(integers), shape, integers.group_size)
+
+    @classmethod
+    def _around(cls, panels: Panels, shape: tuple[int, ...], group_size: int) -> Int4Weight:
+        weight = object.__new__(cls)
+        weight._panels, weight._shape, weight._group_size = panels, shape, group_size
+        return weight
+
+    def _with_tensors(self, *tensors: Any) -> Int4Weight:
+        """This weight around other tensors of the same layout. Kernels rely on that, so it is checked."""
+        for name, new, old in zip(Panels._fields, tensors, self._panels[:4], strict=False):
+            if old is None:
+                continue
+            _checks.tensor(name, new, _checks.FLOATS if name == "scales" else [old.dtype], tensors[0].device)
+            if new.shape != old.shape or not new.is_contiguous():
+                raise ValueError(f"a weight's {name} were replaced by a tensor of another layout")
+        words, scales, zeros, order = tensors
+        order = None if self._panels.order is None else order
+        return self._around(Panels(words, scales, zeros, order, *self._panels[4:]), self._shape, self._group_size)
+
+    def _integers(self) -> Integers:
+        return from_panels(self._panels, self._shape[-1], self._group_size)

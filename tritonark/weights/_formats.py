@@ -1,0 +1,173 @@
+"""Reads the tensors of AWQ, GPTQ and compressed-tensors checkpoints. Each may have a leading expert axis."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tritonark import _checks
+from tritonark.weights._integers import SYMMETRIC_ZERO, Integers, implied_group_size, pack, unpack, with_groups
+
+_AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
+_ONE_IN_EACH_NIBBLE = 0x11111111
+_WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
+
+
+def _words_for(count: int) -> int:
+    return -(-count // 8)
+
+
+class Reader:
+    """Checks a layer's tensors against the first one, and gives each an expert axis."""
+
+    def __init__(self, name: str, first: torch.Tensor, axes: str) -> None:
+        _checks.tensor(name, first, _WORDS)
+        if first.ndim not in (2, 3) or not first.numel():
+            raise ValueError(f"{name} has shape {list(first.shape)}; it must be [{axes}] or [E, {axes}], not empty")
+        self.experts, self.device = tuple(first.shape[:-2]), first.device
+        self.first = first if self.experts else first[None]
+        self._origin = f"{name} of shape {list(first.shape)}"
+
+    def take(self, name: str, x: torch.Tensor, dtypes: Sequence[torch.dtype], **axes: int | range | None) -> Any:
+        """An axis has the given size, one in the given range, or with None any size from 1."""
+        _checks.tensor(name, x, dtypes, self.device)
+        wanted = [*self.experts, *axes.values()]
+        if x.ndim != len(wanted) or not all(map(_fits, x.shape, wanted)):
+            sizes = [*map(str, self.experts), *(_described(*axis) for axis in axes.items())]
+            raise ValueError(f"{name} has shape {list(x.shape)}; with {self._origin} it must be [{', '.join(sizes)}]")
+        return (x if self.experts else x[None]).detach()
+
+    def scales(self, name: str, x: torch.Tensor, **axes: int | range | None) -> Any:
+        scales = self.take(name, x, _checks.FLOATS, **axes)
+        if not scales.is_meta and not scales.isfinite().all():
+            raise ValueError(f"{name} holds NaN or infinity; it must be finite")
+        return scales
+
+    def groups(self, name: str, x: torch.Tensor, inputs: int | range, count: int) -> Any:
+        groups = self.take(name, x, _INDICES, K=inputs)
+        if not groups.is_meta and not 0 <= groups.min() <= groups.max() < count:
+            raise ValueError(
+                f"{name} has values from {int(groups.min())} to {int(groups.max())}; "
+                f"with {count} groups of scales they must lie from 0 to {count - 1}"
+            )
+        return groups
+
+
+def _fits(size: int, wanted: int | range | None) -> bool:
+    return size > 0 if wanted is None else size in wanted if isinstance(wanted, range) else size == wanted
+
+
+def _described(axis: str, wanted: int | range | None) -> str:
+    return axis if wanted is None else f"{wanted[0]} to {wanted[-1]}" if isinstance(wanted, range) else str(wanted)
+
+
+def _counts_filling(words: int) -> range:
+    return range(8 * words - 7, 8 * words + 1)
+
+
+def _regular(name: str, words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, inputs: int) -> Integers:
+    if (size := implied_group_size(inputs, scales.shape[2])) is None:
+        raise ValueError(
+            f"{name} has {scales.shape[2]} groups for {inputs} inputs; it must have one group, or one for every 32, "
+            "64 or 128 inputs or a larger power of two"
+        )
+    return Integers(words, scales, zeros, None, inputs, size)
+
+
+def _awq_rows(words: torch.Tensor, outputs: int) -> torch.Tensor:
+    """int32 [..., R, N / 8] to uint8 [..., N, R]."""
+    nibbles = unpack(words.mT).unflatten(-1, (-1, 8))  # [..., N / 8, R, 8]
+    return torch.stack([nibbles[..., p] for p in _AWQ_NIBBLES], -2).flatten(-3, -2)[..., :outputs, :]
+
+
+def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> Integers:
+    reader = Reader("qweight", qweight, "K, N / 8")
+    _, inputs, width = reader.first.shape
+    scales = reader.scales("scales", scales, G=None, N=_counts_filling(width)).mT
+    _, outputs, count = scales.shape
+    zeros = _awq_rows(reader.take("qzeros", qzeros, _WORDS, G=count, N=width), outputs)
+    words = torch.stack([pack(_awq_rows(expert, outputs)) for expert in reader.first])
+    return _regular("scales", words, scales, zeros, inputs)
+
+
+def _gptq_zeros(qzeros: torch.Tensor, outputs: int, version: int) -> torch.Tensor:
+    """Version 1 stores each zero point less one."""
+    stored = unpack(qzeros)[..., :outputs]
+    if qzeros.is_meta:
+        return stored
+    if version == 2:
+        if (stored == SYMMETRIC_ZERO - 1).all():
+            _warn("every zero point in qzeros is 7, which is how symmetric GPTQ version 1 stores 8. Check `version`")
+        return stored
+    if (stored == SYMMETRIC_ZERO).all():
+        raise ValueError(
+            "version is 1, but qzeros holds only 8s, as symmetric version 2 does; the checkpoint is mislabelled, so "
+            "pass version=2"
+        )
+    zeros = unpack(qzeros + _ONE_IN_EACH_NIBBLE)[..., :outputs]
+    if doubtful := int((zeros != (stored + 1) & 15).sum()):
+        _warn(
+            f"{doubtful} of the zero points in qzeros follow a zero point of 0, which GPTQ version 1 cannot store "
+            "unambiguously. They were read as if 0x11111111 had been subtracted from each word. If the quantizer "
+            "wrapped each nibble instead, add 1 to each nibble modulo 16 and pass version=2"
+        )
+    return zeros
+
+
+def _warn(message: str) -> None:
+    warnings.warn(f"{message}.", UserWarning, stacklevel=5)
+
+
+def from_gptq(
+    qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor, g_idx: torch.Tensor | None, version: int
+) -> Integers:
+    if _checks.integer("version", version, 1) > 2:
+        raise ValueError(f"version is {version}; it must be 1 or 2")
+    reader = Reader("qweight", qweight, "K / 8, N")
+    _, width, outputs = reader.first.shape
+    scales = reader.scales("scales", scales, G=None, N=outputs).mT
+    count = scales.shape[2]
+    zeros = _gptq_zeros(reader.take("qzeros", qzeros, _WORDS, G=count, N=_words_for(outputs)), outputs, version).mT
+    if g_idx is None:
+        return _regular("scales", reader.first.mT, scales, zeros, 8 * width)
+    return with_groups(reader.first.mT, scales, zeros, reader.groups("g_idx", g_idx, _counts_filling(width), count))
+
+
+def _stated_inputs(weight_shape: torch.Tensor | Sequence[int], reader: Reader) -> int:
+    """`weight_shape` is (N, K), once or for each expert, or (E, N, K)."""
+    _, outputs, width = reader.first.shape
+    if isinstance(weight_shape, torch.Tensor):
+        _checks.tensor("weight_shape", weight_shape, _INDICES)
+        if weight_shape.is_meta:
+            raise ValueError("weight_shape is on the meta device; it must have values")
+        weight_shape = weight_shape.tolist()
+    given = list(weight_shape) if isinstance(weight_shape, (list, tuple)) else weight_shape
+    for inputs in _counts_filling(width):
+        if given in ([outputs, inputs], [*reader.experts, outputs, inputs], [[outputs, inputs]] * len(reader.first)):
+            return inputs
+    wanted = _described("K", _counts_filling(width))
+    raise ValueError(f"weight_shape is {given!r}; to match weight_packed it must be [{outputs}, {wanted}]")
+
+
+def from_compressed_tensors(
+    weight_packed: torch.Tensor,
+    weight_scale: torch.Tensor,
+    weight_shape: torch.Tensor | Sequence[int],
+    weight_zero_point: torch.Tensor | None,
+    weight_g_idx: torch.Tensor | None,
+) -> Integers:
+    reader = Reader("weight_packed", weight_packed, "N, K / 8")
+    outputs, inputs = reader.first.shape[1], _stated_inputs(weight_shape, reader)
+    scales = reader.scales("weight_scale", weight_scale, N=outputs, G=None)
+    count = scales.shape[2]
+    if weight_zero_point is None:
+        zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
+    else:
+        packed_zeros = reader.take("weight_zero_point", weight_zero_point, _WORDS, N=_words_for(outputs), G=count)
+        zeros = unpack(packed_zeros.mT)[..., :outputs].mT
+    if weight_g_idx is None:
+        return _regular("weight_scale", reader.first, scales, zeros, inputs)
+    return with_groups(reader.first, scales, zeros, reader.groups("weight_g_idx", weight_g_idx, inputs, count))

@@ -1,0 +1,93 @@
+"""A weight's integers in a form that belongs to no device or checkpoint format. Everything converts through it.
+
+    weight[e, n, k] = (value[e, n, k] - zeros[e, n, group(k)]) * scales[e, n, group(k)]
+
+A plain matrix has one expert. Nibble p of a word is its bits 4p to 4p + 3.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+WHOLE_ROW = -1
+SMALLEST_GROUP = 32
+SYMMETRIC_ZERO = 8
+
+
+class Integers(NamedTuple):
+    words: torch.Tensor  # int32 [E, N, ceil(K / 8)]; nibble p of word j is the value of input 8j + p
+    scales: torch.Tensor  # float [E, N, G]
+    zeros: torch.Tensor  # uint8 [E, N, G]
+    groups: torch.Tensor | None  # int32 [E, K], group(k); None if that is k // group_size
+    inputs: int  # K
+    group_size: int  # a power of two, or WHOLE_ROW; beside `groups` it is only a label
+
+    def input_groups(self) -> torch.Tensor:
+        """int64 [E, K]: the group of each input."""
+        if self.groups is not None:
+            return self.groups.long()
+        return regular_groups(self.inputs, self.group_size, self.words.device).expand(len(self.words), -1)
+
+
+def regular_groups(inputs: int, group_size: int, device: torch.device) -> torch.Tensor:
+    return torch.arange(inputs, device=device) // (max(inputs, 1) if group_size == WHOLE_ROW else group_size)
+
+
+def group_count(inputs: int, group_size: int) -> int:
+    return 1 if group_size == WHOLE_ROW else -(-inputs // group_size)
+
+
+def is_group_size(size: int) -> bool:
+    return size == WHOLE_ROW or (size >= SMALLEST_GROUP and size & (size - 1) == 0)
+
+
+def implied_group_size(inputs: int, count: int) -> int | None:
+    """The one group size that makes `count` groups of `inputs` inputs, if there is one."""
+    if count == 1:
+        return WHOLE_ROW
+    sizes = (SMALLEST_GROUP << shift for shift in range(inputs.bit_length() + 1))
+    return next((size for size in sizes if group_count(inputs, size) == count), None)
+
+
+def with_groups(words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, groups: torch.Tensor) -> Integers:
+    """Keeps `groups` only if it says something that a group size cannot."""
+    inputs = groups.shape[1]
+    size = implied_group_size(inputs, scales.shape[2])
+    if size is not None and (groups.is_meta or (groups == regular_groups(inputs, size, groups.device)).all()):
+        return Integers(words, scales, zeros, None, inputs, size)
+    largest = max(int(row.bincount().max()) for row in groups.cpu())
+    return Integers(words, scales, zeros, groups.int(), inputs, largest)
+
+
+def unpack(words: torch.Tensor) -> torch.Tensor:
+    """int32 [..., W] to uint8 [..., 8 W]."""
+    pairs = words.contiguous().flatten().view(torch.uint8)
+    return torch.stack([pairs & 15, pairs >> 4], -1).view(*words.shape[:-1], 8 * words.shape[-1])
+
+
+def pack(values: torch.Tensor) -> torch.Tensor:
+    """uint8 [..., K] to int32 [..., ceil(K / 8)]."""
+    values = F.pad(values, (0, -values.shape[-1] % 8))
+    pairs = values[..., ::2] | values[..., 1::2] << 4
+    return pairs.contiguous().flatten().view(torch.int32).view(*values.shape[:-1], values.shape[-1] // 8)
+
+
+def select_inputs(words: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
+    """Picks inputs `indices` [E, K'] of `words` [E, N, W], unpacking one expert at a time."""
+    selected = words.new_empty(*words.shape[:2], -(-indices.shape[1] // 8))
+    for target, source, chosen in zip(selected, words, indices, strict=True):
+        target.copy_(pack(unpack(source).index_select(1, chosen)))
+    return selected
+
+
+def dequantize(integers: Integers, dtype: torch.dtype) -> torch.Tensor:
+    """[E, N, K]."""
+    exact = torch.promote_types(dtype, torch.float32)
+    weight = integers.words.new_empty(*integers.words.shape[:2], integers.inputs, dtype=dtype)
+    for target, words, scales, zeros, groups in zip(weight, *integers[:3], integers.input_groups(), strict=True):
+        values = unpack(words)[:, : integers.inputs].to(exact)
+        target.copy_(values.sub_(zeros.index_select(1, groups)).mul_(scales.index_select(1, groups)))
+    return weight

@@ -1,0 +1,96 @@
+"""The layout that kernels read. It is never saved, so it may change in any release.
+
+Outputs are cut into panels of 32, each contiguous in memory. Along a panel lie slots, eight to a word. Slots are cut
+into blocks of 32, 64 or 128 that share a scale and a zero point; the last block may be short, in steps of 32. Slot k
+holds input k, unless groups are irregular, as with act-order. Then `order` lists each group's inputs together and
+pads them to whole blocks. A padding slot is multiplied by zero.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+
+from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs
+
+PANEL = 32
+BLOCKS = (128, 64, 32)
+CHUNK = BLOCKS[-1]
+
+
+class Panels(NamedTuple):
+    words: torch.Tensor  # int32 [E, panels, slots / 8, PANEL]
+    scales: torch.Tensor  # float [E, panels, blocks, PANEL]
+    zeros: torch.Tensor  # uint8 [E, panels, blocks, PANEL]
+    order: torch.Tensor | None  # int32 [E, slots]: each slot's input, or -1 for padding
+    outputs: int
+    slots: int
+    block: int
+
+    def contiguous(self) -> Panels:
+        """Undoes whatever a compiler did to the tensors' strides."""
+        words, scales, zeros = (x.contiguous() for x in self[:3])
+        return Panels(words, scales, zeros, None if self.order is None else self.order.contiguous(), *self[4:])
+
+
+def _round_up(value: int, step: int) -> int:
+    return -(-value // step) * step
+
+
+def _tile(rows: torch.Tensor, width: int) -> torch.Tensor:
+    """[E, N, W] to a new [E, panels, width, PANEL], padded with zeros."""
+    padding = (0, width - rows.shape[2], 0, -rows.shape[1] % PANEL)
+    padded = F.pad(rows, padding) if any(padding) else rows
+    return torch.unflatten(padded, 1, (padded.shape[1] // PANEL, PANEL)).mT.clone(memory_format=torch.contiguous_format)
+
+
+def _rows(tiles: torch.Tensor, outputs: int) -> torch.Tensor:
+    return tiles.mT.flatten(1, 2)[:, :outputs]
+
+
+def _arrange(groups: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, int]:
+    """Sorts inputs by their `groups` [E, K]. Returns the order, each block's group and the block size."""
+    sizes = groups.new_zeros(len(groups), count).scatter_add_(1, groups, torch.ones_like(groups))
+    sorted_groups, inputs = groups.sort(stable=True)
+    ranks = torch.arange(groups.shape[1], device="cpu") - (sizes.cumsum(1) - sizes).gather(1, sorted_groups)
+
+    def slots_of_inputs(block: int) -> torch.Tensor:
+        padded = (sizes + block - 1) // block * block
+        return (padded.cumsum(1) - padded).gather(1, sorted_groups) + ranks
+
+    def slot_count(block: int) -> int:
+        return _round_up(int(slots_of_inputs(block).max()) + 1, CHUNK)
+
+    block = min(BLOCKS, key=slot_count)  # of those that pad least, the largest
+    order = groups.new_full((len(groups), slot_count(block)), -1).scatter_(1, slots_of_inputs(block), inputs)
+    return order, groups.gather(1, order[:, ::block].clamp(min=0)), block
+
+
+def to_panels(integers: Integers) -> Panels:
+    words, scales, zeros, groups, inputs, group_size = integers
+    experts, outputs, count = scales.shape
+    if groups is None:
+        order, slots = None, _round_up(inputs, CHUNK)
+        block = BLOCKS[0] if group_size == WHOLE_ROW else min(group_size, BLOCKS[0])
+        block_groups = regular_groups(inputs, group_size, words.device)[::block].expand(experts, -1)
+    else:
+        order, block_groups, block = _arrange(groups.cpu().long(), count)
+        order, block_groups, slots = order.to(words.device, torch.int32), block_groups.to(words.device), order.shape[1]
+        words = select_inputs(words, order.clamp(min=0))
+    index = block_groups[:, None].expand(-1, outputs, -1)
+    scales, zeros = (_tile(x.gather(2, index), index.shape[2]) for x in (scales, zeros))
+    return Panels(_tile(words, slots // 8), scales, zeros, order, outputs, slots, block)
+
+
+def from_panels(panels: Panels, inputs: int, group_size: int) -> Integers:
+    """Undoes `to_panels`, except that each block of irregular groups becomes a group."""
+    words, scales, zeros = (_rows(x, panels.outputs) for x in panels[:3])
+    if panels.order is None:
+        count = group_count(inputs, group_size)
+        step = max(scales.shape[2], 1) if group_size == WHOLE_ROW else group_size // panels.block
+        scales, zeros = (x[..., ::step][..., :count] for x in (scales, zeros))
+        return Integers(words[..., : -(-inputs // 8)], scales, zeros, None, inputs, group_size)
+    slots = panels.order.argsort(dim=1)[:, panels.slots - inputs :]  # padding sorts first
+    return Integers(select_inputs(words, slots), scales, zeros, (slots // panels.block).int(), inputs, group_size)
