@@ -84,8 +84,9 @@ def confine(llvm_ir: str, isa: Isa) -> str:
     if not _IS_X86:
         return llvm_ir
     features = ",".join(f"+{feature}" for feature in sorted(isa.features))
+    # Without a frame pointer LLVM cannot align the stack, and spilled vectors straddle cache lines.
     attributes = (
-        f'"target-cpu"="x86-64" "target-features"="{features}" "tune-cpu"="generic" '
+        f'"target-cpu"="x86-64" "target-features"="{features}" "tune-cpu"="generic" "frame-pointer"="all" '
         f'"prefer-vector-width"="{32 * isa.lanes}"'
     )
     return re.sub(r"^(define .*?)((?: !dbg !\d+)? \{)$", rf"\1 {attributes}\2", llvm_ir, flags=re.MULTILINE)

@@ -45,7 +45,7 @@ class LinearConfig(NamedTuple):
     def of(cls, settings: Mapping[str, int], isa: Isa, rounds: bool) -> LinearConfig:
         """The default, overridden by the user's `settings`."""
         check_settings(settings, _LINEAR_SETTINGS)
-        return cls(**{"stream_rows": 4, **settings})
+        return cls(**{"stream_rows": _default_stream_rows(isa, rounds), **settings})
 
 
 def check_settings(settings: Mapping[str, int], known: Mapping[str, range]) -> None:
@@ -64,3 +64,12 @@ def _default_block_m(call: AttentionCall) -> int:
     while block_m > 64 and (block_m > rows_per_item or block_m >= 2 * call.max_queries):
         block_m //= 2
     return block_m
+
+
+def _default_stream_rows(isa: Isa, rounds: bool) -> int:
+    """Streaming unpacks weights again for each register tile. The slower the products, the less that matters."""
+    if isa.amx:
+        return 8 if rounds else 4
+    if rounds and isa.pair_products:
+        return 16 if isa.vnni else 64
+    return 8 if isa.lanes == 16 else 12

@@ -103,11 +103,18 @@ def _multiply_units(
         slots, first_block = tl.minimum(SLAB_SLOTS, sizes.slots - first_slot), first_slot >> sizes.block_shift
         operands = areas.operands + (first_slot // SLAB_SLOTS * sizes.rows + first_row) * SLAB
         factors = areas.factors + 2 * (first_row * blocks + first_block)
+        is_last = first_slot + slots == sizes.slots
         for i in range(span):
             panel = expert * panels + first_panel + i
             load_scales(areas.scales, weights, panel * blocks + first_block, block_count(slots, sizes))
             packed = weights.words + (panel * sizes.slots + first_slot) * (PANEL // 8)
-            slab = Slab(areas.sums + i * pitch, operands, factors, 2 * blocks, packed, rows, slots, sizes.block_shift)
+            step = tl.where(
+                i + 1 < span, sizes.slots, tl.where(is_last, sizes.slots - first_slot, slots - i * sizes.slots)
+            )
+            following = packed + step * (PANEL // 8)
+            slab = Slab(
+                areas.sums + i * pitch, operands, factors, 2 * blocks, packed, following, rows, slots, sizes.block_shift
+            )
             multiply_slab(slab, areas, streams, PLAN)
     for i in range(span):
         _store_panel(result, sizes.outputs, areas.sums + i * pitch, areas.scales, first_row, rows, first_panel + i)

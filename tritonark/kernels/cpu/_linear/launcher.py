@@ -70,7 +70,7 @@ def plan_launch(
         encoding = (BFLOATS if bfloat16 else FLOATS).value
     plan = Plan(isa.lanes, isa.amx and encoding != FLOATS.value, encoding, rounds)
 
-    height = AMX_BLOCK.value if plan.amx else layout.tile_heights(plan, True)[0]
+    height = AMX_BLOCK.value if plan.amx else layout.tile_shapes(plan, True)[0][0]
     batch_rows = min(rows, round_up(ceil_div(rows, ceil_div(rows, config.block_m)), height))
     span = config.block_n // PANEL
     units = max(ceil_div(rows, batch_rows), min(rows, experts)) * ceil_div(outputs, PANEL)

@@ -18,7 +18,7 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels.cpu._launch import Bytes, Floats, Int32s, Int64s
-from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, FLOATS, SMALL_BYTES
+from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, SMALL_BYTES
 from tritonark.weights import _panels
 
 PANEL = tl.constexpr(_panels.PANEL)
@@ -125,10 +125,10 @@ def is_integer(encoding: int) -> bool:
 
 
 @triton.constexpr_function
-def tile_heights(plan: Plan, staged: bool) -> tuple[int, ...]:
-    """Rows of the register tiles that cover a batch, tallest first. Each is as wide as a panel."""
+def tile_shapes(plan: Plan, staged: bool) -> tuple[tuple[int, int], ...]:
+    """Rows and vectors of the register tiles that cover a batch, tallest first."""
     if plan.lanes == 16:
-        return (8, 4, 2) if staged else (4, 2, 1)
-    if plan.lanes == 8:
-        return (3, 2, 1) if staged and plan.encoding in (FLOATS, BYTES) else (2, 1)
-    return (1,)
+        return ((8, 2), (4, 2), (2, 2)) if staged else ((8, 2), (4, 2), (2, 2), (1, 2))
+    if plan.lanes == 8 and staged and plan.encoding != SMALL_BYTES:
+        return (6, 2), (4, 2), (2, 4)
+    return ((4, 2), (2, 4), (1, 4)) if plan.lanes == 8 else ((4, 2), (1, 4))

@@ -14,13 +14,12 @@ from tritonark.kernels.cpu._rows import load_lanes
 from tritonark.kernels.cpu._vectors import as_floats, as_words
 
 HEADROOM = tl.constexpr(2.0**11)
-_AHEAD = tl.constexpr(32)  # rows of a panel between a prefetch and its use: 4 KB
 
 
 @triton.jit
-def prefetch_after(packed: tl.tensor) -> None:
-    for line in tl.static_range(0, PANEL, 16):
-        effect("prefetch", packed + _AHEAD * PANEL + line)
+def prefetch_words(packed: tl.tensor, WIDTH: tl.constexpr) -> None:
+    for line in tl.static_range(0, WIDTH, 16):
+        effect("prefetch", packed + line)
 
 
 @triton.jit
@@ -70,16 +69,22 @@ def operand(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, ENCODING: tl.
     return result
 
 
+@triton.constexpr_function
+def is_prescaled(encoding: int, staged: bool) -> bool:
+    """Whether operands are the weights' real values. Only float32 can hold those, and only staging has the time."""
+    return staged and encoding == FLOATS
+
+
 @triton.jit
 def stage_block(target: tl.tensor, packed: tl.tensor, scales: tl.tensor, slots: tl.tensor, PLAN: tl.constexpr) -> None:
     """Unpacks one block of one panel into [words, PANEL]."""
     STEPS: tl.constexpr = 8 // per_word(PLAN.encoding)
     for column in tl.static_range(0, PANEL, PLAN.lanes):
         lane = column + tl.arange(0, PLAN.lanes)
-        zeros = tl.load(scales + PANEL + lane)
+        scale, zeros = tl.load(scales + lane), tl.load(scales + PANEL + lane)
         for row in range(slots // 8):
-            if column % 16 == 0:
-                effect("prefetch", packed + (row + _AHEAD) * PANEL + column)
             word = tl.load(packed + row * PANEL + lane)
             for step in tl.static_range(STEPS):
-                tl.store(target + (row * STEPS + step) * PANEL + lane, operand(word, zeros, step, PLAN.encoding))
+                x = operand(word, zeros, step, PLAN.encoding)
+                x = x * HEADROOM * scale if is_prescaled(PLAN.encoding, True) else x
+                tl.store(target + (row * STEPS + step) * PANEL + lane, x)
