@@ -18,18 +18,19 @@ COLD_BYTES = 192 << 20  # more than one core's share of any last-level cache tha
 @Kernel
 @triton.jit
 def _read(counter: tl.tensor, memory: tl.tensor, totals: tl.tensor, words: tl.tensor, ISA: tl.constexpr) -> None:
-    """Each program adds up its own `words` words, prefetching 4 KB ahead."""
+    """Each program adds up its own `words` words, in the pattern that measured fastest: four prefetched streams."""
     own, total = memory + tl.program_id(0) * words, tl.zeros([16], tl.int32)
-    for start in range(0, words, 16):
-        effect("prefetch", own + start + 1024)
-        total += tl.load(own + start + tl.arange(0, 16))
+    for start in range(0, words // 4, 16):
+        for stream in tl.static_range(4):
+            effect("prefetch", own + stream * (words // 4) + start + 128)
+            total += tl.load(own + stream * (words // 4) + start + tl.arange(0, 16))
     tl.store(totals + tl.program_id(0), tl.sum(total))
 
 
 def reader(nbytes: int) -> Call:
     """Reads a buffer of its own on all threads, and does nothing else."""
     threads, isa = torch.get_num_threads(), LEVELS[tritonark.backend_for("cpu").isa]
-    words = nbytes // (64 * threads) * 16
+    words = nbytes // (256 * threads) * 64
     arguments = (torch.ones(threads, words, dtype=torch.int32), torch.zeros(threads, dtype=torch.int32), words)
     _read.launch(threads, arguments, (), isa)
     if arguments[1].tolist() != [words] * threads:

@@ -30,17 +30,17 @@ INSTRUCTIONS = {
 
 def compiled_kernels(level, qk_dtype, queries):
     """What a call would launch, by name."""
+    from tritonark.kernels.cpu import _launch
     from tritonark.kernels.cpu._backend import CpuKernels
-    from tritonark.kernels.cpu._launch import Kernel
 
     kernels, isa = {}, dataclasses.replace(_isa.LEVELS[level])  # a copy, for which nothing is loaded yet
 
-    def compile_only(kernel, _key, types, constants, isa):
-        kernel._load(["*i64", *types], constants, isa)
-        kernels[kernel.compiled[-1].name] = kernel.compiled[-1].asm
+    def record(kernel, _types):
+        kernels[kernel.name] = kernel.asm
+        return lambda *_: None
 
     with (
-        mock.patch.multiple(Kernel, _load_once=compile_only, _run=lambda *_: None),
+        mock.patch.object(_launch, "_runnable", record),
         mock.patch.object(_dispatch, "_kernels_of", lambda _: CpuKernels(isa)),
     ):
         dtype = torch.bfloat16 if qk_dtype == "int4" else torch.float32

@@ -12,6 +12,10 @@ from tritonark import _checks, _install, _isa, _toolchain
 
 __all__ = ["Backend", "backend_for"]
 
+# `os.environ.get` raises and catches two exceptions for an unset name: a tenth of the time of a small layer's call.
+_RAW_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
+_RAW_NAME = _isa.VARIABLE if _RAW_ENVIRONMENT is os.environ else os.environ.encodekey(_isa.VARIABLE)
+
 
 @dataclass(frozen=True)
 class Backend:
@@ -31,11 +35,12 @@ def backend_for(device: torch.device | str) -> Backend:
 
 
 def _cpu_backend_now() -> Backend:
-    return _cpu_backend(os.environ.get(_isa.VARIABLE))
+    return _cpu_backend(_RAW_ENVIRONMENT.get(_RAW_NAME))
 
 
 @functools.cache
-def _cpu_backend(_setting: str | None) -> Backend:
+def _cpu_backend(_setting: object) -> Backend:
+    """Cached for each value of the variable, which may change while the process runs."""
     cap = _isa.requested_cap()
     if reason := _cpu_obstacle():
         return Backend("torch", reason=reason)

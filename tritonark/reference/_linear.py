@@ -7,7 +7,7 @@ import torch.nn.functional as F
 
 from tritonark._calls import MoeCall
 from tritonark.weights._integers import unpack
-from tritonark.weights._panels import PANEL, Panels
+from tritonark.weights._panels import PANEL, Panels, rows_of
 
 _WEIGHTS_AT_ONCE = 1 << 21
 
@@ -26,9 +26,9 @@ def product(x: torch.Tensor, weight: Panels, expert: int, rounds: bool) -> torch
     if rounds:
         x = _round_to_8_bits(x, weight.block)
     blocks = torch.arange(weight.slots, device=x.device) // weight.block
-    out, step = x.new_empty(len(x), weight.words.shape[1] * PANEL), max(1, _WEIGHTS_AT_ONCE // (PANEL * weight.slots))
-    for first in range(0, weight.words.shape[1], step):
-        words, scales, zeros = (tiles[expert, first : first + step].mT.flatten(0, 1) for tiles in weight[:3])
+    out, step = x.new_empty(len(x), weight.zeros.shape[1] * PANEL), max(1, _WEIGHTS_AT_ONCE // (PANEL * weight.slots))
+    for first in range(0, weight.zeros.shape[1], step):
+        words, scales, zeros = rows_of(*(tiles[expert, ..., first : first + step, :, :] for tiles in weight[:3]))
         rows = (unpack(words).float() - zeros[:, blocks]) * scales[:, blocks]
         torch.mm(x, rows.T, out=out[:, first * PANEL : (first + step) * PANEL])  # autocast leaves `out=` alone
     return out[:, : weight.outputs]

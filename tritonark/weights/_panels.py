@@ -1,7 +1,9 @@
 """The layout that kernels read. It is never saved, so it may change in any release.
 
-Outputs are cut into panels of 32, each contiguous in memory. Along a panel lie slots, eight to a word. Slots are cut
-into blocks of 32, 64 or 128 that share a scale and a zero point; the last block may be short, in steps of 32. Slot k
+Outputs are cut into panels of 32. Along a panel lie slots, eight to a word and four words to a chunk. Each of a
+chunk's words lies in a plane of its own, since a core reads four streams from memory faster than one.
+
+Blocks of 32, 64 or 128 slots share a scale and a zero point; the last block may be short by whole chunks. Slot k
 holds input k, unless groups are irregular, as with act-order. Then `order` lists each group's inputs together and
 pads them to whole blocks. A padding slot is multiplied by zero.
 """
@@ -18,10 +20,11 @@ from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regula
 PANEL = 32
 BLOCKS = (128, 64, 32)
 CHUNK = BLOCKS[-1]
+PLANES = CHUNK // 8
 
 
 class Panels(NamedTuple):
-    words: torch.Tensor  # int32 [E, panels, slots / 8, PANEL]
+    words: torch.Tensor  # int32 [E, PLANES, panels, slots / CHUNK, PANEL]
     scales: torch.Tensor  # float [E, panels, blocks, PANEL]
     zeros: torch.Tensor  # uint8 [E, panels, blocks, PANEL]
     order: torch.Tensor | None  # int32 [E, slots]: each slot's input, or -1 for padding
@@ -40,14 +43,15 @@ def _round_up(value: int, step: int) -> int:
 
 
 def _tile(rows: torch.Tensor, width: int) -> torch.Tensor:
-    """[E, N, W] to a new [E, panels, width, PANEL], padded with zeros."""
+    """[E, N, W] to [E, panels, width, PANEL], padded with zeros. It may be a view."""
     padding = (0, width - rows.shape[2], 0, -rows.shape[1] % PANEL)
     padded = F.pad(rows, padding) if any(padding) else rows
-    return torch.unflatten(padded, 1, (padded.shape[1] // PANEL, PANEL)).mT.clone(memory_format=torch.contiguous_format)
+    return torch.unflatten(padded, 1, (padded.shape[1] // PANEL, PANEL)).mT
 
 
-def _rows(tiles: torch.Tensor, outputs: int) -> torch.Tensor:
-    return tiles.mT.flatten(1, 2)[:, :outputs]
+def rows_of(words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> list[torch.Tensor]:
+    """Some or all panels of the three tensors, each as [..., outputs, width]."""
+    return [tiles.mT.flatten(-3, -2) for tiles in (words.movedim(-4, -2).flatten(-3, -2), scales, zeros)]
 
 
 def _arrange(groups: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, int]:
@@ -80,13 +84,14 @@ def to_panels(integers: Integers) -> Panels:
         order, block_groups, slots = order.to(words.device, torch.int32), block_groups.to(words.device), order.shape[1]
         words = select_inputs(words, order.clamp(min=0))
     index = block_groups[:, None].expand(-1, outputs, -1)
-    scales, zeros = (_tile(x.gather(2, index), index.shape[2]) for x in (scales, zeros))
-    return Panels(_tile(words, slots // 8), scales, zeros, order, outputs, slots, block)
+    scales, zeros = (_tile(x.gather(2, index), index.shape[2]).contiguous() for x in (scales, zeros))
+    planes = _tile(words, slots // 8).unflatten(2, (-1, PLANES)).movedim(3, 1)
+    return Panels(planes.clone(memory_format=torch.contiguous_format), scales, zeros, order, outputs, slots, block)
 
 
 def from_panels(panels: Panels, inputs: int, group_size: int) -> Integers:
     """Undoes `to_panels`, except that each block of irregular groups becomes a group."""
-    words, scales, zeros = (_rows(x, panels.outputs) for x in panels[:3])
+    words, scales, zeros = (x[:, : panels.outputs] for x in rows_of(*panels[:3]))
     if panels.order is None:
         count = group_count(inputs, group_size)
         step = max(scales.shape[2], 1) if group_size == WHOLE_ROW else group_size // panels.block

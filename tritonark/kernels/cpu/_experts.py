@@ -17,7 +17,7 @@ import triton.language as tl
 from tritonark._calls import MoeCall
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._launch import Int64s, Kernel, empty, next_item, program_count
-from tritonark.kernels.cpu._linear.launcher import NO_BIAS, plan_launch, source_of
+from tritonark.kernels.cpu._linear.launcher import NO_BIAS, prepare, source_of
 from tritonark.kernels.cpu._linear.layout import FLOAT32, Routing
 from tritonark.kernels.cpu._rows import contiguous_rows, load_padded, store_clipped
 
@@ -99,7 +99,7 @@ def _launch_piece(call: MoeCall, settings: tuple[tuple[str, int], ...], out: tor
     (tokens, k), experts, hidden, inner = ids.shape, len(call.w1.words), call.w2.outputs, call.w1.outputs // 2
     rows, threads = tokens * k, torch.get_num_threads()
     first, second = (
-        plan_launch(max(rows, 1), experts, weight[4:], x.dtype, call.rounds, settings, isa, threads)
+        prepare(max(rows, 1), experts, weight[4:], x.dtype, call.rounds, settings, isa, threads)
         for weight in (call.w1, call.w2)
     )
 
@@ -108,7 +108,7 @@ def _launch_piece(call: MoeCall, settings: tuple[tuple[str, int], ...], out: tor
     table = empty(end, dtype=torch.int64)
     choice_rows, cursors, *arrays = (table.data_ptr() + 8 * offset for offset in offsets)
     routing, batch_rows = Routing(*arrays), min(first.sizes.batch_rows, second.sizes.batch_rows)
-    _route.launch_numbers(1, (ids.data_ptr(), choice_rows, cursors, tokens, k, experts, batch_rows, *routing), (), isa)
+    _route.bind((), isa)(1, 0, (ids.data_ptr(), choice_rows, cursors, tokens, k, experts, batch_rows, *routing))
 
     gates, downs = empty(rows, 2 * inner), empty(rows, hidden)
     first.run(source_of(x), call.w1, NO_BIAS, gates, routing)

@@ -7,7 +7,6 @@ Going straight to the compiled launcher also skips Triton's per-call specializat
 from __future__ import annotations
 
 import array
-import ctypes
 import functools
 import itertools
 import threading
@@ -39,7 +38,10 @@ _CPU = torch.device("cpu")
 _LINE_WORDS = 16
 _ELEMENTS_PER_THREAD = 1 << 15  # with less work than this, waking a thread costs more than it saves
 _ALL_THREADS = SimpleNamespace(num_cpu_threads=0)
+_ZERO = array.array("q", [0])
+_KEPT_WORDS = 1 << 17
 _compiling = threading.Lock()
+_this_thread = threading.local()
 
 # For the fields of named tuples that hold addresses, not tensors.
 Bytes = Annotated[Any, "*u8"]
@@ -125,6 +127,20 @@ def _launcher(types: tuple[str, ...]) -> Callable[..., None]:
     return launch
 
 
+Launch = Callable[[int, int, Sequence[float]], None]  # programs, extra counters, and the arguments' fields, flat
+
+
+def _runnable(kernel: CompiledKernel, types: tuple[str, ...]) -> Launch:
+    library, address, *_ = CPUUtils().load_binary(kernel.name, kernel.kernel, 0, 0)
+    start = _launcher(types)
+
+    def launch(programs: int, tallies: int, numbers: Sequence[float], _keep_loaded: object = library) -> None:
+        counters = _ZERO * (1 + tallies)
+        start(programs, 1, 1, 0, address, _ALL_THREADS, None, None, None, counters.buffer_info()[0], *numbers)
+
+    return launch
+
+
 class Kernel:
     """Decorates a jitted function whose parameters are: a counter, run-time arguments, constexprs, then `ISA`.
 
@@ -133,7 +149,7 @@ class Kernel:
 
     def __init__(self, function: triton.JITFunction) -> None:
         self._function = function
-        self._loaded: dict[Hashable, tuple[Callable[..., None], int, ctypes.CDLL]] = {}
+        self._loaded: dict[Hashable, Launch] = {}
         self.compiled: list[CompiledKernel] = []
 
     def launch(
@@ -144,43 +160,25 @@ class Kernel:
         dtypes: list[torch.dtype] = []
         _flatten(arguments, numbers, dtypes)
         key = (isa, constants, *dtypes)
-        if key not in self._loaded:
-            self._load_once(key, [_type_of(argument) for argument in arguments], constants, isa)
-        self._run(key, programs, numbers, tallies)
+        launch = self._loaded.get(key) or self._load(key, [_type_of(each) for each in arguments], constants, isa)
+        launch(programs, tallies, numbers)
 
-    def launch_numbers(
-        self, programs: int, numbers: Sequence[int], constants: tuple[Hashable, ...], isa: Isa, tallies: int = 0
-    ) -> None:
-        """A quicker `launch`, if each argument is a named tuple of ints and addresses. Takes their fields, flat."""
-        key = (isa, constants)
-        if key not in self._loaded:
-            groups = list(get_type_hints(self._function.fn).values())[1 : -2 - len(constants)]
-            self._load_once(key, [_declared_types(group) for group in groups], constants, isa)
-        self._run(key, programs, numbers, tallies)
+    def bind(self, constants: tuple[Hashable, ...], isa: Isa) -> Launch:
+        """A quicker way to launch, if each argument is a named tuple of ints and addresses."""
+        if launch := self._loaded.get((isa, constants)):
+            return launch
+        groups = list(get_type_hints(self._function.fn).values())[1 : -2 - len(constants)]
+        return self._load((isa, constants), [_declared_types(group) for group in groups], constants, isa)
 
-    def _run(self, key: Hashable, programs: int, numbers: Sequence[float], tallies: int) -> None:
-        launch, address, _library = self._loaded[key]
-        counters = array.array("q", bytes(8 * (1 + tallies)))
-        launch(programs, 1, 1, 0, address, _ALL_THREADS, None, None, None, counters.buffer_info()[0], *numbers)
-
-    def _load_once(self, key: Hashable, types: list[Any], constants: tuple[Hashable, ...], isa: Isa) -> None:
+    def _load(self, key: Hashable, types: list[Any], constants: tuple[Hashable, ...], isa: Isa) -> Launch:
         with _compiling:
             if key not in self._loaded:
-                self._loaded[key] = self._load(["*i64", *types], constants, isa)
-
-    def _load(
-        self, types: list[Any], constants: tuple[Hashable, ...], isa: Isa
-    ) -> tuple[Callable[..., None], int, ctypes.CDLL]:
-        names = self._function.arg_names
-        kernel = compile_kernel(
-            self._function,
-            dict(zip(names, types, strict=False)),
-            dict(zip(names[len(types) :], (*constants, isa), strict=True)),
-            isa,
-        )
-        self.compiled.append(kernel)
-        library, address, *_ = CPUUtils().load_binary(kernel.name, kernel.kernel, 0, 0)
-        return _launcher(_leaves(types)), address, library
+                types, names = ["*i64", *types], self._function.arg_names
+                constexprs = dict(zip(names[len(types) :], (*constants, isa), strict=True))
+                kernel = compile_kernel(self._function, dict(zip(names, types, strict=False)), constexprs, isa)
+                self.compiled.append(kernel)
+                self._loaded[key] = _runnable(kernel, _leaves(types))
+        return self._loaded[key]
 
 
 def program_count(items: int, elements: int) -> int:
@@ -193,6 +191,17 @@ def allocate_scratch(programs: int, sizes: Areas) -> Scratch:
     """Private memory for each program, in cache-line-aligned areas of the given numbers of words."""
     *offsets, end = itertools.accumulate([round_up(size, _LINE_WORDS) for size in sizes], initial=0)
     return Scratch(empty(programs, end), end, type(sizes)(*offsets))
+
+
+def borrow_scratch(words: int) -> torch.Tensor:
+    """At least `words` words, valid until this thread next asks. Short calls cannot afford to allocate."""
+    if words > _KEPT_WORDS:
+        return empty(words)
+    try:
+        memory: torch.Tensor = _this_thread.memory
+    except AttributeError:
+        memory = _this_thread.memory = empty(_KEPT_WORDS)
+    return memory
 
 
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:

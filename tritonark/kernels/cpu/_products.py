@@ -117,13 +117,11 @@ def tile_product(
     VECTORS: tl.constexpr,
     ENCODING: tl.constexpr,
     LEFT_SIGNED: tl.constexpr = False,
-    RIGHT_STEP: tl.constexpr = None,  # words between rows of `right`, if it is wider than the tile
 ) -> tl.tuple:
     LANES: tl.constexpr = sums[0].shape[0]
-    WIDTH: tl.constexpr = VECTORS * LANES if RIGHT_STEP is None else RIGHT_STEP
     lane = tl.arange(0, LANES)
     for word in range(words):
-        columns = [tl.load(right + word * WIDTH + j * LANES + lane) for j in range(VECTORS)]
+        columns = [tl.load(right + (word * VECTORS + j) * LANES + lane) for j in range(VECTORS)]
         rows = [tl.load(left + word * WORD_STEP + i * ROW_STEP) for i in range(len(sums) // VECTORS)]
         sums = [
             multiply_add(sums[n], rows[n // VECTORS], columns[n % VECTORS], ENCODING, LEFT_SIGNED)

@@ -16,8 +16,9 @@ from tritonark.kernels.cpu._linear.layout import (
     block_count,
     is_integer,
     is_null,
+    word_of,
 )
-from tritonark.kernels.cpu._products import BFLOATS, FLOATS, per_word
+from tritonark.kernels.cpu._products import BFLOATS, FLOATS
 from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_padded
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, as_words, exp_nonpositive, larger, nearest_integer
 
@@ -112,7 +113,7 @@ def prepare_row(
     blocks = block_count(sizes.slots, sizes)
     for block in range(blocks):
         slot = block << sizes.block_shift
-        word = slot // per_word(PLAN.encoding)
+        word = word_of(slot, PLAN.encoding)
         target = areas.operands + (word // SLAB * sizes.rows + row) * SLAB + word % SLAB
         count = tl.minimum(1 << sizes.block_shift, sizes.slots - slot)
         _encode_block(target, areas.factors + 2 * (row * blocks + block), values + slot, count, PLAN)

@@ -13,9 +13,11 @@ from tritonark.kernels.cpu._launch import Kernel, claim, next_item, wait_for_all
 from tritonark.kernels.cpu._linear.activations import load_row, prepare_row
 from tritonark.kernels.cpu._linear.layout import (
     ABSENT,
+    CHUNK,
     FLOAT16,
     FLOAT32,
     PANEL,
+    PLANES,
     SLAB,
     Areas,
     Result,
@@ -27,8 +29,8 @@ from tritonark.kernels.cpu._linear.layout import (
     block_count,
     is_null,
 )
-from tritonark.kernels.cpu._linear.nibbles import load_scales
-from tritonark.kernels.cpu._linear.tiles import Slab, multiply_slab
+from tritonark.kernels.cpu._linear.nibbles import Packed, load_scales, packed_at
+from tritonark.kernels.cpu._linear.slabs import Slab, multiply_slab
 from tritonark.kernels.cpu._products import amx_begin, amx_end, per_word
 from tritonark.kernels.cpu._rows import fill, store_clipped
 
@@ -97,24 +99,24 @@ def _multiply_units(
     first_panel = unit % panels
     span = tl.where(streams, 1, tl.minimum(sizes.span, tl.minimum(end - unit, panels - first_panel)))
     pitch = (rows + 1) * PANEL  # the last tile may be one row too tall
+    plane_pitch = panels * sizes.slots * (PANEL // CHUNK)
+    matrix = Packed(weights.words + expert * PLANES * plane_pitch, plane_pitch)
 
     fill(areas.sums, span * pitch, 0.0, PANEL)
     for first_slot in range(0, sizes.slots, SLAB_SLOTS):
         slots, first_block = tl.minimum(SLAB_SLOTS, sizes.slots - first_slot), first_slot >> sizes.block_shift
         operands = areas.operands + (first_slot // SLAB_SLOTS * sizes.rows + first_row) * SLAB
         factors = areas.factors + 2 * (first_row * blocks + first_block)
-        is_last = first_slot + slots == sizes.slots
         for i in range(span):
-            panel = expert * panels + first_panel + i
-            load_scales(areas.scales, weights, panel * blocks + first_block, block_count(slots, sizes))
-            packed = weights.words + (panel * sizes.slots + first_slot) * (PANEL // 8)
-            step = tl.where(
-                i + 1 < span, sizes.slots, tl.where(is_last, sizes.slots - first_slot, slots - i * sizes.slots)
+            panel = first_panel + i
+            load_scales(
+                areas.scales, weights, (expert * panels + panel) * blocks + first_block, block_count(slots, sizes)
             )
-            following = packed + step * (PANEL // 8)
-            slab = Slab(
-                areas.sums + i * pitch, operands, factors, 2 * blocks, packed, following, rows, slots, sizes.block_shift
-            )
+            packed = Packed(packed_at(matrix, panel * sizes.slots + first_slot, 0), matrix.plane_pitch)
+            back_to_first = tl.where(first_slot + slots < sizes.slots, i * sizes.slots, 0)
+            following = tl.where(i + 1 < span, sizes.slots, slots - back_to_first)
+            sums = areas.sums + i * pitch
+            slab = Slab(sums, operands, factors, 2 * blocks, packed, following, rows, slots, sizes.block_shift)
             multiply_slab(slab, areas, streams, PLAN)
     for i in range(span):
         _store_panel(result, sizes.outputs, areas.sums + i * pitch, areas.scales, first_row, rows, first_panel + i)

@@ -10,7 +10,7 @@ import torch
 
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._config import LinearConfig
-from tritonark.kernels.cpu._launch import ceil_div, empty, program_count, round_up
+from tritonark.kernels.cpu._launch import Launch, borrow_scratch, ceil_div, program_count, round_up
 from tritonark.kernels.cpu._linear import layout
 from tritonark.kernels.cpu._linear.kernel import linear
 from tritonark.kernels.cpu._linear.layout import KINDS, Plan, Routing, Sizes
@@ -23,35 +23,28 @@ NO_BIAS = (0, layout.ABSENT.value)
 _LINE = 16  # words
 
 
-class Launch(NamedTuple):
+class Prepared(NamedTuple):
     """All of a launch that follows from sizes and dtypes."""
 
+    launch: Launch
     programs: int
     words: int  # of scratch memory
     sizes: Sizes
-    plan: Plan
-    isa: Isa
 
     def run(
         self, source: tuple[int, ...], weight: Panels, bias: tuple[int, int], out: torch.Tensor, routing: Routing
     ) -> None:
         """`source` holds the fields of a Source, and `bias` an address and a kind."""
-        programs, words, sizes, plan, isa = self
-        values, scales, zeros, order = weight[:4]
-        memory = empty(words)
-        numbers = (
-            *source,
-            *(values.data_ptr(), scales.data_ptr(), KINDS[scales.dtype], zeros.data_ptr()),
-            0 if order is None else order.data_ptr(),
-            *(out.data_ptr(), KINDS[out.dtype], *bias, memory.data_ptr()),
-            *routing,
-            *sizes,
-        )
-        linear.launch_numbers(programs, numbers, (plan,), isa, 2)
+        launch, programs, words, sizes = self
+        values, scales, zeros, order, _, _, _ = weight
+        memory, order_address = borrow_scratch(words), 0 if order is None else order.data_ptr()
+        weights = (values.data_ptr(), scales.data_ptr(), KINDS[scales.dtype], zeros.data_ptr(), order_address)
+        result = (out.data_ptr(), KINDS[out.dtype], bias[0], bias[1], memory.data_ptr())
+        launch(programs, 2, source + weights + result + routing + sizes)
 
 
 @functools.lru_cache(maxsize=4096)
-def plan_launch(
+def prepare(
     rows: int,
     experts: int,
     shape: tuple[int, int, int],  # outputs, slots, block
@@ -60,7 +53,7 @@ def plan_launch(
     settings: tuple[tuple[str, int], ...],
     isa: Isa,
     threads: int,  # only a key: `program_count` asks for itself
-) -> Launch:
+) -> Prepared:
     outputs, slots, block = shape
     config = LinearConfig.of(dict(settings), isa, rounds)
     if rounds:
@@ -70,7 +63,7 @@ def plan_launch(
         encoding = (BFLOATS if bfloat16 else FLOATS).value
     plan = Plan(isa.lanes, isa.amx and encoding != FLOATS.value, encoding, rounds)
 
-    height = AMX_BLOCK.value if plan.amx else layout.tile_shapes(plan, True)[0][0]
+    height = AMX_BLOCK.value if plan.amx else layout.tiles_for(plan, True)[0].rows
     batch_rows = min(rows, round_up(ceil_div(rows, ceil_div(rows, config.block_m)), height))
     span = config.block_n // PANEL
     units = max(ceil_div(rows, batch_rows), min(rows, experts)) * ceil_div(outputs, PANEL)
@@ -82,7 +75,7 @@ def plan_launch(
     own_words = layout.FIXED_WORDS.value + max(span * (batch_rows + 1) * PANEL, 2 * (slots + CHUNK))
     shift = block.bit_length() - 1
     sizes = Sizes(rows, outputs, slots, shift, batch_rows, span, config.stream_rows, factors, own, own_words)
-    return Launch(programs, own + programs * own_words, sizes, plan, isa)
+    return Prepared(linear.bind((plan,), isa), programs, own + programs * own_words, sizes)
 
 
 def source_of(x: torch.Tensor) -> tuple[int, ...]:
@@ -106,6 +99,7 @@ def launch_linear(
     else:
         source = source_of(x := contiguous_rows(x.reshape(rows, inputs)))
     biases = NO_BIAS if bias is None else ((bias := bias.contiguous()).data_ptr(), KINDS[bias.dtype])
-    launch = plan_launch(rows or 1, 1, weight[4:], dtype, rounds, tuple(settings.items()), isa, torch.get_num_threads())
+    pairs = tuple(settings.items()) if settings else ()
+    launch = prepare(rows or 1, 1, weight[4:], dtype, rounds, pairs, isa, torch.get_num_threads())
     if rows:
         launch.run(source, weight, biases, out, _NO_ROUTING)

@@ -11,6 +11,7 @@ Tensors come as an address and a kind, not as typed pointers, so that one compil
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -18,11 +19,13 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels.cpu._launch import Bytes, Floats, Int32s, Int64s
-from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, SMALL_BYTES
+from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, SMALL_BYTES, per_word
+from tritonark.kernels.cpu._vectors import log2
 from tritonark.weights import _panels
 
 PANEL = tl.constexpr(_panels.PANEL)
 CHUNK = tl.constexpr(_panels.CHUNK)  # slots; also as many 4-bit by 8-bit products as SMALL_BYTES sums can hold
+PLANES = tl.constexpr(_panels.PLANES)
 SLAB = tl.constexpr(128)
 SLAB_BLOCKS = tl.constexpr(4 * SLAB.value // CHUNK.value)  # at most
 SPARE_ROWS = AMX_BLOCK  # a tile may read, and discard, this many rows past the last
@@ -124,11 +127,30 @@ def is_integer(encoding: int) -> bool:
     return encoding in (BYTES, SMALL_BYTES)
 
 
+@triton.jit
+def word_of(slot: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
+    """The operand word that holds a slot."""
+    return slot >> log2(per_word(ENCODING))
+
+
+@dataclass(frozen=True)
+class Tile:
+    """Sums that stay in registers. Not a tuple, which Triton would take apart."""
+
+    rows: int
+    vectors: int
+    staged: bool
+
+
 @triton.constexpr_function
-def tile_shapes(plan: Plan, staged: bool) -> tuple[tuple[int, int], ...]:
-    """Rows and vectors of the register tiles that cover a batch, tallest first."""
+def tiles_for(plan: Plan, staged: bool) -> tuple[Tile, ...]:
+    """The tiles that cover a batch, tallest first. The last has at most two rows."""
     if plan.lanes == 16:
-        return ((8, 2), (4, 2), (2, 2)) if staged else ((8, 2), (4, 2), (2, 2), (1, 2))
-    if plan.lanes == 8 and staged and plan.encoding != SMALL_BYTES:
-        return (6, 2), (4, 2), (2, 4)
-    return ((4, 2), (2, 4), (1, 4)) if plan.lanes == 8 else ((4, 2), (1, 4))
+        shapes = [(8, 2), (4, 2), (2, 2), *[(1, 2)] * (not staged)]
+    elif plan.lanes == 4:
+        shapes = [(4, 2), (1, 4)]
+    elif staged and plan.encoding != SMALL_BYTES:  # which needs registers for a second set of sums
+        shapes = [(6, 2), (4, 2), (2, 4)]
+    else:
+        shapes = [(4, 2), (2, 4), (1, 4)]
+    return tuple(Tile(rows, vectors, bool(staged)) for rows, vectors in shapes)

@@ -4,16 +4,31 @@ Integer encodings keep the values from 0 to 15, and the zero point is taken off 
 hold (value - zero) / HEADROOM, which is exact, and small enough that no block's sum can overflow.
 """
 
+from __future__ import annotations
+
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
 from tritonark.kernels.cpu._instructions import effect
-from tritonark.kernels.cpu._linear.layout import FLOAT16, FLOAT32, PANEL, Weights, is_integer
+from tritonark.kernels.cpu._linear.layout import CHUNK, FLOAT16, FLOAT32, PANEL, PLANES, Weights, is_integer, word_of
 from tritonark.kernels.cpu._products import FLOATS, per_word
 from tritonark.kernels.cpu._rows import load_lanes
 from tritonark.kernels.cpu._vectors import as_floats, as_words
 
 HEADROOM = tl.constexpr(2.0**11)
+
+
+class Packed(NamedTuple):
+    words: tl.tensor  # in the first plane, at some panel and slot
+    plane_pitch: tl.tensor
+
+
+@triton.jit
+def packed_at(packed: Packed, chunk: tl.tensor, plane: tl.tensor) -> tl.tensor:
+    """One plane's PANEL words of the chunk that starts `chunk` slots further on."""
+    return packed.words + plane * packed.plane_pitch + chunk * (PANEL // CHUNK)
 
 
 @triton.jit
@@ -76,15 +91,19 @@ def is_prescaled(encoding: int, staged: bool) -> bool:
 
 
 @triton.jit
-def stage_block(target: tl.tensor, packed: tl.tensor, scales: tl.tensor, slots: tl.tensor, PLAN: tl.constexpr) -> None:
-    """Unpacks one block of one panel into [words, PANEL]."""
+def stage_block(
+    staged: tl.tensor, packed: Packed, scales: tl.tensor, first: tl.tensor, slots: tl.tensor, PLAN: tl.constexpr
+) -> None:
+    """Unpacks one block of a slab into its place in `staged` [SLAB, PANEL]."""
     STEPS: tl.constexpr = 8 // per_word(PLAN.encoding)
-    for column in tl.static_range(0, PANEL, PLAN.lanes):
-        lane = column + tl.arange(0, PLAN.lanes)
-        scale, zeros = tl.load(scales + lane), tl.load(scales + PANEL + lane)
-        for row in range(slots // 8):
-            word = tl.load(packed + row * PANEL + lane)
-            for step in tl.static_range(STEPS):
-                x = operand(word, zeros, step, PLAN.encoding)
-                x = x * HEADROOM * scale if is_prescaled(PLAN.encoding, True) else x
-                tl.store(target + (row * STEPS + step) * PANEL + lane, x)
+    for column in range(0, PANEL, PLAN.lanes):
+        lane = tl.arange(0, PLAN.lanes)
+        scale, zeros = tl.load(scales + column + lane), tl.load(scales + PANEL + column + lane)
+        for chunk in range(first, first + slots, CHUNK):
+            target = staged + word_of(chunk, PLAN.encoding) * PANEL + column
+            for plane in tl.static_range(PLANES):
+                word = tl.load(packed_at(packed, chunk, plane) + column + lane)
+                for step in tl.static_range(STEPS):
+                    x = operand(word, zeros, step, PLAN.encoding)
+                    x = x * HEADROOM * scale if is_prescaled(PLAN.encoding, True) else x
+                    tl.store(target + (plane * STEPS + step) * PANEL + lane, x)
