@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -51,6 +52,10 @@ PANELS_SCHEMA = (
     "Tensor {0}_words, Tensor {0}_scales, Tensor {0}_zeros, Tensor? {0}_order, SymInt {0}_outputs, SymInt {0}_slots, "
     "SymInt {0}_block"
 )
+
+
+# Takes x, the weight, the bias and a contiguous output to fill.
+LinearRun = Callable[[torch.Tensor, Panels, torch.Tensor | None, torch.Tensor], None]
 
 
 class MoeCall(NamedTuple):

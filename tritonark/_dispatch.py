@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from tritonark._calls import AttentionCall, MoeCall
+from tritonark._calls import AttentionCall, LinearRun, MoeCall
 from tritonark._gradients import in_transform
 from tritonark._isa import LEVELS
 from tritonark.backends import Backend, _cpu_backend_now, backend_for
@@ -33,15 +33,8 @@ class Kernels(Protocol):
 
     def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None: ...
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        weight: Panels,
-        bias: torch.Tensor | None,
-        rounds: bool,
-        settings: Mapping[str, int],
-        out: torch.Tensor,
-    ) -> None: ...
+    def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
+        """A function for every call with these shapes and dtypes."""
 
     def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None: ...
 

@@ -6,7 +6,7 @@ import torch
 
 from tritonark import _checks, _linear_checks
 from tritonark._modules import WeightHolder
-from tritonark.linear import w4a8_linear, w4a16_linear
+from tritonark.linear import _linear
 from tritonark.moe import fused_moe
 from tritonark.weights import Int4Weight
 
@@ -36,8 +36,8 @@ class Int4Linear(WeightHolder):
         return self._weight("weight")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        linear = w4a8_linear if _linear_checks.rounds(self.act_dtype) else w4a16_linear
-        return linear(input, self._weight("weight"), self._parameters["bias"])
+        rounds = self.act_dtype == "int8" or (self.act_dtype is not None and _linear_checks.rounds(self.act_dtype))
+        return _linear(input, self._weight("weight"), self._parameters["bias"], rounds, None)
 
     def extra_repr(self) -> str:
         return (

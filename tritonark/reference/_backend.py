@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, MoeCall
+from tritonark._calls import AttentionCall, LinearRun, MoeCall
 from tritonark.reference import _attention, _integers, _linear
 from tritonark.weights._panels import Panels
 
@@ -22,16 +23,8 @@ class TorchKernels:
     def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None:
         target.copy_(_integers.unpack(source) if source.dtype == torch.uint8 else _integers.pack(source))
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        weight: Panels,
-        bias: torch.Tensor | None,
-        rounds: bool,
-        settings: Mapping[str, int],
-        out: torch.Tensor,
-    ) -> None:
-        out.view(-1, weight.outputs).copy_(_linear.linear(x, weight, bias, rounds))
+    def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
+        return functools.partial(_linear.linear, rounds=rounds)
 
     def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None:
         out.copy_(_linear.moe(call))

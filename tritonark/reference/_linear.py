@@ -34,9 +34,9 @@ def product(x: torch.Tensor, weight: Panels, expert: int, rounds: bool) -> torch
     return out[:, : weight.outputs]
 
 
-def linear(x: torch.Tensor, weight: Panels, bias: torch.Tensor | None, rounds: bool) -> torch.Tensor:
-    out = product(x.reshape(-1, x.shape[-1]), weight, 0, rounds)
-    return out if bias is None else out + bias
+def linear(x: torch.Tensor, weight: Panels, bias: torch.Tensor | None, out: torch.Tensor, rounds: bool) -> None:
+    sums = product(x.reshape(-1, x.shape[-1]), weight, 0, rounds)
+    out.view(-1, weight.outputs).copy_(sums if bias is None else sums + bias)
 
 
 def moe(call: MoeCall) -> torch.Tensor:

@@ -6,13 +6,13 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, MoeCall
+from tritonark._calls import AttentionCall, LinearRun, MoeCall
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._config import ATTENTION_SETTINGS, AttentionConfig, check_settings
 from tritonark.kernels.cpu._decode import launch_decode
 from tritonark.kernels.cpu._experts import launch_moe
 from tritonark.kernels.cpu._integers import launch_convert, launch_quantize_blocks
-from tritonark.kernels.cpu._linear.launcher import launch_linear
+from tritonark.kernels.cpu._linear.launcher import bind_linear
 from tritonark.kernels.cpu._prefill.kernel import launch_prefill
 from tritonark.kernels.cpu._prefill.layout import Exact, Plan
 from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_INDICES, Problem, problem_of
@@ -76,16 +76,8 @@ class CpuKernels:
     def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None:
         launch_convert(source, target, self._isa)
 
-    def linear(
-        self,
-        x: torch.Tensor,
-        weight: Panels,
-        bias: torch.Tensor | None,
-        rounds: bool,
-        settings: Mapping[str, int],
-        out: torch.Tensor,
-    ) -> None:
-        launch_linear(x, weight, bias, rounds, settings, out, self._isa)
+    def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
+        return bind_linear(x, weight, rounds, settings, self._isa)
 
     def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None:
         launch_moe(call, settings, out, self._isa)

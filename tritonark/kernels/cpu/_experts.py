@@ -17,9 +17,9 @@ import triton.language as tl
 from tritonark._calls import MoeCall
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._launch import Int64s, Kernel, empty, next_item, program_count
-from tritonark.kernels.cpu._linear.launcher import NO_BIAS, prepare, source_of
-from tritonark.kernels.cpu._linear.layout import FLOAT32, Routing
-from tritonark.kernels.cpu._rows import contiguous_rows, load_padded, store_clipped
+from tritonark.kernels.cpu._linear.launcher import prepare
+from tritonark.kernels.cpu._linear.layout import FLOAT32, KINDS, Routing
+from tritonark.kernels.cpu._rows import load_padded, store_clipped
 
 _WORDS_AT_ONCE = 1 << 26  # bounds the intermediate results: longer inputs are taken in pieces
 
@@ -95,7 +95,7 @@ def _combine(
 
 
 def _launch_piece(call: MoeCall, settings: tuple[tuple[str, int], ...], out: torch.Tensor, isa: Isa) -> None:
-    x, ids, weights = contiguous_rows(call.x), call.topk_ids.long().contiguous(), call.topk_weights.float().contiguous()
+    x, ids, weights = call.x.contiguous(), call.topk_ids.long().contiguous(), call.topk_weights.float().contiguous()
     (tokens, k), experts, hidden, inner = ids.shape, len(call.w1.words), call.w2.outputs, call.w1.outputs // 2
     rows, threads = tokens * k, torch.get_num_threads()
     first, second = (
@@ -111,8 +111,8 @@ def _launch_piece(call: MoeCall, settings: tuple[tuple[str, int], ...], out: tor
     _route.bind((), isa)(1, 0, (ids.data_ptr(), choice_rows, cursors, tokens, k, experts, batch_rows, *routing))
 
     gates, downs = empty(rows, 2 * inner), empty(rows, hidden)
-    first.run(source_of(x), call.w1, NO_BIAS, gates, routing)
-    second.run((gates.data_ptr(), FLOAT32.value, 2 * inner, inner, 1), call.w2, NO_BIAS, downs, routing)
+    first.run((x.data_ptr(), KINDS[x.dtype], hidden, False), call.w1, None, gates, routing)
+    second.run((gates.data_ptr(), FLOAT32.value, inner, True), call.w2, None, downs, routing)
     _combine.launch(program_count(tokens, downs.numel()), (out, downs, weights, table, tokens, k, hidden), (), isa)
 
 

@@ -102,10 +102,10 @@ def prepare_row(
     values = areas.sums
     tl.store(values + source.inputs // CHUNK * CHUNK + tl.arange(0, CHUNK), 0.0)
     if source.gated != 0:
-        gates = source.data.to(tl.pointer_type(tl.float32)) + row * source.stride
+        gates = source.data.to(tl.pointer_type(tl.float32)) + row * 2 * source.inputs
         _gate_row(values, gates, source.inputs, PLAN.lanes)
     else:
-        load_row(values, source.data, source.kind, token * source.stride, source.inputs)
+        load_row(values, source.data, source.kind, token * source.inputs, source.inputs)
     if not is_null(weights.order):
         values += sizes.slots + CHUNK
         _reorder(values, areas.sums, weights.order + expert * sizes.slots, sizes.slots, source.inputs)

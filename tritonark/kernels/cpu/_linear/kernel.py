@@ -12,7 +12,6 @@ import triton.language as tl
 from tritonark.kernels.cpu._launch import Kernel, claim, next_item, wait_for_all
 from tritonark.kernels.cpu._linear.activations import load_row, prepare_row
 from tritonark.kernels.cpu._linear.layout import (
-    ABSENT,
     CHUNK,
     FLOAT16,
     FLOAT32,
@@ -58,7 +57,7 @@ def _store_panel(
 ) -> None:
     """`bias` is scratch memory for the panel's biases."""
     columns, corner = tl.minimum(PANEL, outputs - panel * PANEL), first_row * outputs + panel * PANEL
-    if result.bias_kind == ABSENT:
+    if is_null(result.bias):
         fill(bias, PANEL, 0.0, PANEL)
     else:
         load_row(bias, result.bias, result.bias_kind, panel * PANEL, columns)

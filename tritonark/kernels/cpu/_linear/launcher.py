@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from tritonark._calls import LinearRun
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._config import LinearConfig
 from tritonark.kernels.cpu._launch import Launch, borrow_scratch, ceil_div, program_count, round_up
@@ -15,11 +16,10 @@ from tritonark.kernels.cpu._linear import layout
 from tritonark.kernels.cpu._linear.kernel import linear
 from tritonark.kernels.cpu._linear.layout import KINDS, Plan, Routing, Sizes
 from tritonark.kernels.cpu._products import AMX_BLOCK, BFLOATS, FLOATS, integer_encoding, per_word
-from tritonark.kernels.cpu._rows import contiguous_rows
 from tritonark.weights._panels import CHUNK, PANEL, Panels
 
 _NO_ROUTING = Routing(0, 0, 0, 0)
-NO_BIAS = (0, layout.ABSENT.value)
+_NO_BIAS = (0, 0)
 _LINE = 16  # words
 
 
@@ -32,15 +32,16 @@ class Prepared(NamedTuple):
     sizes: Sizes
 
     def run(
-        self, source: tuple[int, ...], weight: Panels, bias: tuple[int, int], out: torch.Tensor, routing: Routing
+        self, source: tuple[int, ...], weight: Panels, bias: torch.Tensor | None, out: torch.Tensor, routing: Routing
     ) -> None:
-        """`source` holds the fields of a Source, and `bias` an address and a kind."""
+        """`source` holds the fields of a Source. The tensors are contiguous."""
         launch, programs, words, sizes = self
         values, scales, zeros, order, _, _, _ = weight
         memory, order_address = borrow_scratch(words), 0 if order is None else order.data_ptr()
         weights = (values.data_ptr(), scales.data_ptr(), KINDS[scales.dtype], zeros.data_ptr(), order_address)
-        result = (out.data_ptr(), KINDS[out.dtype], bias[0], bias[1], memory.data_ptr())
-        launch(programs, 2, source + weights + result + routing + sizes)
+        result = (memory.data_ptr(), out.data_ptr(), KINDS[out.dtype])
+        biases = _NO_BIAS if bias is None else (bias.data_ptr(), KINDS[bias.dtype])
+        launch(programs, 2, source + weights + result + biases + routing + sizes)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -78,28 +79,13 @@ def prepare(
     return Prepared(linear.bind((plan,), isa), programs, own + programs * own_words, sizes)
 
 
-def source_of(x: torch.Tensor) -> tuple[int, ...]:
-    """`x` is [tokens, inputs], with contiguous rows."""
-    return x.data_ptr(), KINDS[x.dtype], x.stride(0), x.shape[1], 0
+def bind_linear(like: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int], isa: Isa) -> LinearRun:
+    inputs, kind = like.shape[-1], KINDS[like.dtype]
+    rows, threads = like.numel() // inputs, torch.get_num_threads()
+    prepared = prepare(max(rows, 1), 1, weight[4:], like.dtype, rounds, tuple(settings.items()), isa, threads)
 
+    def run(x: torch.Tensor, weight: Panels, bias: torch.Tensor | None, out: torch.Tensor) -> None:
+        x, bias = x.contiguous(), None if bias is None else bias.contiguous()
+        prepared.run((x.data_ptr(), kind, inputs, False), weight, bias, out, _NO_ROUTING)
 
-def launch_linear(
-    x: torch.Tensor,
-    weight: Panels,
-    bias: torch.Tensor | None,
-    rounds: bool,
-    settings: Mapping[str, int],
-    out: torch.Tensor,
-    isa: Isa,
-) -> None:
-    inputs, dtype = x.shape[-1], x.dtype
-    rows = x.numel() // inputs
-    if x.is_contiguous():
-        source: tuple[int, ...] = (x.data_ptr(), KINDS[dtype], inputs, inputs, 0)
-    else:
-        source = source_of(x := contiguous_rows(x.reshape(rows, inputs)))
-    biases = NO_BIAS if bias is None else ((bias := bias.contiguous()).data_ptr(), KINDS[bias.dtype])
-    pairs = tuple(settings.items()) if settings else ()
-    launch = prepare(rows or 1, 1, weight[4:], dtype, rounds, pairs, isa, torch.get_num_threads())
-    if rows:
-        launch.run(source, weight, biases, out, _NO_ROUTING)
+    return run if rows else lambda *_: None

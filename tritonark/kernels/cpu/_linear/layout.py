@@ -32,7 +32,6 @@ SPARE_ROWS = AMX_BLOCK  # a tile may read, and discard, this many rows past the 
 
 KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 FLOAT32, FLOAT16, BFLOAT16 = (tl.constexpr(kind) for kind in KINDS.values())
-ABSENT = tl.constexpr(-1)
 
 
 class Plan(NamedTuple):
@@ -47,7 +46,6 @@ class Plan(NamedTuple):
 class Source(NamedTuple):
     data: Bytes  # [tokens, inputs]; or if gated, float32 [rows, 2 * inputs], standing for silu(gate) * up
     kind: tl.tensor
-    stride: tl.tensor
     inputs: tl.tensor
     gated: tl.tensor
 
@@ -61,11 +59,11 @@ class Weights(NamedTuple):
 
 
 class Result(NamedTuple):
+    memory: Floats  # scratch
     data: Bytes  # [rows, outputs]
     kind: tl.tensor
-    bias: Bytes
-    bias_kind: tl.tensor  # or ABSENT
-    memory: Floats  # scratch
+    bias: Bytes  # or null
+    bias_kind: tl.tensor
 
 
 class Routing(NamedTuple):
