@@ -12,7 +12,7 @@ from tritonark.kernels.cpu._linear.nibbles import Packed, operand, packed_at, pr
 from tritonark.kernels.cpu._products import SMALL_BYTES, integer_total, multiply_add, per_word, tile_product
 from tritonark.kernels.cpu._vectors import as_floats, as_words
 
-_AHEAD = tl.constexpr(4 * CHUNK.value)  # slots between a prefetch and its use: 512 bytes in each plane
+_AHEAD = tl.constexpr(8 * CHUNK.value)  # slots between a prefetch and its use: 1 KB in each plane
 
 
 class Operands(NamedTuple):
@@ -24,25 +24,40 @@ class Operands(NamedTuple):
 
 
 @triton.jit
-def _add_packed(
-    sums: tl.tuple, operands: Operands, zeros: tl.tuple, chunk: tl.tensor, TILE: tl.constexpr, PLAN: tl.constexpr
+def _add_word(
+    sums: tl.tuple,
+    operands: Operands,
+    zeros: tl.tuple,
+    chunk: tl.tensor,
+    plane: tl.tensor,
+    TILE: tl.constexpr,
+    PLAN: tl.constexpr,
 ) -> tl.tuple:
-    """Adds the chunk that starts at slot `chunk`. `sums` may hold several copies of the tile, which take turns."""
+    """Adds one plane's eight slots of a chunk. `sums` may hold several copies of the tile, which take turns."""
     ENCODING: tl.constexpr = PLAN.encoding
     STEPS: tl.constexpr = 8 // per_word(ENCODING)
     VECTORS: tl.constexpr = TILE.vectors
     SIZE: tl.constexpr = TILE.rows * VECTORS
     left, lane = operands.left + word_of(chunk, ENCODING), tl.arange(0, PLAN.lanes)
-    for plane in range(PLANES):
-        prefetch_words(packed_at(operands.packed, chunk + _AHEAD, plane), VECTORS * PLAN.lanes)
-        words = [tl.load(packed_at(operands.packed, chunk, plane) + j * PLAN.lanes + lane) for j in range(VECTORS)]
-        for step in tl.static_range(STEPS):
-            columns = [operand(words[j], zeros[j], step, ENCODING) for j in range(VECTORS)]
-            rows = [tl.load(left + i * SLAB + plane * STEPS + step) for i in range(TILE.rows)]
-            turn = [
-                multiply_add(sums[n], rows[n // VECTORS], columns[n % VECTORS], ENCODING, True) for n in range(SIZE)
-            ]
-            sums = [sums[n] for n in range(SIZE, len(sums))] + turn
+    prefetch_words(packed_at(operands.packed, chunk + _AHEAD, plane), VECTORS * PLAN.lanes)
+    words = [tl.load(packed_at(operands.packed, chunk, plane) + j * PLAN.lanes + lane) for j in range(VECTORS)]
+    for step in tl.static_range(STEPS):
+        columns = [operand(words[j], zeros[j], step, ENCODING) for j in range(VECTORS)]
+        rows = [tl.load(left + i * SLAB + plane * STEPS + step) for i in range(TILE.rows)]
+        turn = [multiply_add(sums[n], rows[n // VECTORS], columns[n % VECTORS], ENCODING, True) for n in range(SIZE)]
+        sums = [sums[n] for n in range(SIZE, len(sums))] + turn
+    return sums
+
+
+@triton.jit
+def _add_packed(
+    sums: tl.tuple, operands: Operands, zeros: tl.tuple, chunk: tl.tensor, TILE: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tuple:
+    """Adds the chunk that starts at slot `chunk`."""
+    UNROLL: tl.constexpr = PLANES if TILE.rows == 1 and is_integer(PLAN.encoding) else 1  # larger tiles would spill
+    for start in range(0, PLANES, UNROLL):
+        for plane in tl.static_range(UNROLL):
+            sums = _add_word(sums, operands, zeros, chunk, start + plane, TILE, PLAN)
     return sums
 
 
