@@ -19,7 +19,9 @@ lint: setup
 	$(RUN) -m mypy
 
 bench: setup
+	$(RUN) -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
 	$(RUN) -m bench.attention
+	$(RUN) -m bench.linear
 
 accuracy: setup
 	$(RUN) -m bench.accuracy

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import itertools
+import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -84,7 +85,7 @@ def print_linear(shapes: Sequence[tuple[int, int]], row_counts: Sequence[int], o
             x = torch.randn(rows, inputs).bfloat16().float()
             calls = {name: in_turn(each, x.to(dtype_for(name, options))) for name, each in layers.items()}
             check(calls, x.double() @ exact.T)
-            times = median_seconds({**calls, "read": in_turn(reads)}, options.seconds, streak=streak_for(rows))
+            times = timed({**calls, "read": in_turn(reads)}, rows, options.seconds)
             share = f"{times['read'] / times['W4A8']:.0%} of {weight.nbytes / times['read'] / 1e9:.0f} GB/s"
             print_row(f"{inputs} x {outputs}", rows, *compared(times), share if rows == 1 else "")
 
@@ -93,9 +94,19 @@ def dtype_for(name: str, options: argparse.Namespace) -> torch.dtype:
     return DTYPES[options.dtype] if name in OURS else PEERS[name].dtype
 
 
-def streak_for(rows: int) -> int:
+def timed(calls: Mapping[str, Call], rows: int, seconds: float) -> dict[str, float]:
     """Short calls run several times in a row, as in a model, so that each library's threads are awake."""
-    return max(1, 12 // rows, 3 * (rows <= 16))
+    threads = torch.get_num_threads()
+
+    def hand_over_cores(name: str) -> None:
+        """OpenMP's threads spin for some 10 ms after a call, which would slow ONNX Runtime's own threads."""
+        torch.set_num_threads(1 if name.startswith("ORT") else threads)
+        time.sleep(0.02)
+
+    try:
+        return median_seconds(calls, seconds, streak=max(1, 16 // rows, 3 * (rows <= 16)), before_turn=hand_over_cores)
+    finally:
+        torch.set_num_threads(threads)
 
 
 def expert_loop(
@@ -136,7 +147,7 @@ def print_moe(options: argparse.Namespace) -> None:
             )
             calls = {name: in_turn(each, x.to(dtype_for(name, options)), *routing) for name, each in layers.items()}
             check(calls, expert_loop(exact, x.double(), *routing), products=2)
-            times = median_seconds(calls, options.seconds, streak=streak_for(tokens))
+            times = timed(calls, tokens, options.seconds)
             print_row(f"{experts}, {top}, {hidden} x {inner}", tokens, *compared(times))
 
 

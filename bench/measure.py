@@ -33,7 +33,11 @@ def require_native() -> str:
 
 
 def median_seconds(
-    calls: Mapping[str, Call], seconds: float, least_rounds: int = 7, streak: int = 1
+    calls: Mapping[str, Call],
+    seconds: float,
+    least_rounds: int = 7,
+    streak: int = 1,
+    before_turn: Callable[[str], None] | None = None,
 ) -> dict[str, float]:
     """Calls take turns, in a new order each round, so that drift and cache state favour none.
 
@@ -46,6 +50,8 @@ def median_seconds(
     rounds, deadline = 0, time.perf_counter() + seconds
     while rounds < least_rounds or time.perf_counter() < deadline:
         for name in order.sample(names, len(names)):
+            if before_turn:
+                before_turn(name)
             for _ in range(streak):
                 start = time.perf_counter()
                 calls[name]()

@@ -15,9 +15,9 @@ from tritonark.kernels.cpu._instructions import effect
 from tritonark.kernels.cpu._linear.layout import CHUNK, FLOAT16, FLOAT32, PANEL, PLANES, Weights, is_integer, word_of
 from tritonark.kernels.cpu._products import FLOATS, per_word
 from tritonark.kernels.cpu._rows import load_lanes
-from tritonark.kernels.cpu._vectors import as_floats, as_words
+from tritonark.kernels.cpu._vectors import as_floats, as_words, log2
 
-HEADROOM = tl.constexpr(2.0**11)
+HEADROOM = tl.constexpr(2**11)
 
 
 class Packed(NamedTuple):
@@ -63,12 +63,12 @@ def load_scales(target: tl.tensor, weights: Weights, first_block: tl.tensor, blo
 
 
 @triton.jit
-def _float_slot(word: tl.tensor, zeros: tl.tensor, SLOT: tl.constexpr) -> tl.tensor:
-    """Leaves the nibble in a float's mantissa, under the exponent that makes its unit 1 / HEADROOM."""
+def _float_slot(word: tl.tensor, zeros: tl.tensor, SLOT: tl.constexpr, DIVISOR: tl.constexpr) -> tl.tensor:
+    """(value - zero) / DIVISOR. The nibble stays where it is, as mantissa bits under an exponent that suits it."""
     SHIFT: tl.constexpr = SLOT % 4 * 4
-    POWER: tl.constexpr = 23 - 11 - SHIFT
+    POWER: tl.constexpr = 23 - SHIFT - log2(DIVISOR)
     half = (word if SLOT < 4 else word >> 16) | 0x7F800000
-    return as_floats(half & ((127 + POWER) << 23 | 15 << SHIFT)) - (zeros * (1 / HEADROOM) + 2.0**POWER)
+    return as_floats(half & ((127 + POWER) << 23 | 15 << SHIFT)) - (zeros * (1 / DIVISOR) + 2.0**POWER)
 
 
 @triton.jit
@@ -77,9 +77,9 @@ def operand(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, ENCODING: tl.
     if is_integer(ENCODING):
         result = as_floats((word >> 4 * STEP) & 0x0F0F0F0F)
     elif ENCODING == FLOATS:
-        result = _float_slot(word, zeros, STEP)
+        result = _float_slot(word, zeros, STEP, HEADROOM)
     else:  # these values have five bits, so a float32's low half is empty
-        low, high = as_words(_float_slot(word, zeros, 2 * STEP)), as_words(_float_slot(word, zeros, 2 * STEP + 1))
+        low, high = [as_words(_float_slot(word, zeros, 2 * STEP + half, HEADROOM)) for half in range(2)]
         result = as_floats(as_words(low.to(tl.uint32) >> 16) | high)
     return result
 
@@ -104,6 +104,8 @@ def stage_block(
             for plane in tl.static_range(PLANES):
                 word = tl.load(packed_at(packed, chunk, plane) + column + lane)
                 for step in tl.static_range(STEPS):
-                    x = operand(word, zeros, step, PLAN.encoding)
-                    x = x * HEADROOM * scale if is_prescaled(PLAN.encoding, True) else x
+                    if is_prescaled(PLAN.encoding, True):
+                        x = _float_slot(word, zeros, step, 1) * scale
+                    else:
+                        x = operand(word, zeros, step, PLAN.encoding)
                     tl.store(target + (plane * STEPS + step) * PANEL + lane, x)
