@@ -36,8 +36,9 @@ def pytest_report_header():
 
 
 @pytest.fixture(autouse=True)
-def seeded_with_poisoned_memory():
+def seeded_with_poisoned_memory(monkeypatch):
     """In deterministic mode torch fills new memory with NaN, so a kernel cannot get by on what it did not write."""
+    monkeypatch.setattr("tritonark.kernels.cpu._launch._KEPT_WORDS", 0)  # so scratch memory is always new
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True)
     yield

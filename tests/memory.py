@@ -24,6 +24,21 @@ def fenced(x, at_end):
 
 
 @contextmanager
+def unreadable(*tensors):
+    """Reading these tensors, which must be whole pages, crashes the process."""
+
+    def protect(access):
+        for x in tensors:
+            assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(x.data_ptr()), ctypes.c_size_t(x.nbytes), access) == 0
+
+    protect(0)
+    try:
+        yield
+    finally:
+        protect(mmap.PROT_READ | mmap.PROT_WRITE)
+
+
+@contextmanager
 def fenced_allocations(at_end):
     """Fences the outputs and every buffer that the kernels' launchers allocate."""
     empty, new_empty = torch.empty, torch.Tensor.new_empty

@@ -87,8 +87,8 @@ def test_a_captured_graph_replays_on_changed_inputs(program):
     assert_same(graph(*qkv), program(*qkv))
 
 
-@pytest.mark.parametrize("program", [rows_first, prepacked])
-def test_schemas_and_shape_functions_match_the_kernels(program):
+def check_ops_in(program, *inputs):
+    """Runs `opcheck` on each of our ops that `program` calls, and counts them."""
     checked = []
 
     class Checker(torch.fx.Interpreter):
@@ -97,17 +97,22 @@ def test_schemas_and_shape_functions_match_the_kernels(program):
                 checked.append(torch.library.opcheck(target, args, test_utils=("test_schema", "test_faketensor")))
             return target(*args, **kwargs)
 
-    qkv = oracle.random_qkv(70, 90)
-    Checker(make_fx(program)(*qkv)).run(*qkv)
-    assert checked
+    Checker(make_fx(program)(*inputs)).run(*inputs)
+    return len(checked)
+
+
+@pytest.mark.parametrize("program", [rows_first, prepacked])
+def test_schemas_and_shape_functions_match_the_kernels(program):
+    assert check_ops_in(program, *oracle.random_qkv(70, 90))
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("source", range(3))
-def test_backward_is_refused(compiled, source):
+@pytest.mark.parametrize("sources", [[0], [1], [2], [0, 1, 2]])
+def test_backward_is_refused(compiled, sources):
     qkv = oracle.random_qkv(70, 90)
     expected = tritonark.sageattn(*qkv)
-    qkv[source].requires_grad_()
+    for source in sources:
+        qkv[source].requires_grad_()
     op = torch.compile(tritonark.sageattn, fullgraph=True, backend="aot_eager") if compiled else tritonark.sageattn
     out = op(*qkv)
     assert_same(out, expected)

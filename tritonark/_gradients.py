@@ -48,8 +48,15 @@ class _NoBackward(torch.autograd.Function):
         return result.clone()
 
     @staticmethod
-    def backward(ctx: Any, grad: torch.Tensor) -> tuple[None, torch.Tensor]:
-        return None, _refuse_backward(grad, ctx.source)
+    def backward(ctx: Any, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """Passes `grad` on: a compiler may move a refusal that does not depend on it into the forward pass."""
+        return grad, _refuse_backward(grad, ctx.source)
+
+
+def _tied(result: torch.Tensor, sources: list[torch.Tensor]) -> torch.Tensor:
+    for source in sources if result.is_floating_point() else ():
+        result = _NoBackward.apply(result, source)
+    return result
 
 
 def for_inference(op: Callable[..., Any]) -> Callable[..., Any]:
@@ -61,8 +68,8 @@ def for_inference(op: Callable[..., Any]) -> Callable[..., Any]:
         if not sources:
             return op(*arguments)
         results = op(*[x.detach() if isinstance(x, torch.Tensor) else x for x in arguments])
-        for source in sources if torch.is_grad_enabled() else ():
-            results = [_NoBackward.apply(x, source) if x.is_floating_point() else x for x in results]
-        return results
+        if not torch.is_grad_enabled():
+            return results
+        return _tied(results, sources) if isinstance(results, torch.Tensor) else [_tied(x, sources) for x in results]
 
     return call

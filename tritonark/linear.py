@@ -72,7 +72,7 @@ def _linear(
         return out
     _linear_checks.check_linear(x, weight, bias)
     settings = _checks.settings(config)
-    return _op(x, bias, rounds, list(settings), list(settings.values()), *weight._panels)[0]  # type: ignore[no-any-return]
+    return _op(x, bias, rounds, list(settings), list(settings.values()), *weight._panels)  # type: ignore[no-any-return]
 
 
 def _bind(
@@ -83,19 +83,19 @@ def _bind(
 
 def _run_op(
     x: torch.Tensor, bias: torch.Tensor | None, rounds: bool, keys: list[str], values: list[int], *fields: Any
-) -> list[torch.Tensor]:
+) -> torch.Tensor:
     weight = Panels(*fields).contiguous()
     run, shape = _bind(x, weight, rounds, dict(zip(keys, values, strict=True)))
     out = x.new_empty(*shape)
     run(x, weight, bias, out)
-    return [out]
+    return out
 
 
 _op = for_inference(
     _dispatch.register(
         "_linear",
-        f"(Tensor x, Tensor? bias, bool rounds, str[] keys, int[] values, {PANELS_SCHEMA.format('w')}) -> Tensor[]",
+        f"(Tensor x, Tensor? bias, bool rounds, str[] keys, int[] values, {PANELS_SCHEMA.format('w')}) -> Tensor",
         _run_op,
-        lambda x, _bias, _rounds, _keys, _values, *fields: [x.new_empty(*x.shape[:-1], Panels(*fields).outputs)],
+        lambda x, _bias, _rounds, _keys, _values, *fields: x.new_empty(*x.shape[:-1], Panels(*fields).outputs),
     )
 )

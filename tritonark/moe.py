@@ -43,7 +43,7 @@ def fused_moe(
     if _dispatch.is_unobserved(x, topk_weights, topk_ids):
         return _run(MoeCall(x, topk_weights, topk_ids, rounds, w1._panels, w2._panels), settings)
     arguments = (x, topk_weights, topk_ids, rounds, list(settings), list(settings.values()))
-    return _op(*arguments, *w1._panels, *w2._panels)[0]  # type: ignore[no-any-return]
+    return _op(*arguments, *w1._panels, *w2._panels)  # type: ignore[no-any-return]
 
 
 def _run(call: MoeCall, settings: Mapping[str, int]) -> torch.Tensor:
@@ -52,18 +52,18 @@ def _run(call: MoeCall, settings: Mapping[str, int]) -> torch.Tensor:
     return out
 
 
-def _run_op(*arguments: Any) -> list[torch.Tensor]:
+def _run_op(*arguments: Any) -> torch.Tensor:
     x, topk_weights, topk_ids, rounds, keys, values, *fields = arguments
     w1, w2 = (Panels(*half).contiguous() for half in (fields[: len(fields) // 2], fields[len(fields) // 2 :]))
-    return [_run(MoeCall(x, topk_weights, topk_ids, rounds, w1, w2), dict(zip(keys, values, strict=True)))]
+    return _run(MoeCall(x, topk_weights, topk_ids, rounds, w1, w2), dict(zip(keys, values, strict=True)))
 
 
 _op = for_inference(
     _dispatch.register(
         "_moe",
         "(Tensor x, Tensor topk_weights, Tensor topk_ids, bool rounds, str[] keys, int[] values, "
-        f"{PANELS_SCHEMA.format('w1')}, {PANELS_SCHEMA.format('w2')}) -> Tensor[]",
+        f"{PANELS_SCHEMA.format('w1')}, {PANELS_SCHEMA.format('w2')}) -> Tensor",
         _run_op,
-        lambda x, *_: [x.new_empty(x.shape)],
+        lambda x, *_: x.new_empty(x.shape),
     )
 )

@@ -64,7 +64,7 @@ def with_groups(words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, 
 
 def unpack(words: torch.Tensor) -> torch.Tensor:
     """int32 [..., W] to uint8 [..., 8 W]."""
-    pairs = words.contiguous().flatten().view(torch.uint8)
+    pairs = words.clone(memory_format=torch.contiguous_format).flatten().view(torch.uint8)
     return torch.stack([pairs & 15, pairs >> 4], -1).view(*words.shape[:-1], 8 * words.shape[-1])
 
 

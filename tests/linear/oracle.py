@@ -1,0 +1,142 @@
+"""4-bit weights and their products in float64, written apart from the package."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from hypothesis import strategies as st
+
+import tritonark
+from tritonark import Int4Weight
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+OPS = {None: tritonark.w4a16_linear, "int8": tritonark.w4a8_linear}
+FLOAT32_ERROR = 2e-6  # kernel error, as a share of the sum of the products' magnitudes
+
+dtypes = st.sampled_from(DTYPES)
+group_sizes = st.sampled_from([32, 64, 128, 256, -1])
+groupings = st.sampled_from(["regular", "regular", "act-order", "uneven"])
+configs = st.none() | st.fixed_dictionaries(
+    {},
+    optional={
+        "stream_rows": st.sampled_from([0, 3, 100]),
+        "block_m": st.sampled_from([1, 7, 40, 2048]),
+        "block_n": st.sampled_from([32, 96, 1024]),
+    },
+)
+
+
+def words(nibbles):
+    """Packs the last axis, eight to an int32, first in the lowest bits."""
+    padded = F.pad(nibbles.long(), (0, -nibbles.shape[-1] % 8)).unflatten(-1, (-1, 8))
+    return (padded << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+
+
+class Truth(NamedTuple):
+    values: torch.Tensor  # [..., N, K]
+    zeros: torch.Tensor  # [..., N, G]
+    scales: torch.Tensor  # [..., N, G]
+    groups: torch.Tensor  # [..., K]
+
+    @classmethod
+    def random(cls, *shape, group_size=128, grouping="regular", dtype=torch.float16, spread=1.0):
+        """Scales have either sign, and their sizes differ by a factor of about e ** spread."""
+        *experts, outputs, inputs = shape
+        groups = (torch.arange(inputs) // (inputs if group_size == -1 else group_size)).expand(*experts, inputs)
+        count = int(groups.max()) + 1
+        if grouping == "act-order":
+            groups = groups.gather(-1, torch.rand(groups.shape).argsort())
+        elif grouping == "uneven":
+            groups = (count * torch.rand(groups.shape) ** 2).long()
+        per_group = (*experts, outputs, count)
+        scales = (spread * torch.randn(per_group)).exp() * torch.randn(per_group).sign() / (8 * inputs**0.5)
+        return cls(torch.randint(16, shape), torch.randint(16, per_group), scales.to(dtype), groups)
+
+    def matrix(self):
+        index = self.groups.unsqueeze(-2).expand_as(self.values)
+        return (self.values - self.zeros.gather(-1, index)) * self.scales.double().gather(-1, index)
+
+    def weight(self):
+        zeros = words(self.zeros.mT).mT
+        return Int4Weight.from_compressed_tensors(
+            words(self.values), self.scales, self.values.shape, zeros, self.groups
+        )
+
+    def expert(self, index):
+        return Truth(*(x[index] for x in self))
+
+
+def rounded_to_8_bits(x, groups, block):
+    """The rounded values, and how far off each may be because it lies on a tie, as far as float32 can tell."""
+    rounded, doubt = torch.zeros_like(x), torch.zeros_like(x)
+    for group in groups.unique():
+        for part in torch.where(groups == group)[0].split(block):
+            scale = (x[..., part].abs().amax(-1, keepdim=True) / 127).clamp(min=1e-300)
+            steps = x[..., part] / scale
+            rounded[..., part] = steps.round() * scale
+            doubt[..., part] = ((steps - steps.round()).abs() > 0.499) * scale
+    return rounded, doubt
+
+
+def product(x, truth, weight, act_dtype):
+    """The exact result, and the most that a kernel may differ from each element."""
+    x, matrix = x.double(), truth.matrix()
+    x, doubt = rounded_to_8_bits(x, truth.groups, weight._panels.block) if act_dtype else (x, 0)
+    return x @ matrix.T, (FLOAT32_ERROR * x.abs() + doubt) @ matrix.abs().T
+
+
+def assert_tight(out, expected, allowed):
+    info = torch.finfo(out.dtype)
+    rounding = info.eps / 2 * (expected.abs() + allowed + info.smallest_normal)
+    assert out.shape == expected.shape
+    excess = (out.double() - expected).abs() - allowed - rounding
+    assert (excess <= 0).all(), f"{int((~(excess <= 0)).sum())} elements are off, by up to {float(excess.max()):.3g}"
+
+
+def check_linear(x, truth, act_dtype, bias=None, config=None):
+    weight = truth.weight()
+    out = OPS[act_dtype](x, weight, bias, config=config)
+    expected, allowed = product(x, truth, weight, act_dtype)
+    if bias is not None:
+        expected, allowed = expected + bias, allowed + FLOAT32_ERROR * bias.double().abs()
+    assert out.dtype == x.dtype and out.is_contiguous()
+    assert_tight(out, expected, allowed)
+    return out
+
+
+def random_experts(experts, hidden, inner, **options):
+    return Truth.random(experts, 2 * inner, hidden, **options), Truth.random(experts, hidden, inner, **options)
+
+
+def random_routing(tokens, experts, k):
+    return torch.randn(tokens, experts).softmax(1).topk(k)
+
+
+def check_moe(x, first, second, weights, ids, act_dtype, config=None):
+    """Against a loop over the experts, with the first product's error bound carried through the second."""
+    w1, w2 = first.weight(), second.weight()
+    out = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype, config=config)
+    narrows = x.dtype == torch.bfloat16 and not act_dtype and tritonark.backend_for("cpu").isa in ("avx512_bf16", "amx")
+    expected, allowed = torch.zeros(2, *x.shape, dtype=torch.float64)
+    for expert in range(len(first.values)):
+        tokens, choices = torch.where(ids == expert)
+        both, slack = product(x[tokens], first.expert(expert), w1, act_dtype)
+        (gate, up), (gate_slack, up_slack) = both.chunk(2, 1), slack.chunk(2, 1)
+        inner = F.silu(gate) * up
+        inner_slack = 1.1 * gate_slack * up.abs() + up_slack * F.silu(gate).abs() + narrows * 2**-8 * inner.abs()
+        down, slack = product(inner, second.expert(expert), w2, act_dtype)
+        slack += inner_slack @ second.expert(expert).matrix().abs().T
+        factors = weights[tokens, choices, None].double()
+        expected.index_add_(0, tokens, down * factors)
+        allowed.index_add_(0, tokens, slack * factors.abs())
+    assert out.dtype == x.dtype
+    assert_tight(out, expected, allowed)
+    return out
+
+
+def without_ties(x, truth):
+    """`x` with zeros for the values that could round either way, in any expert."""
+    block = truth.weight()._panels.block
+    for groups in truth.groups.flatten(0, -2).tolist() * 2:
+        x = x.masked_fill(rounded_to_8_bits(x.double(), torch.tensor(groups), block)[1] > 0, 0)
+    return x
