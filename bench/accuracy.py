@@ -1,8 +1,9 @@
-"""Measures quantized attention inside real models, against float32. Prints a Markdown table."""
+"""Measures quantized attention and linear layers inside real models, against float32. Prints Markdown tables."""
 
 from __future__ import annotations
 
 import argparse
+import copy
 import inspect
 import statistics
 import wave
@@ -46,6 +47,25 @@ def perplexity_change(model: Any, tokens: torch.Tensor, qk_dtype: str) -> float:
     exact = perplexity(model, tokens)
     with models.attention_replaced(partial(tritonark.scaled_dot_product_attention, qk_dtype=qk_dtype)):
         return perplexity(model, tokens) / exact - 1
+
+
+def with_int4_linears(model: Any, group_size: int, act_dtype: str | None) -> Any:
+    """A copy in which every linear layer but the output head is rounded to nearest."""
+    model = copy.deepcopy(model)
+    for name, layer in list(model.model.named_modules()):
+        if isinstance(layer, torch.nn.Linear):
+            weight = tritonark.Int4Weight.quantize(layer.weight, group_size)
+            model.model.set_submodule(name, tritonark.nn.Int4Linear(weight, layer.bias, act_dtype=act_dtype))
+    return model
+
+
+def print_linear_table(model: Any, texts: dict[str, torch.Tensor]) -> None:
+    print("\n| Input | Group | Float32 perplexity | W4A16 | W4A8 | W4A8 over W4A16 |\n|" + "---|" * 6)
+    for group_size in (64, 128):
+        variants = [model, *(with_int4_linears(model, group_size, act_dtype) for act_dtype in (None, "int8"))]
+        for name, tokens in texts.items():
+            exact, a16, a8 = (perplexity(variant, tokens) for variant in variants)
+            print(f"| {name} | {group_size} | {exact:.2f} | {a16:.2f} | {a8:.2f} | {a8 / a16 - 1:+.2%} |", flush=True)
 
 
 def encoder_layers(name: str, samples: np.ndarray) -> list[Layer]:
@@ -94,6 +114,7 @@ def main() -> None:
     for name, samples in recordings.items():
         for encoder in ENCODERS:
             print_row(f"{name}, {encoder}", encoder_layers(encoder, samples), ["", ""])
+    print_linear_table(model, {name: tokenize(text) for name, text in texts.items()})
 
 
 if __name__ == "__main__":

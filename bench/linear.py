@@ -30,7 +30,7 @@ def our_weight(*experts: Integers) -> Int4Weight:
     """Through the compressed-tensors format, with 16-bit scales as checkpoints have them."""
 
     def words(x: torch.Tensor) -> torch.Tensor:
-        return (x[..., ::2] | x[..., 1::2] << 4).contiguous().view(torch.int32)
+        return (x[..., ::2] | x[..., 1::2] << 4).clone(memory_format=torch.contiguous_format).view(torch.int32)
 
     values, zeros, scales = (torch.stack(tensors).squeeze(0) for tensors in list(zip(*experts, strict=True))[:3])
     return Int4Weight.from_compressed_tensors(words(values), scales.bfloat16(), values.shape, words(zeros.mT).mT)

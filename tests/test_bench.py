@@ -1,5 +1,6 @@
 """The accuracy promises on a real model, and the programs that show them."""
 
+import argparse
 import os
 import re
 import statistics
@@ -10,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from bench import accuracy, attention, demo, models
+import tritonark
+from bench import accuracy, attention, demo, limits, linear, models
 
 
 @pytest.fixture(scope="module")
@@ -30,6 +32,12 @@ def test_cosine_and_perplexity(model_and_tokens):
         assert 0 < abs(accuracy.perplexity_change(*model_and_tokens, qk_dtype)) <= most_change
 
 
+def test_rounding_activations_costs_little_perplexity(model_and_tokens):
+    model, tokens = model_and_tokens
+    a16, a8 = (accuracy.perplexity(accuracy.with_int4_linears(model, 64, mode), tokens) for mode in (None, "int8"))
+    assert 0 < abs(a8 / a16 - 1) <= 0.015
+
+
 def test_the_demo_says_when_it_is_offline(tmp_path):
     quick = "from bench import demo, models; models.TOKENS = 64; demo.SECONDS = 0; demo.main()"
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
@@ -46,3 +54,16 @@ def test_the_benchmark_refuses_to_time_a_wrong_result(monkeypatch):
     monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v)
     with pytest.raises(SystemExit, match="s4 is off by"):
         attention.calls_of(case, prepacked=True)
+
+
+def test_the_linear_benchmark_runs_and_refuses_to_time_a_wrong_result(monkeypatch, capsys):
+    monkeypatch.setattr(limits, "COLD_BYTES", 0)
+    monkeypatch.setattr(linear, "MIXTURES", [(4, 2, 128, 128)])
+    monkeypatch.setattr(linear, "PEERS_HERE", {"torch bf16": linear.PEERS["torch bf16"]})
+    options = argparse.Namespace(seconds=0, dtype="float32", symmetric=False)
+    linear.print_linear([(256, 64)], [1], options)
+    linear.print_moe(options)
+    assert len(re.findall(r"[\d.]+x torch bf16", capsys.readouterr().out)) == 6
+    monkeypatch.setattr("tritonark.w4a16_linear", tritonark.w4a8_linear)
+    with pytest.raises(SystemExit, match="W4A16 is off by"):
+        linear.print_linear([(256, 64)], [1], options)

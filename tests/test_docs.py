@@ -9,8 +9,9 @@ import pytest
 ROOT = Path(__file__).parents[1]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/api.md"])
-def test_examples_run(page, tmp_path):
+@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/linear.md", "docs/checkpoints.md"])
+def test_examples_run(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks), encoding="utf-8")
     assert runpy.run_path(str(tmp_path / "example.py"))["out"].isfinite().all()

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from tritonark import _checks
-from tritonark.weights._integers import SYMMETRIC_ZERO, Integers, implied_group_size, pack, unpack, with_groups
+from tritonark.weights._integers import SYMMETRIC_ZERO, Integers, implied_group_size, unpack, with_groups
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
 _ONE_IN_EACH_NIBBLE = 0x11111111
@@ -77,10 +77,16 @@ def _regular(name: str, words: torch.Tensor, scales: torch.Tensor, zeros: torch.
     return Integers(words, scales, zeros, None, inputs, size)
 
 
-def _awq_rows(words: torch.Tensor, outputs: int) -> torch.Tensor:
-    """int32 [..., R, N / 8] to uint8 [..., N, R]."""
-    nibbles = unpack(words.mT).unflatten(-1, (-1, 8))  # [..., N / 8, R, 8]
-    return torch.stack([nibbles[..., p] for p in _AWQ_NIBBLES], -2).flatten(-3, -2)[..., :outputs, :]
+def _awq_words(qweight: torch.Tensor) -> torch.Tensor:
+    """[K, N / 8] to [K / 8, N], by transposing each square of 8 by 8 nibbles: its quarters, theirs, then nibbles."""
+    inputs, width = qweight.shape
+    squares = torch.cat([qweight, qweight.new_zeros(-inputs % 8, width)]).contiguous()
+    for step, mask in ((4, 0x0000FFFF), (2, 0x00FF00FF), (1, 0x0F0F0F0F)):
+        upper, lower = squares.view(-1, 2, step, width).unbind(1)
+        difference = ((upper >> 4 * step) ^ lower) & mask
+        upper ^= difference << 4 * step
+        lower ^= difference
+    return torch.stack([squares[p::8] for p in _AWQ_NIBBLES], -1).flatten(1)
 
 
 def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> Integers:
@@ -88,9 +94,10 @@ def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) 
     _, inputs, width = reader.first.shape
     scales = reader.scales("scales", scales, G=None, N=_counts_filling(width)).mT
     _, outputs, count = scales.shape
-    zeros = _awq_rows(reader.take("qzeros", qzeros, _WORDS, G=count, N=width), outputs)
-    words = torch.stack([pack(_awq_rows(expert, outputs)) for expert in reader.first])
-    return _regular("scales", words, scales, zeros, inputs)
+    nibbles = unpack(reader.take("qzeros", qzeros, _WORDS, G=count, N=width))
+    zeros = nibbles.unflatten(2, (width, 8))[..., _AWQ_NIBBLES].flatten(2).mT
+    words = torch.stack([_awq_words(expert) for expert in reader.first]).mT
+    return _regular("scales", words[:, :outputs], scales, zeros[:, :outputs], inputs)
 
 
 def _gptq_zeros(qzeros: torch.Tensor, outputs: int, version: int) -> torch.Tensor:

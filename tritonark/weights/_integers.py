@@ -76,11 +76,14 @@ def pack(values: torch.Tensor) -> torch.Tensor:
 
 
 def select_inputs(words: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
-    """Picks inputs `indices` [E, K'] of `words` [E, N, W], unpacking one expert at a time."""
-    selected = words.new_empty(*words.shape[:2], -(-indices.shape[1] // 8))
-    for target, source, chosen in zip(selected, words, indices, strict=True):
-        target.copy_(pack(unpack(source).index_select(1, chosen)))
-    return selected
+    """Picks inputs `indices` [E, K'] of `words` [E, N, W]. Transposed, each pick is a whole row."""
+    selected = words.new_zeros(len(words), -(-indices.shape[1] // 8), words.shape[1])
+    for target, source, chosen in zip(selected, words.mT, indices.int(), strict=True):
+        rows = source.contiguous()
+        for nibble in range(8):
+            picks = chosen[nibble::8]
+            target[: len(picks)] |= (rows.index_select(0, picks // 8) >> 4 * (picks[:, None] % 8) & 15) << 4 * nibble
+    return selected.mT
 
 
 def dequantize(integers: Integers, dtype: torch.dtype) -> torch.Tensor:
