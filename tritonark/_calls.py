@@ -49,8 +49,8 @@ def head_dim(x: torch.Tensor) -> int:
 
 # The fields of Panels as arguments of an op, given a prefix for their names.
 PANELS_SCHEMA = (
-    "Tensor {0}_words, Tensor {0}_scales, Tensor {0}_zeros, Tensor? {0}_order, SymInt {0}_outputs, SymInt {0}_slots, "
-    "SymInt {0}_block"
+    "Tensor {0}_words, Tensor {0}_scales, Tensor {0}_zeros, Tensor? {0}_order, SymInt {0}_outputs, SymInt {0}_inputs, "
+    "SymInt {0}_slots, SymInt {0}_block, SymInt {0}_layout"
 )
 
 

@@ -2,51 +2,67 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from tritonark.weights import Int4Weight, _saved
 from tritonark.weights._panels import Panels
 
-_TENSORS = Panels._fields[:4]
+
+class _Held(NamedTuple):
+    """A weight without its tensors. The buffers own those, so a tool that offloads them frees their memory."""
+
+    keys: tuple[str, ...]  # of the buffers for words, scales, zeros and order
+    originals: tuple[Callable[[], torch.Tensor | None], ...]
+    numbers: tuple[int, ...]  # the rest of Panels
+    shape: tuple[int, ...]
+    group_size: int
 
 
 class WeightHolder(torch.nn.Module):
     def __init__(self, **weights: Int4Weight) -> None:
         super().__init__()
-        self._held: dict[str, tuple[tuple[str, ...], Int4Weight]] = {}  # name -> its buffers' names, and the weight
+        self._held: dict[str, _Held] = {}
         for name, weight in weights.items():
             self._hold(name, weight)
 
     def _hold(self, name: str, weight: Int4Weight) -> None:
-        keys = tuple(f"_{name}_{field}" for field in _TENSORS)
-        for key, tensor in zip(keys, weight._panels, strict=False):
-            self.register_buffer(key, tensor, persistent=False)  # type: ignore[arg-type]
-        self._held[name] = keys, weight
+        keys, tensors = tuple(f"_{name}_{field}" for field in Panels._fields[:4]), weight._panels[:4]
+        for key, tensor in zip(keys, tensors, strict=True):
+            self._buffers.pop(key, None)
+            if tensor is not None:
+                self.register_buffer(key, tensor, persistent=False)
+        originals = tuple(type(None) if tensor is None else weakref.ref(tensor) for tensor in tensors)
+        self._held[name] = _Held(keys, originals, weight._panels[4:], weight._shape, weight._group_size)
 
     def _weight(self, name: str) -> Int4Weight:
-        """Follows tools that replace buffers without calling `.to`, as offloading and export do."""
-        (words, scales, zeros, order), weight = self._held[name]
-        buffers, panels = self._buffers, weight._panels
-        if (
-            buffers[words] is panels.words
-            and buffers[scales] is panels.scales
-            and buffers[zeros] is panels.zeros
-            and buffers[order] is panels.order
+        (words, scales, zeros, order), originals, numbers, shape, group_size = self._held[name]
+        buffers: dict[str, Any] = self._buffers
+        panels = Panels(buffers[words], buffers[scales], buffers[zeros], buffers.get(order), *numbers)
+        if not torch.compiler.is_dynamo_compiling() and not (
+            panels[0] is originals[0]()
+            and panels[1] is originals[1]()
+            and panels[2] is originals[2]()
+            and panels[3] is originals[3]()
         ):
-            return weight
-        return weight._with_tensors(buffers[words], buffers[scales], buffers[zeros], buffers[order])
+            panels = panels.checked()
+        return Int4Weight._around(panels, shape, group_size)
+
+    def _buffer_keys(self) -> set[str]:
+        return {key for held in self._held.values() for key in held.keys}
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> WeightHolder:
-        """A cast would change a weight's values, so its tensors only follow moves."""
-        held = {id(self._buffers[key]) for keys, _ in self._held.values() for key in keys}
+        """A weight's tensors follow moves, but neither casts nor memory formats."""
+        held = {id(self._buffers.get(key)) for key in self._buffer_keys()}
 
         def convert(x: torch.Tensor) -> torch.Tensor:
-            if id(x) in held and (sample := fn(x.new_empty(0))).dtype != x.dtype:
-                return x.to(sample.device)
-            return fn(x)
+            if id(x) not in held:
+                return fn(x)
+            sample = fn(x.new_empty(0))
+            return fn(x.flatten()).view(x.shape) if sample.dtype == x.dtype else x.to(sample.device)
 
         super()._apply(convert, recurse)
         for name in self._held:
@@ -69,6 +85,9 @@ class WeightHolder(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         """Replaces no weight unless all that are given are whole and fit."""
+        reports, hooks = (missing_keys, unexpected_keys, error_msgs), self._load_state_dict_pre_hooks
+        for hook in hooks.values():  # they may rename keys, so they run before the weights are picked out
+            hook(state_dict, prefix, local_metadata, strict, *reports)
         loaded, rest = {}, dict(state_dict)
         for name in self._held:
             stem = f"{prefix}{name}."
@@ -81,8 +100,11 @@ class WeightHolder(torch.nn.Module):
             except (TypeError, ValueError) as error:
                 error_msgs.append(str(error))
                 return
-        errors = len(error_msgs)
-        super()._load_from_state_dict(rest, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
+        errors, self._load_state_dict_pre_hooks = len(error_msgs), {}
+        try:
+            super()._load_from_state_dict(rest, prefix, local_metadata, strict, *reports)
+        finally:
+            self._load_state_dict_pre_hooks = hooks
         if len(error_msgs) == errors:
             for name, weight in loaded.items():
                 self._hold(name, weight)
@@ -96,7 +118,7 @@ class WeightHolder(torch.nn.Module):
         return weight if assign else weight.to(current.device)
 
     def __getstate__(self) -> dict[str, Any]:
-        keys = {key for keys, _ in self._held.values() for key in keys}
+        keys = self._buffer_keys()
         return {
             **super().__getstate__(),
             "_held": {name: self._weight(name) for name in self._held},

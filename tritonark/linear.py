@@ -49,46 +49,45 @@ def _linear(
     x: torch.Tensor, weight: Int4Weight, bias: torch.Tensor | None, rounds: bool, config: Mapping[str, int] | None
 ) -> torch.Tensor:
     if config is None and _dispatch.is_unobserved(x, bias):
-        try:
-            panels = weight._panels
-            kind = (
-                (rounds, weight._shape, panels.slots, panels.block, panels.words.device),
-                (x.shape, x.dtype, x.device, x.layout),
-                None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
-                _dispatch.kernels_for(x),
-                torch.get_num_threads(),
-            )
-        except (AttributeError, RuntimeError):  # not a weight, or not a dense tensor: the checks say so
-            _linear_checks.check_linear(x, weight, bias)
-            raise
-        if (warm := _warm_calls.get(kind)) is None:
-            _linear_checks.check_linear(x, weight, bias)
-            if len(_warm_calls) >= _MOST_WARM_CALLS:
-                _warm_calls.clear()
-            warm = _warm_calls[kind] = _bind(x, panels, rounds, {})
-        run, shape = warm
-        out = x.new_empty(*shape)
-        run(x, panels, bias, out)
-        return out
+        return _run(x, weight, bias, rounds, ())
     _linear_checks.check_linear(x, weight, bias)
     settings = _checks.settings(config)
-    return _op(x, bias, rounds, list(settings), list(settings.values()), *weight._panels)  # type: ignore[no-any-return]
+    out: torch.Tensor = _op(x, bias, rounds, list(settings), list(settings.values()), *weight._panels)
+    return out
 
 
-def _bind(
-    x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]
-) -> tuple[LinearRun, tuple[int, ...]]:
-    return _dispatch.kernels_for(x).bind_linear(x, weight, rounds, settings), (*x.shape[:-1], weight.outputs)
+def _run(
+    x: torch.Tensor, weight: Int4Weight, bias: torch.Tensor | None, rounds: bool, settings: tuple[tuple[str, int], ...]
+) -> torch.Tensor:
+    try:
+        panels = weight._panels
+        kind = (
+            (rounds, settings, weight._shape, panels.slots, panels.block, panels.words.device),
+            (x.shape, x.dtype, x.device, x.layout),
+            None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
+            _dispatch.kernels_for(x),
+            torch.get_num_threads(),
+        )
+    except (AttributeError, RuntimeError):  # not a weight, or not a dense tensor: the checks say so
+        _linear_checks.check_linear(x, weight, bias)
+        raise
+    if (warm := _warm_calls.get(kind)) is None:
+        _linear_checks.check_linear(x, weight, bias)
+        if len(_warm_calls) >= _MOST_WARM_CALLS:
+            _warm_calls.clear()
+        run = _dispatch.kernels_for(x).bind_linear(x, panels, rounds, dict(settings))
+        warm = _warm_calls[kind] = run, (*x.shape[:-1], panels.outputs)
+    run, shape = warm
+    out = x.new_empty(*shape)
+    run(x, panels, bias, out)
+    return out
 
 
 def _run_op(
     x: torch.Tensor, bias: torch.Tensor | None, rounds: bool, keys: list[str], values: list[int], *fields: Any
 ) -> torch.Tensor:
-    weight = Panels(*fields).contiguous()
-    run, shape = _bind(x, weight, rounds, dict(zip(keys, values, strict=True)))
-    out = x.new_empty(*shape)
-    run(x, weight, bias, out)
-    return out
+    """A captured graph may be given anything, so this checks again."""
+    return _run(x, Int4Weight._from_graph(fields, False), bias, rounds, tuple(zip(keys, values, strict=True)))
 
 
 _op = for_inference(

@@ -11,7 +11,6 @@ from tritonark import _checks, _dispatch, _linear_checks
 from tritonark._calls import PANELS_SCHEMA, MoeCall
 from tritonark._gradients import for_inference
 from tritonark.weights import Int4Weight
-from tritonark.weights._panels import Panels
 
 __all__ = ["fused_moe"]
 
@@ -53,9 +52,13 @@ def _run(call: MoeCall, settings: Mapping[str, int]) -> torch.Tensor:
 
 
 def _run_op(*arguments: Any) -> torch.Tensor:
+    """A captured graph may be given anything, so this checks again."""
     x, topk_weights, topk_ids, rounds, keys, values, *fields = arguments
-    w1, w2 = (Panels(*half).contiguous() for half in (fields[: len(fields) // 2], fields[len(fields) // 2 :]))
-    return _run(MoeCall(x, topk_weights, topk_ids, rounds, w1, w2), dict(zip(keys, values, strict=True)))
+    w1, w2 = (Int4Weight._from_graph(half, True) for half in (fields[: len(fields) // 2], fields[len(fields) // 2 :]))
+    _linear_checks.check_moe(x, w1, w2, topk_weights, topk_ids)
+    return _run(
+        MoeCall(x, topk_weights, topk_ids, rounds, w1._panels, w2._panels), dict(zip(keys, values, strict=True))
+    )
 
 
 _op = for_inference(

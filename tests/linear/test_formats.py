@@ -1,5 +1,7 @@
 """Checkpoint tensors, packed by other libraries: auto-round's AWQ and GPTQ writers, and compressed-tensors."""
 
+from functools import partial
+
 import pytest
 import torch
 from auto_round.export.export_to_awq.utils import WQLinear_GEMM, dequantize_gemm
@@ -143,3 +145,24 @@ def test_outputs_and_inputs_that_do_not_fill_a_word():
     assert_exact(Int4Weight.from_awq(awq_words(truth.values), awq_words(truth.zeros), truth.scales.T), truth)
     tensors = words(truth.values).T, words(truth.zeros.T), truth.scales.T
     assert_exact(Int4Weight.from_gptq(*tensors, truth.groups, version=2), truth)
+
+
+@pytest.mark.parametrize(("inputs", "group_size"), [(576, 192), (896, 224), (384, 96), (64, 16)])
+def test_an_unusual_group_size_is_never_guessed(inputs, group_size):
+    truth, layer = layer_on_the_grid(32, inputs, group_size)
+    for read in (
+        partial(Int4Weight.from_awq, *as_awq(truth, layer, group_size)),
+        partial(Int4Weight.from_gptq, *gptq_tensors(as_gptq(truth, layer, group_size, 2)), version=2),
+        partial(Int4Weight.from_compressed_tensors, **as_compressed_tensors(truth, layer, group_size, False)[0]),
+    ):
+        with pytest.raises(ValueError, match="pass group_size"):
+            read()
+        assert_exact(read(group_size=group_size), truth)
+
+
+def test_a_short_last_group_that_could_be_groups_of_96_warns():
+    truth, layer = layer_on_the_grid(32, 192, 128)
+    tensors = gptq_tensors(as_gptq(truth, layer, 128, 2))
+    with pytest.warns(UserWarning, match="groups of 96 fit too") as caught:
+        assert_exact(Int4Weight.from_gptq(*tensors, version=2), truth)
+    assert caught[0].filename == __file__

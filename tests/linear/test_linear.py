@@ -156,3 +156,11 @@ def test_torchs_defaults_and_autocast_change_nothing(either_backend, act_dtype):
     expected = OPS[act_dtype](x, weight)
     with torch.device("meta"), torch.autocast("cpu"):
         assert torch.equal(OPS[act_dtype](x, weight), expected)
+
+
+@both_modes
+def test_a_huge_activation_against_a_zero_weight(act_dtype):
+    truth = Truth(
+        torch.eye(1, 32).long() * 15, torch.zeros(1, 1).long(), torch.full((1, 1), 2e3), torch.zeros(32).long()
+    )
+    assert OPS[act_dtype](torch.eye(32)[1] * 3e38, truth.weight()) == 0

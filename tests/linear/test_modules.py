@@ -2,6 +2,7 @@
 
 import copy
 import io
+import weakref
 
 import pytest
 import safetensors.torch
@@ -64,7 +65,11 @@ def test_version_1_is_read_and_written_as_documented():
     values = torch.tensor([[*range(16), *[0] * 16, 1, 2]])
     layer = Int4Linear(Int4Weight.quantize(torch.zeros(1, 34)))
     for groups in (torch.arange(34) // 32, torch.arange(34) % 2):
-        state = regular if groups[1] == 0 else regular | {"weight.groups": groups.int()}
+        state = (
+            regular
+            if groups[1] == 0
+            else regular | {"weight.format": torch.tensor([1, 34, 0]), "weight.groups": groups.int()}
+        )
         layer.load_state_dict(state)
         assert torch.equal(
             layer.weight.dequantize(), torch.where(groups == 0, (values - 4) * 0.5, (values - 15) * -2.0)
@@ -100,14 +105,14 @@ def test_a_cast_converts_the_bias_and_spares_the_weights(x, convert):
 
 
 def test_buffers_are_the_weights_memory(x):
-    block = Block()
+    block = Block(grouping="act-order")
     expected = block.share_memory()(x)
     weights = (block.linear.weight, block.experts.w1, block.experts.w2)
     assert sum(buffer.nbytes for buffer in block.buffers()) == sum(weight.nbytes for weight in weights)
     buffers = {name: buffer.clone() for name, buffer in block.named_buffers()} | dict(block.named_parameters())
     assert torch.equal(torch.func.functional_call(copy.deepcopy(block).to("meta"), buffers, (x,)), expected)
     block.linear._weight_words = block.linear._weight_words[..., :1]
-    with pytest.raises(ValueError, match="replaced by a tensor of another layout"):
+    with pytest.raises(ValueError, match="replaced by ones of other shapes"):
         block(x)
 
 
@@ -130,7 +135,12 @@ def test_torch_save_of_a_whole_module_holds_only_the_versioned_form(x):
         ({"w2.format": torch.tensor([1.0, 70, 128])}, "w2.format has dtype torch.float32"),
         ({"w2.zeros": None}, "incomplete: it lacks w2.zeros"),
         ({"w2.zeros": torch.full((3, 100, 1), 16, dtype=torch.uint8)}, "must lie from 0 to 15"),
-        ({"w2.groups": torch.ones(3, 70, dtype=torch.int32)}, "w2.groups has values from 1 to 1"),
+        ({"w2.format": torch.tensor([1, 70, 0])}, "incomplete: it lacks w2.groups"),
+        ({"w2.groups": torch.zeros(3, 70).int()}, "w2.groups is given, but w2.format has the group size -1"),
+        (
+            {"w2.format": torch.tensor([1, 70, 0]), "w2.groups": torch.ones(3, 70).int()},
+            "groups has values from 1 to 1",
+        ),
         ({"w2.words": torch.zeros(3, 100, 8, dtype=torch.int32)}, r"w2.words has shape \[3, 100, 8\]"),
     ],
 )
@@ -149,3 +159,26 @@ def test_missing_and_unexpected_keys_are_reported():
     missing, unexpected = layer.load_state_dict({"weight": torch.zeros(100, 300)}, strict=False)
     assert missing == ["weight.format", "weight.words", "weight.scales", "weight.zeros", "bias"]
     assert unexpected == ["weight"]
+
+
+def test_a_memory_format_is_ignored_and_replaced_buffers_are_freed(x):
+    block = Block()
+    expected = block(x)
+    assert torch.equal(block.to(memory_format=torch.channels_last)(x), expected)
+    assert all(buffer is not None for buffer in block.linear._buffers.values())
+    old = weakref.ref(block.linear._weight_words)
+    block.linear._weight_words = old().clone()
+    assert old() is None and torch.equal(block(x), expected)
+
+
+def test_a_load_hook_can_rename_keys(x):
+    saved, layer, calls = Block().linear, Block().linear, []
+
+    def strip(_module, state, *_):
+        calls.append(list(state))
+        state.update({key.removeprefix("old_"): state.pop(key) for key in calls[-1]})
+
+    layer.register_load_state_dict_pre_hook(strip)
+    for _ in range(2):
+        layer.load_state_dict({f"old_{key}": value for key, value in saved.state_dict().items()})
+    assert torch.equal(layer(x), saved(x)) and len(calls) == 2

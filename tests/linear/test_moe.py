@@ -19,7 +19,8 @@ both_modes = pytest.mark.parametrize("act_dtype", [None, "int8"])
 @st.composite
 def problems(draw):
     torch.manual_seed(draw(st.integers(0, 2**31)))
-    experts, hidden, inner = draw(st.integers(1, 5)), draw(st.integers(1, 200)), draw(st.integers(1, 150))
+    experts, sizes = draw(st.integers(1, 5)), st.tuples(st.integers(1, 200), st.integers(1, 150))
+    hidden, inner = draw(sizes | sizes | st.sampled_from([(576, 24), (40, 544)]))
     options = {"group_size": draw(oracle.group_sizes), "grouping": draw(oracle.groupings), "dtype": draw(oracle.dtypes)}
     first, second = random_experts(experts, hidden, inner, spread=0.3, **options)
     choices = (draw(st.integers(1, 50)), draw(st.integers(1, 3)))

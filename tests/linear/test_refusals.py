@@ -86,6 +86,7 @@ linear, moe, layer, experts, quantize, awq, gptq, compressed, shard, to, dequant
         (awq, {"qweight": words(2, 128, 2)}, ValueError, r"must be \[2, G, 9 to 16\]"),
         (awq, {"scales": zeros(2, 16) / 0}, ValueError, "scales holds NaN"),
         (awq, {"scales": zeros(2, 16, device="meta")}, ValueError, "scales is on meta"),
+        *[(awq, {"group_size": n}, ValueError, f"group_size is {n}; it must make the 2 groups") for n in (0, -1, 32)],
         (gptq, {"version": 3}, ValueError, "version is 3; it must be 1 or 2"),
         (gptq, {"version": "gptq"}, TypeError, "version is 'gptq'"),
         (gptq, {"qzeros": words(2, 4)}, ValueError, "qzeros has shape"),

@@ -17,7 +17,7 @@ both_modes = pytest.mark.parametrize("act_dtype", OPS)
 
 
 def fenced_weight(weight, at_end):
-    return weight._with_tensors(*(x if x is None else fenced(x, at_end) for x in weight._panels[:4]))
+    return weight._mapped(lambda x: fenced(x, at_end))
 
 
 @both_modes
@@ -32,7 +32,7 @@ def test_no_linear_access_strays_past_a_tensor(level, act_dtype, problem, config
 
 @both_modes
 @given(problem=test_moe.problems(), config=oracle.configs, at_end=st.booleans())
-def test_no_moe_access_strays_past_a_tensor(act_dtype, problem, config, at_end):
+def test_no_moe_access_strays_past_a_tensor(level, act_dtype, problem, config, at_end):
     x, first, second, *routing = problem
     weights, options = (first.weight(), second.weight()), {"act_dtype": act_dtype, "config": config}
     expected = tritonark.fused_moe(x, *weights, *routing, **options)

@@ -80,3 +80,16 @@ def test_no_transform_loses_a_derivative(block, derivative):
 def test_vmap(block):
     x = torch.randn(2, 3, 300)
     assert_same(torch.vmap(block)(x), torch.stack([block(rows) for rows in x]))
+
+
+def test_a_captured_graph_refuses_what_it_was_not_made_for(block, monkeypatch):
+    routing = torch.ones(6, 2), torch.ones(6, 2).long()
+    linear, moe = make_fx(block.linear)(torch.ones(6, 300)), make_fx(block.experts)(torch.ones(6, 100), *routing)
+    for graph, arguments in [(linear, [torch.ones(1, 40000)]), (moe, [torch.ones(6, 99), *routing])]:
+        with pytest.raises(ValueError, match="x has shape"):
+            graph(*arguments)
+    with pytest.raises(ValueError, match="topk_ids has shape"):
+        moe(torch.ones(2, 100), *routing)
+    monkeypatch.setattr("tritonark.weights._panels.LAYOUT", 2)
+    with pytest.raises(ValueError, match="export it again"):
+        linear(torch.ones(6, 300))

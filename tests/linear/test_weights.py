@@ -24,9 +24,10 @@ def truths(draw, shape=None):
 @given(truth=truths())
 def test_repacking_and_copying_keep_every_value(truth):
     weight = truth.weight()
-    twin = copy.deepcopy(weight)
-    for each in (weight, twin, weight.to("cpu")):
-        assert each.shape == truth.values.shape and each.group_size == weight.group_size
+    twin = Int4Weight.__new__(Int4Weight)
+    twin.__setstate__(weight.__getstate__())
+    for each in (weight, twin, copy.deepcopy(weight), weight.to("cpu")):
+        assert each.shape == truth.values.shape
         assert torch.equal(each.dequantize(torch.float64), truth.matrix())
     assert twin._panels[4:] == weight._panels[4:]  # so W4A8 rounds alike
 
@@ -104,3 +105,12 @@ def test_the_meta_device_gives_shapes():
     assert weight.device.type == "meta" and Truth.random(8, 8).weight().to("meta").device.type == "meta"
     out = tritonark.w4a8_linear(torch.empty(3, 100, device="meta"), weight)
     assert out.is_meta and out.shape == (3, 40)
+    with pytest.raises(ValueError, match="on the meta device"):
+        weight.shard("in", 0, 2)
+
+
+@pytest.mark.parametrize("grouping", ["regular", "act-order"])
+@pytest.mark.parametrize(("group_size", "block"), [(32, 32), (64, 64), (128, 128), (256, 128), (-1, 128)])
+def test_activations_get_a_scale_for_each_group_or_128_inputs(grouping, group_size, block):
+    """The oracle takes the block size from the weight."""
+    assert Truth.random(8, 1000, group_size=group_size, grouping=grouping).weight()._panels.block == block

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -49,9 +49,14 @@ class Int4Weight:
         return cls._of(_rounding.quantize(experts, size, _checks.flag("symmetric", symmetric)), weight.ndim == 3)
 
     @classmethod
-    def from_awq(cls, qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> Int4Weight:
-        """Reads AWQ's GEMM layout: `qweight` [K, N / 8], `qzeros` [G, N / 8] and `scales` [G, N]."""
-        return cls._of(_formats.from_awq(qweight, qzeros, scales), qweight.ndim == 3)
+    def from_awq(
+        cls, qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor, *, group_size: int | None = None
+    ) -> Int4Weight:
+        """Reads AWQ's GEMM layout: `qweight` [K, N / 8], `qzeros` [G, N / 8] and `scales` [G, N].
+
+        In each reader, `group_size` is needed only if it is not 32, 64, 128 or whole rows.
+        """
+        return cls._of(_formats.from_awq(qweight, qzeros, scales, group_size), qweight.ndim == 3)
 
     @classmethod
     def from_gptq(
@@ -62,12 +67,13 @@ class Int4Weight:
         g_idx: torch.Tensor | None = None,
         *,
         version: int,
+        group_size: int | None = None,
     ) -> Int4Weight:
         """Reads GPTQ's layout: `qweight` [K / 8, N], `qzeros` [G, N / 8], `scales` [G, N] and `g_idx` [K].
 
         `version` is 1 for the checkpoint format "gptq", which stores each zero point less one, and 2 for "gptq_v2".
         """
-        return cls._of(_formats.from_gptq(qweight, qzeros, scales, g_idx, version), qweight.ndim == 3)
+        return cls._of(_formats.from_gptq(qweight, qzeros, scales, g_idx, version, group_size), qweight.ndim == 3)
 
     @classmethod
     def from_compressed_tensors(
@@ -77,10 +83,12 @@ class Int4Weight:
         weight_shape: torch.Tensor | Sequence[int],
         weight_zero_point: torch.Tensor | None = None,
         weight_g_idx: torch.Tensor | None = None,
+        *,
+        group_size: int | None = None,
     ) -> Int4Weight:
         """Reads the 4-bit "pack-quantized" layout of compressed-tensors. Without zero points it is symmetric."""
         tensors = (weight_packed, weight_scale, weight_shape, weight_zero_point, weight_g_idx)
-        return cls._of(_formats.from_compressed_tensors(*tensors), weight_packed.ndim == 3)
+        return cls._of(_formats.from_compressed_tensors(*tensors, group_size), weight_packed.ndim == 3)
 
     @property
     def shape(self) -> torch.Size:
@@ -109,7 +117,7 @@ class Int4Weight:
     def to(self, device: torch.device | str) -> Int4Weight:
         """The same weight on `device`."""
         device = _checks.device(device)
-        return self._with_tensors(*(None if x is None else x.to(device) for x in self._panels[:4]))
+        return self._mapped(lambda x: x.to(device))
 
     def shard(self, axis: str, rank: int, world_size: int, *, parts: int = 1) -> Int4Weight:
         """Piece `rank` of `world_size` equal pieces, with the same values.
@@ -122,13 +130,18 @@ class Int4Weight:
         world_size, parts = _checks.integer("world_size", world_size, 1), _checks.integer("parts", parts, 1)
         if (rank := _checks.integer("rank", rank, 0)) >= world_size:
             raise ValueError(f"rank is {rank}; it must be less than world_size, {world_size}")
+        if self.device.type == "meta":
+            raise ValueError("this weight is on the meta device; make one of the shard's shape with quantize instead")
         return self._of(_shards.shard(self._integers(), axis, rank, world_size, parts), len(self._shape) == 3)
 
     def __repr__(self) -> str:
         return f"Int4Weight(shape={list(self._shape)}, group_size={self._group_size}, device='{self.device}')"
 
+    def __deepcopy__(self, _memo: object) -> Int4Weight:
+        return self._mapped(torch.clone)
+
     def __getstate__(self) -> dict[str, torch.Tensor]:
-        """Copies and `torch.save` take the versioned form, never the kernels' layout."""
+        """`torch.save` takes the versioned form, never the kernels' layout."""
         return _saved.save(self._integers(), len(self._shape) == 3)
 
     def __setstate__(self, state: Mapping[str, torch.Tensor]) -> None:
@@ -145,17 +158,16 @@ class Int4Weight:
         weight._panels, weight._shape, weight._group_size = panels, shape, group_size
         return weight
 
-    def _with_tensors(self, *tensors: Any) -> Int4Weight:
-        """This weight around other tensors of the same layout. Kernels rely on that, so it is checked."""
-        for name, new, old in zip(Panels._fields, tensors, self._panels[:4], strict=False):
-            if old is None:
-                continue
-            _checks.tensor(name, new, _checks.FLOATS if name == "scales" else [old.dtype], tensors[0].device)
-            if new.shape != old.shape or not new.is_contiguous():
-                raise ValueError(f"a weight's {name} were replaced by a tensor of another layout")
-        words, scales, zeros, order = tensors
-        order = None if self._panels.order is None else order
-        return self._around(Panels(words, scales, zeros, order, *self._panels[4:]), self._shape, self._group_size)
+    def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Int4Weight:
+        fields: list[Any] = [function(x) if isinstance(x, torch.Tensor) else x for x in self._panels]
+        return self._around(Panels(*fields), self._shape, self._group_size)
+
+    @classmethod
+    def _from_graph(cls, fields: Sequence[Any], has_experts: bool) -> Int4Weight:
+        """From an op's arguments. Kernels have no use for the group size."""
+        panels = Panels(*fields).checked()
+        shape = (len(panels.words), panels.outputs, panels.inputs)
+        return cls._around(panels, shape[not has_experts and shape[0] == 1 :], panels.block)
 
     def _integers(self) -> Integers:
-        return from_panels(self._panels, self._shape[-1], self._group_size)
+        return from_panels(self._panels, self._group_size)

@@ -9,9 +9,21 @@ from typing import Any
 import torch
 
 from tritonark import _checks
-from tritonark.weights._integers import SYMMETRIC_ZERO, Integers, implied_group_size, unpack, with_groups
+from tritonark.weights._integers import (
+    SMALLEST_GROUP,
+    SYMMETRIC_ZERO,
+    WHOLE_ROW,
+    Integers,
+    group_count,
+    implied_group_size,
+    is_group_size,
+    regular_groups,
+    unpack,
+    with_groups,
+)
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
+_USUAL_GROUP = 128  # at most
 _ONE_IN_EACH_NIBBLE = 0x11111111
 _WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
 
@@ -48,7 +60,9 @@ class Reader:
 
     def groups(self, name: str, x: torch.Tensor, inputs: int | range, count: int) -> Any:
         groups = self.take(name, x, _INDICES, K=inputs)
-        if not groups.is_meta and not 0 <= groups.min() <= groups.max() < count:
+        if groups.is_meta:
+            raise ValueError(f"{name} is on the meta device; it must have values, since the layout depends on them")
+        if not 0 <= groups.min() <= groups.max() < count:
             raise ValueError(
                 f"{name} has values from {int(groups.min())} to {int(groups.max())}; "
                 f"with {count} groups of scales they must lie from 0 to {count - 1}"
@@ -68,13 +82,44 @@ def _counts_filling(words: int) -> range:
     return range(8 * words - 7, 8 * words + 1)
 
 
-def _regular(name: str, words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, inputs: int) -> Integers:
-    if (size := implied_group_size(inputs, scales.shape[2])) is None:
+def _inferred_group_size(name: str, inputs: int, count: int) -> int:
+    """Shapes do not tell a short last group from a smaller group size, so only the usual sizes are inferred."""
+    size = implied_group_size(inputs, count)
+    if size is None or (size > _USUAL_GROUP and size * count != inputs):
         raise ValueError(
-            f"{name} has {scales.shape[2]} groups for {inputs} inputs; it must have one group, or one for every 32, "
-            "64 or 128 inputs or a larger power of two"
+            f"{name} has {count} groups for {inputs} inputs, which fits neither whole rows nor groups of 32, 64 or "
+            "128; if that is right, pass group_size"
         )
-    return Integers(words, scales, zeros, None, inputs, size)
+    if size * count > inputs and inputs % (SMALLEST_GROUP * count) == 0:
+        _warn(
+            f"{name} was read as groups of {size} with a short last one, though groups of {inputs // count} fit too. "
+            "Pass group_size to say which",
+            depth=2,
+        )
+    return size
+
+
+def _grouped(
+    name: str,
+    tensors: tuple[torch.Tensor, torch.Tensor, torch.Tensor],  # words, scales and zeros
+    inputs: int,
+    groups: torch.Tensor | None,
+    group_size: int | None,
+) -> Integers:
+    words, scales, _ = tensors
+    count = scales.shape[2]
+    if group_size is not None:
+        group_size = _checks.integer("group_size", group_size, WHOLE_ROW)
+        if group_size == 0 or group_count(inputs, group_size) != count:
+            raise ValueError(
+                f"group_size is {group_size}; it must make the {count} groups that {name} has for {inputs} inputs"
+            )
+    if groups is None:
+        size = _inferred_group_size(name, inputs, count) if group_size is None or count == 1 else group_size
+        if is_group_size(size):
+            return Integers(*tensors, None, inputs, size)
+        groups = regular_groups(inputs, size, torch.device("cpu")).expand(len(words), -1)
+    return with_groups(*tensors, groups)
 
 
 def _awq_words(qweight: torch.Tensor) -> torch.Tensor:
@@ -89,7 +134,7 @@ def _awq_words(qweight: torch.Tensor) -> torch.Tensor:
     return torch.stack([squares[p::8] for p in _AWQ_NIBBLES], -1).flatten(1)
 
 
-def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) -> Integers:
+def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor, group_size: int | None) -> Integers:
     reader = Reader("qweight", qweight, "K, N / 8")
     _, inputs, width = reader.first.shape
     scales = reader.scales("scales", scales, G=None, N=_counts_filling(width)).mT
@@ -97,7 +142,7 @@ def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor) 
     nibbles = unpack(reader.take("qzeros", qzeros, _WORDS, G=count, N=width))
     zeros = nibbles.unflatten(2, (width, 8))[..., _AWQ_NIBBLES].flatten(2).mT
     words = torch.stack([_awq_words(expert) for expert in reader.first]).mT
-    return _regular("scales", words[:, :outputs], scales, zeros[:, :outputs], inputs)
+    return _grouped("scales", (words[:, :outputs], scales, zeros[:, :outputs]), inputs, None, group_size)
 
 
 def _gptq_zeros(qzeros: torch.Tensor, outputs: int, version: int) -> torch.Tensor:
@@ -124,12 +169,18 @@ def _gptq_zeros(qzeros: torch.Tensor, outputs: int, version: int) -> torch.Tenso
     return zeros
 
 
-def _warn(message: str) -> None:
-    warnings.warn(f"{message}.", UserWarning, stacklevel=5)
+def _warn(message: str, depth: int = 1) -> None:
+    """`depth` counts the calls below a `from_` function, so that the warning points at the user's line."""
+    warnings.warn(f"{message}.", UserWarning, stacklevel=4 + depth)
 
 
 def from_gptq(
-    qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor, g_idx: torch.Tensor | None, version: int
+    qweight: torch.Tensor,
+    qzeros: torch.Tensor,
+    scales: torch.Tensor,
+    g_idx: torch.Tensor | None,
+    version: int,
+    group_size: int | None,
 ) -> Integers:
     if _checks.integer("version", version, 1) > 2:
         raise ValueError(f"version is {version}; it must be 1 or 2")
@@ -138,9 +189,9 @@ def from_gptq(
     scales = reader.scales("scales", scales, G=None, N=outputs).mT
     count = scales.shape[2]
     zeros = _gptq_zeros(reader.take("qzeros", qzeros, _WORDS, G=count, N=_words_for(outputs)), outputs, version).mT
-    if g_idx is None:
-        return _regular("scales", reader.first.mT, scales, zeros, 8 * width)
-    return with_groups(reader.first.mT, scales, zeros, reader.groups("g_idx", g_idx, _counts_filling(width), count))
+    groups = None if g_idx is None else reader.groups("g_idx", g_idx, _counts_filling(width), count)
+    inputs = 8 * width if groups is None else groups.shape[1]
+    return _grouped("scales", (reader.first.mT, scales, zeros), inputs, groups, group_size)
 
 
 def _stated_inputs(weight_shape: torch.Tensor | Sequence[int], reader: Reader) -> int:
@@ -165,6 +216,7 @@ def from_compressed_tensors(
     weight_shape: torch.Tensor | Sequence[int],
     weight_zero_point: torch.Tensor | None,
     weight_g_idx: torch.Tensor | None,
+    group_size: int | None,
 ) -> Integers:
     reader = Reader("weight_packed", weight_packed, "N, K / 8")
     outputs, inputs = reader.first.shape[1], _stated_inputs(weight_shape, reader)
@@ -175,6 +227,5 @@ def from_compressed_tensors(
     else:
         packed_zeros = reader.take("weight_zero_point", weight_zero_point, _WORDS, N=_words_for(outputs), G=count)
         zeros = unpack(packed_zeros.mT)[..., :outputs].mT
-    if weight_g_idx is None:
-        return _regular("weight_scale", reader.first, scales, zeros, inputs)
-    return with_groups(reader.first, scales, zeros, reader.groups("weight_g_idx", weight_g_idx, inputs, count))
+    groups = None if weight_g_idx is None else reader.groups("weight_g_idx", weight_g_idx, inputs, count)
+    return _grouped("weight_scale", (reader.first, scales, zeros), inputs, groups, group_size)

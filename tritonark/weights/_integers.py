@@ -56,7 +56,7 @@ def with_groups(words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, 
     """Keeps `groups` only if it says something that a group size cannot."""
     inputs = groups.shape[1]
     size = implied_group_size(inputs, scales.shape[2])
-    if size is not None and (groups.is_meta or (groups == regular_groups(inputs, size, groups.device)).all()):
+    if size is not None and (groups == regular_groups(inputs, size, groups.device)).all():
         return Integers(words, scales, zeros, None, inputs, size)
     largest = max(int(row.bincount().max()) for row in groups.cpu())
     return Integers(words, scales, zeros, groups.int(), inputs, largest)

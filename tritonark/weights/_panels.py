@@ -1,4 +1,4 @@
-"""The layout that kernels read. It is never saved, so it may change in any release.
+"""The layout that kernels read. Saved weights never hold it, so it may change in any release.
 
 Outputs are cut into panels of 32. Along a panel lie slots, eight to a word and four words to a chunk. Each of a
 chunk's words lies in a plane of its own, since a core reads four streams from memory faster than one.
@@ -15,8 +15,10 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from tritonark._checks import FLOATS
 from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs
 
+LAYOUT = 1  # raise it with any change here: exported graphs do hold these tensors, and must then be refused
 PANEL = 32
 BLOCKS = (128, 64, 32)
 CHUNK = BLOCKS[-1]
@@ -29,13 +31,30 @@ class Panels(NamedTuple):
     zeros: torch.Tensor  # uint8 [E, panels, blocks, PANEL]
     order: torch.Tensor | None  # int32 [E, slots]: each slot's input, or -1 for padding
     outputs: int
+    inputs: int
     slots: int
     block: int
+    layout: int
 
-    def contiguous(self) -> Panels:
-        """Undoes whatever a compiler did to the tensors' strides."""
-        words, scales, zeros = (x.contiguous() for x in self[:3])
-        return Panels(words, scales, zeros, None if self.order is None else self.order.contiguous(), *self[4:])
+    def checked(self) -> Panels:
+        """For tensors that have been through other hands, such as a compiler's. Kernels trust all of this."""
+        words, scales, zeros, order, outputs, inputs, slots, block, layout = self
+        if layout != LAYOUT:
+            raise ValueError("this graph was exported with another release of tritonark; export it again")
+        experts, panels = len(words), -(-outputs // PANEL)
+        if not (
+            block in BLOCKS
+            and slots % CHUNK == 0
+            and (0 < inputs <= slots and (order is not None or slots - inputs < CHUNK))
+            and (words.dtype, words.shape) == (torch.int32, (experts, PLANES, panels, slots // CHUNK, PANEL))
+            and (zeros.dtype, zeros.shape) == (torch.uint8, (experts, panels, -(-slots // block), PANEL))
+            and (scales.dtype in FLOATS and scales.shape == zeros.shape)
+            and (order is None or (order.dtype, order.shape) == (torch.int32, (experts, slots)))
+            and words.device == scales.device == zeros.device == (words if order is None else order).device
+        ):
+            raise ValueError("a weight's tensors were replaced by ones of other shapes, dtypes or devices")
+        order = None if order is None else order.contiguous()
+        return Panels(words.contiguous(), scales.contiguous(), zeros.contiguous(), order, *self[4:])
 
 
 def _round_up(value: int, step: int) -> int:
@@ -86,12 +105,15 @@ def to_panels(integers: Integers) -> Panels:
     index = block_groups[:, None].expand(-1, outputs, -1)
     scales, zeros = (_tile(x.gather(2, index), index.shape[2]).contiguous() for x in (scales, zeros))
     planes = _tile(words, slots // 8).unflatten(2, (-1, PLANES)).movedim(3, 1)
-    return Panels(planes.clone(memory_format=torch.contiguous_format), scales, zeros, order, outputs, slots, block)
+    return Panels(
+        planes.clone(memory_format=torch.contiguous_format), scales, zeros, order, outputs, inputs, slots, block, LAYOUT
+    )
 
 
-def from_panels(panels: Panels, inputs: int, group_size: int) -> Integers:
+def from_panels(panels: Panels, group_size: int) -> Integers:
     """Undoes `to_panels`, except that each block of irregular groups becomes a group."""
     words, scales, zeros = (x[:, : panels.outputs] for x in rows_of(*panels[:3]))
+    inputs = panels.inputs
     if panels.order is None:
         count = group_count(inputs, group_size)
         step = max(scales.shape[2], 1) if group_size == WHOLE_ROW else group_size // panels.block

@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
     ) -> None:
         """`source` holds the fields of a Source. The tensors are contiguous."""
         launch, programs, words, sizes = self
-        values, scales, zeros, order, _, _, _ = weight
+        values, scales, zeros, order = weight[:4]
         memory, order_address = borrow_scratch(words), 0 if order is None else order.data_ptr()
         weights = (values.data_ptr(), scales.data_ptr(), KINDS[scales.dtype], zeros.data_ptr(), order_address)
         result = (memory.data_ptr(), out.data_ptr(), KINDS[out.dtype])
@@ -48,14 +48,14 @@ class Prepared(NamedTuple):
 def prepare(
     rows: int,
     experts: int,
-    shape: tuple[int, int, int],  # outputs, slots, block
+    shape: tuple[int, ...],  # the numbers in Panels
     dtype: torch.dtype,
     rounds: bool,
     settings: tuple[tuple[str, int], ...],
     isa: Isa,
     threads: int,  # only a key: `program_count` asks for itself
 ) -> Prepared:
-    outputs, slots, block = shape
+    outputs, _, slots, block, _ = shape
     config = LinearConfig.of(dict(settings), isa, rounds)
     if rounds:
         encoding = integer_encoding(4, isa)

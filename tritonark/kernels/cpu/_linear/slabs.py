@@ -67,7 +67,7 @@ def _add_scaled(
             lane = j * PLAN.lanes + tl.arange(0, PLAN.lanes)
             total = tile[i * VECTORS + j]
             if is_integer(PLAN.encoding):
-                total = (total - tl.load(scales + PANEL + lane) * row_total) * (tl.load(scales + lane) * row_scale)
+                total = (total - tl.load(scales + PANEL + lane) * row_total) * tl.load(scales + lane) * row_scale
             elif not is_prescaled(PLAN.encoding, STAGED):
                 total = total * tl.load(scales + lane) * HEADROOM
             tl.store(sums + i * PANEL + lane, tl.load(sums + i * PANEL + lane) + total)
