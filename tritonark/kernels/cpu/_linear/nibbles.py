@@ -32,9 +32,9 @@ def packed_at(packed: Packed, chunk: tl.tensor, plane: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def prefetch_words(packed: tl.tensor, WIDTH: tl.constexpr) -> None:
+def prefetch_words(start: tl.tensor, WIDTH: tl.constexpr) -> None:
     for line in tl.static_range(0, WIDTH, 16):
-        effect("prefetch", packed + line)
+        effect("prefetch", start + line)
 
 
 @triton.jit

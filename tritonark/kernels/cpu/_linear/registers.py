@@ -68,8 +68,12 @@ def _add_staged(
     """Adds the chunk that starts at slot `chunk`."""
     ENCODING: tl.constexpr = PLAN.encoding
     UNROLL: tl.constexpr = 8 if ENCODING == SMALL_BYTES else 4
+    WORDS: tl.constexpr = CHUNK // per_word(ENCODING)
+    ROWS: tl.constexpr = TILE.rows
     first = word_of(chunk, ENCODING)
-    for start in range(0, CHUNK // per_word(ENCODING), UNROLL):
+    for row in tl.static_range(ROWS, 2 * ROWS):  # the next tile's rows are too short for the hardware to foresee
+        prefetch_words(operands.left + row * SLAB + first, WORDS)
+    for start in range(0, WORDS, UNROLL):
         left, right = operands.left + first + start, operands.staged + (first + start) * PANEL
         for word in tl.static_range(UNROLL):
             sums = tile_product(sums, left + word, right + word * PANEL, 1, SLAB, 1, TILE.vectors, ENCODING, True)
