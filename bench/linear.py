@@ -168,7 +168,7 @@ def print_tiny(options: argparse.Namespace) -> None:
 
 SUITES = {
     "linear": partial(print_linear, SHAPES, (1, 16, 512)),
-    "rows": partial(print_linear, SHAPES[:1], (2, 3, 4, 5, 6, 8, 9, 12, 32, 64, 128)),
+    "rows": partial(print_linear, SHAPES[:1], (2, 4, 8, 12, 13, 32, 96, 97)),
     "moe": print_moe,
     "tiny": print_tiny,
 }

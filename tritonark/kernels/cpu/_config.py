@@ -71,5 +71,5 @@ def _default_stream_rows(isa: Isa, rounds: bool) -> int:
     if isa.amx:
         return 8 if rounds else 4
     if rounds and isa.pair_products:
-        return 16 if isa.vnni else 64
+        return 16 if isa.vnni else 96
     return 8 if isa.lanes == 16 else 12
