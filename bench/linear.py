@@ -162,7 +162,7 @@ def print_tiny(options: argparse.Namespace) -> None:
         "`Int4Linear`, W4A8": partial(tritonark.nn.Int4Linear(weight, act_dtype="int8"), x),
     }
     print_row("K = 128, N = 64, M = 1", "µs", header=True)
-    for name, seconds in median_seconds(calls, options.seconds, streak=100).items():
+    for name, seconds in median_seconds(calls, min(options.seconds, 5), streak=100).items():
         print_row(name, f"{seconds * 1e6:.1f}")
 
 
@@ -177,7 +177,7 @@ SUITES = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--suite", action="append", choices=SUITES, help="may be repeated; the default is all")
-    parser.add_argument("--seconds", type=float, default=4, help="least time to spend on each case")
+    parser.add_argument("--seconds", type=float, default=30, help="least time to spend on each case")
     parser.add_argument("--dtype", choices=DTYPES, default="float32", help="of tritonark's inputs")
     parser.add_argument("--symmetric", action="store_true", help="make every zero point 8, which some peers exploit")
     options = parser.parse_args()

@@ -41,14 +41,18 @@ class WeightHolder(torch.nn.Module):
     def _weight(self, name: str) -> Int4Weight:
         (words, scales, zeros, order), originals, numbers, shape, group_size = self._held[name]
         buffers: dict[str, Any] = self._buffers
-        panels = Panels(buffers[words], buffers[scales], buffers[zeros], buffers.get(order), *numbers)
-        if not torch.compiler.is_dynamo_compiling() and not (
-            panels[0] is originals[0]()
-            and panels[1] is originals[1]()
-            and panels[2] is originals[2]()
-            and panels[3] is originals[3]()
+        fields = (buffers[words], buffers[scales], buffers[zeros], buffers.get(order), *numbers)
+        if torch.compiler.is_dynamo_compiling():  # the op will check them
+            panels = Panels(*fields)
+        elif (
+            fields[0] is originals[0]()
+            and fields[1] is originals[1]()
+            and fields[2] is originals[2]()
+            and fields[3] is originals[3]()
         ):
-            panels = panels.checked()
+            panels = tuple.__new__(Panels, fields)  # a third of the constructor's time, on every call of every layer
+        else:
+            panels = Panels(*fields).checked()
         return Int4Weight._around(panels, shape, group_size)
 
     def _buffer_keys(self) -> set[str]:

@@ -36,7 +36,7 @@ class Prepared(NamedTuple):
     ) -> None:
         """`source` holds the fields of a Source. The tensors are contiguous."""
         launch, programs, words, sizes = self
-        values, scales, zeros, order = weight[:4]
+        values, scales, zeros, order = weight.words, weight.scales, weight.zeros, weight.order
         memory, order_address = borrow_scratch(words), 0 if order is None else order.data_ptr()
         weights = (values.data_ptr(), scales.data_ptr(), KINDS[scales.dtype], zeros.data_ptr(), order_address)
         result = (memory.data_ptr(), out.data_ptr(), KINDS[out.dtype])
