@@ -41,7 +41,7 @@ class WeightHolder(torch.nn.Module):
     def _weight(self, name: str) -> Int4Weight:
         (words, scales, zeros, order), originals, numbers, shape, group_size = self._held[name]
         buffers: dict[str, Any] = self._buffers
-        fields = (buffers[words], buffers[scales], buffers[zeros], buffers.get(order), *numbers)
+        fields: tuple[Any, ...] = (buffers[words], buffers[scales], buffers[zeros], buffers.get(order), *numbers)
         if torch.compiler.is_dynamo_compiling():  # the op will check them
             panels = Panels(*fields)
         elif (
