@@ -12,7 +12,7 @@ from tritonark._isa import LEVELS
 from tritonark.kernels.cpu._instructions import effect
 from tritonark.kernels.cpu._launch import Kernel
 
-COLD_BYTES = 192 << 20  # more than one core's share of any last-level cache that this was run on
+COLD_BYTES = 192 << 20  # several times a typical last-level cache
 
 
 @Kernel

@@ -38,7 +38,7 @@ def our_weight(*experts: Integers) -> Int4Weight:
 
 def copies_for(nbytes: int) -> int:
     """With this many copies of a weight used in turn, each has left the cache before its next turn."""
-    return max(2, -(-limits.COLD_BYTES // nbytes))
+    return max(1, -(-limits.COLD_BYTES // nbytes))
 
 
 def in_turn(functions: Iterable[Callable[..., Any]], *arguments: Any) -> Call:
@@ -124,31 +124,35 @@ def expert_loop(
     return torch.zeros_like(x, dtype=scaled.dtype).index_add_(0, tokens, scaled).to(x.dtype)
 
 
+def print_mixture(experts: int, top: int, hidden: int, inner: int, options: argparse.Namespace) -> None:
+    shapes = ((hidden, 2 * inner), (inner, hidden))
+    pairs = [[Integers.random(*shape, options.symmetric) for shape in shapes] for _ in range(experts)]
+    w1, w2 = (our_weight(*stack) for stack in zip(*pairs, strict=True))
+    copies = range(copies_for(w1.nbytes + w2.nbytes))
+    layers = {
+        name: [partial(expert_loop, [tuple(map(peer.build, pair)) for pair in pairs]) for _ in copies]
+        for name, peer in PEERS_HERE.items()
+    }
+    for name, act_dtype in OURS.items():
+        layers[name] = [tritonark.nn.Int4Experts(*copy.deepcopy((w1, w2)), act_dtype=act_dtype) for _ in copies]
+    exact = [tuple(lambda x, w=w: x @ w.dequantize().double().T for w in pair) for pair in pairs]
+    for tokens in (1, 256):
+        x = torch.randn(tokens, hidden).bfloat16().float()
+        weights, ids = torch.randn(tokens, experts).softmax(1).topk(top)
+        ids[0] = torch.arange(top)  # so that a lone token's turns go through every expert of every copy
+        routings = [(ids + shift) % experts for shift in range(0, experts, top)]
+        calls = {}
+        for name, each in layers.items():
+            arguments = (x.to(dtype_for(name, options)), weights)
+            calls[name] = in_turn(partial(layer, *arguments, routing) for routing in routings for layer in each)
+        check(calls, expert_loop(exact, x.double(), weights, ids), products=2)
+        print_row(f"{experts}, {top}, {hidden} x {inner}", tokens, *compared(timed(calls, tokens, options.seconds)))
+
+
 def print_moe(options: argparse.Namespace) -> None:
     print_row("Experts, top, hidden x inner", "Tokens", *COLUMNS, header=True)
-    for experts, top, hidden, inner in MIXTURES:
-        shapes = ((hidden, 2 * inner), (inner, hidden))
-        pairs = [[Integers.random(*shape, options.symmetric) for shape in shapes] for _ in range(experts)]
-        w1, w2 = (our_weight(*stack) for stack in zip(*pairs, strict=True))
-        count = copies_for((w1.nbytes + w2.nbytes) * top // experts)
-        layers = {
-            name: [partial(expert_loop, [tuple(map(peer.build, pair)) for pair in pairs]) for _ in range(count)]
-            for name, peer in PEERS_HERE.items()
-        }
-        for name, act_dtype in OURS.items():
-            layers[name] = [
-                tritonark.nn.Int4Experts(*copy.deepcopy((w1, w2)), act_dtype=act_dtype) for _ in range(count)
-            ]
-        exact = [tuple(lambda x, w=w: x @ w.dequantize().double().T for w in pair) for pair in pairs]
-        for tokens in (1, 256):
-            x, routing = (
-                torch.randn(tokens, hidden).bfloat16().float(),
-                torch.randn(tokens, experts).softmax(1).topk(top),
-            )
-            calls = {name: in_turn(each, x.to(dtype_for(name, options)), *routing) for name, each in layers.items()}
-            check(calls, expert_loop(exact, x.double(), *routing), products=2)
-            times = timed(calls, tokens, options.seconds)
-            print_row(f"{experts}, {top}, {hidden} x {inner}", tokens, *compared(times))
+    for mixture in MIXTURES:
+        print_mixture(*mixture, options)
 
 
 def print_tiny(options: argparse.Namespace) -> None:
