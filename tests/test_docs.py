@@ -19,5 +19,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
 
 def test_links_lead_to_pages():
     for page in [ROOT / "README.md", *ROOT.glob("docs/*.md")]:
-        for target in re.findall(r"\]\(([\w./-]+)[#)]", page.read_text(encoding="utf-8")):
+        prose = re.sub(r"`[^`\n]+`", "", page.read_text(encoding="utf-8"))
+        for target in re.findall(r"\]\(([\w./-]+)[#)]", prose):
             assert (page.parent / target).is_file(), f"{page.name} links to {target}"
