@@ -41,10 +41,9 @@ def check_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> N
             )
 
 
-def check_pv_dtype(pv_dtype: str | None, device: torch.device) -> None:
+def wants_fp8(pv_dtype: str | None) -> bool:
     _checks.one_of("pv_dtype", pv_dtype, (None, "fp8"))
-    if pv_dtype is not None:
-        raise ValueError(f"pv_dtype is {pv_dtype!r}, but there is no FP8 kernel for {device.type}; use None")
+    return pv_dtype is not None
 
 
 def softmax_scale(sm_scale: float | None, dim: int) -> float:

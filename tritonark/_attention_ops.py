@@ -11,6 +11,9 @@ from tritonark._calls import AttentionCall
 from tritonark._dispatch import kernels_for, register
 from tritonark._gradients import for_inference
 
+# Later fields of a call come last in the op and have defaults, so that graphs exported without them still run.
+_FIELDS = AttentionCall._fields.index("fp8")
+
 
 def _new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, rows_first: bool) -> torch.Tensor:
     """[batch, head, row, channel], contiguous in the caller's layout."""
@@ -20,35 +23,43 @@ def _new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, ro
 
 
 def _attention_results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    q, _, v, *_, rows_first, _keys, _values = arguments
+    q, _, v, *_, rows_first = arguments[: _FIELDS + 1]
     *rows, _ = q.shape
     return _new_rows(v, (*rows, v.shape[3]), v.dtype, rows_first), v.new_empty(*rows, dtype=torch.float32)
 
 
 def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    *fields, _rows_first, keys, values = arguments
-    call = AttentionCall(*fields)
+    _rows_first, keys, values, *later_fields = arguments[_FIELDS:]
+    call = AttentionCall(*arguments[:_FIELDS], *later_fields)
+    kernels = kernels_for(call.q)
+    if call.fp8 and not kernels.fp8:
+        raise ValueError(f"pv_dtype is 'fp8', but there is no FP8 kernel for this {call.q.device.type} device; use None")
     out, lse = _attention_results(*arguments)
-    if call.offsets is not None:
+    if call.offsets is not None and kernels.waits:
         first, end = call.offsets[0, 0].item(), call.offsets[0, -1].item()
         call = _attention_checks.with_true_lengths(call, call.offsets)
         if (first, end) != (0, out.shape[2]):
             out.zero_()
             lse.fill_(-torch.inf)
-    kernels_for(call.q).attention(call, dict(zip(keys, values, strict=True)), out, lse)
+    kernels.attention(call, dict(zip(keys, values, strict=True)), out, lse)
     return out, lse
 
 
-attention = for_inference(
+_op = for_inference(
     register(
         "_attention",
         "(Tensor q, Tensor k, Tensor v, Tensor? mask, SymInt max_queries, SymInt max_keys, float scale, SymInt left, "
         "SymInt right, str? align, int bits, bool smooth_k, Tensor? q_scale, Tensor? k_scale, SymInt block_size, "
-        "Tensor? offsets, bool rows_first, str[] config_keys, int[] config_values) -> (Tensor, Tensor)",
+        "Tensor? offsets, bool rows_first, str[] config_keys, int[] config_values, bool fp8=False) -> (Tensor, Tensor)",
         _attention,
         _attention_results,
     )
 )
+
+
+def attention(call: AttentionCall, rows_first: bool, settings: dict[str, int]) -> tuple[torch.Tensor, torch.Tensor]:
+    out, lse = _op(*call[:_FIELDS], rows_first, list(settings), list(settings.values()), *call[_FIELDS:])
+    return out, lse
 
 
 def _quantize_results(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
@@ -80,12 +91,15 @@ def _converted(x: torch.Tensor, pack: bool) -> torch.Tensor:
 
 
 def _convert_nibbles(x: torch.Tensor, pack: bool) -> torch.Tensor:
-    if pack and x.numel():
+    kernels = kernels_for(x)
+    if pack and not kernels.waits:
+        x = x.clamp(-8, 7)
+    elif pack and x.numel():
         least, most = (int(extreme) for extreme in torch.aminmax(x))
         if least < -8 or most > 7:
             raise ValueError(f"x has values from {least} to {most}; they must lie from -8 to 7")
     result = _converted(x, pack)
-    kernels_for(x).convert_nibbles(x.to(torch.int8) if pack else x, result)
+    kernels.convert_nibbles(x.to(torch.int8) if pack else x, result)
     return result
 
 

@@ -10,6 +10,7 @@ import torch
 from tritonark.weights._panels import Panels
 
 MAX_HEAD_DIM = 256
+DECODE_QUERIES = 16  # a sequence with at most this many queries is not quantized
 UNLIMITED = 1 << 60  # a side of the band that hides nothing
 
 
@@ -36,6 +37,7 @@ class AttentionCall(NamedTuple):
     k_scale: torch.Tensor | None = None
     block_size: int = 1
     offsets: torch.Tensor | None = None  # int64 [2, sequences + 1]: where each sequence's queries and keys start
+    fp8: bool = False  # for P.V
 
     @property
     def bottom_right(self) -> bool:

@@ -12,7 +12,7 @@ import torch
 from tritonark._calls import AttentionCall, LinearRun, MoeCall
 from tritonark._gradients import in_transform
 from tritonark._isa import LEVELS
-from tritonark.backends import Backend, _cpu_backend_now, backend_for
+from tritonark.backends import Backend, _cpu_backend_now, _usable_gpu, backend_for
 from tritonark.reference._backend import TorchKernels
 from tritonark.weights._panels import Panels
 
@@ -22,6 +22,10 @@ _PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
 class Kernels(Protocol):
     """What a backend provides. Each method fills the tensors that it is given last."""
+
+    layout: int  # of the weights that it takes
+    fp8: bool  # for P.V
+    waits: bool  # the host may read a tensor's values to check them
 
     def attention(
         self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
@@ -49,8 +53,17 @@ def _kernels_of(backend: Backend) -> Kernels:
     return CpuKernels(LEVELS[backend.isa])
 
 
+@functools.cache
+def _kernels_on(device: torch.device) -> Kernels:
+    if isinstance(gpu := _usable_gpu(device), str):
+        return _kernels_of(backend_for(device))
+    from tritonark.kernels.gpu._backend import GpuKernels  # imports Triton
+
+    return GpuKernels(gpu)
+
+
 def kernels_for(x: torch.Tensor) -> Kernels:
-    return _kernels_of(_cpu_backend_now() if x.is_cpu else backend_for(x.device))
+    return _kernels_of(_cpu_backend_now()) if x.is_cpu else _kernels_on(x.device)
 
 
 def register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:

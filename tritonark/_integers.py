@@ -34,7 +34,10 @@ def quantize_qk(
 
 
 def pack_int4(x: torch.Tensor) -> torch.Tensor:
-    """Packs integers from -8 to 7 two to a uint8 along the last axis, element 2i in the low nibble."""
+    """Packs integers from -8 to 7 two to a uint8 along the last axis, element 2i in the low nibble.
+
+    Other values are refused on a CPU. On a GPU, where looking at them would wait for it, they saturate.
+    """
     _checks.tensor("x", x, (torch.int8, torch.int16, torch.int32, torch.int64))
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"x has shape {list(x.shape)}; its last axis must have an even length")

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tritonark.weights import Int4Weight, _saved
+from tritonark.weights import Int4Weight, _layouts, _saved
 from tritonark.weights._panels import Panels
 
 
@@ -52,7 +52,7 @@ class WeightHolder(torch.nn.Module):
         ):
             panels = tuple.__new__(Panels, fields)  # a third of the constructor's time, on every call of every layer
         else:
-            panels = Panels(*fields).checked()
+            panels = _layouts.checked(Panels(*fields))
         return Int4Weight._around(panels, shape, group_size)
 
     def _buffer_keys(self) -> set[str]:
@@ -70,7 +70,7 @@ class WeightHolder(torch.nn.Module):
 
         super()._apply(convert, recurse)
         for name in self._held:
-            self._hold(name, self._weight(name))
+            self._hold(name, self._weight(name)._settled())
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -41,7 +41,7 @@ def sageattn(
         sm_scale: multiplies the scores. The default is `head dim ** -0.5`.
         return_lse: also returns each row's natural log-sum-exp, as float32 [batch, heads, queries].
         qk_dtype: "int8", "int4", or None to leave Q and K unquantized.
-        pv_dtype: None for the device's accurate default.
+        pv_dtype: None for the device's accurate default, or "fp8" on NVIDIA GPUs from compute capability 8.9.
         attn_mask: bool (True attends) or additive, broadcast to [batch, heads, queries, keys] in either layout.
         causal_align: where the diagonal lies, "top_left" or "bottom_right". Required for a causal or windowed call
             with unequal numbers of queries and keys.
@@ -181,9 +181,12 @@ def _heads_first(
 
 
 def _length(name: str, value: Any) -> int:
-    """Callers often pass `lengths.max()`, which is a tensor. A trace cannot test its value, but the op does."""
+    """Callers often pass `lengths.max()`, which is a tensor. A trace cannot test its value, but the op does.
+
+    Reading one on a GPU would wait for it, so there it stands for any length.
+    """
     if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
-        return cast(int, value.item())
+        return cast(int, value.item()) if value.is_cpu else UNLIMITED
     return min(_checks.integer(name, value, 0), UNLIMITED)
 
 
@@ -218,11 +221,10 @@ def _with_scales(call: AttentionCall, q_scale: torch.Tensor, k_scale: torch.Tens
 def _attend(
     call: AttentionCall, tensor_layout: str, return_lse: bool, pv_dtype: str | None, config: Mapping[str, int] | None
 ) -> Any:
-    _attention_checks.check_pv_dtype(pv_dtype, call.q.device)
+    call = call._replace(fp8=_attention_checks.wants_fp8(pv_dtype))
     if call.offsets is None:
         _attention_checks.check_alignment(call, call.max_queries, call.max_keys)
     return_lse = _checks.flag("return_lse", return_lse)
-    settings = _checks.settings(config)
-    out, lse = _attention_ops.attention(*call, tensor_layout == "NHD", list(settings), list(settings.values()))
+    out, lse = _attention_ops.attention(call, tensor_layout == "NHD", _checks.settings(config))
     out = _checks.heads_first("the output", out, tensor_layout)  # the swap is its own inverse
     return (out, lse) if return_lse else out

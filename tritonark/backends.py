@@ -8,7 +8,7 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonark import _checks, _install, _isa, _toolchain
+from tritonark import _checks, _gpus, _install, _isa, _toolchain
 
 __all__ = ["Backend", "backend_for"]
 
@@ -16,22 +16,59 @@ __all__ = ["Backend", "backend_for"]
 _RAW_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
 _RAW_NAME = _isa.VARIABLE if _RAW_ENVIRONMENT is os.environ else os.environ.encodekey(_isa.VARIABLE)
 
+_OLDEST_GPU_TRITON = (3, 6)
+_TRITON_BACKENDS = {"cuda": "nvidia", "xpu": "intel"}
+
 
 @dataclass(frozen=True)
 class Backend:
     """What `backend_for` reports."""
 
-    name: str  # "triton-cpu", or "torch" for the plain PyTorch fallback
+    name: str  # "triton-cpu", "triton-xpu", "triton-cuda", or "torch" for the plain PyTorch fallback
     isa: str | None = None  # the CPU instruction-set level in use
     reason: str | None = None  # for the fallback: why, and what to do about it
 
 
 def backend_for(device: torch.device | str) -> Backend:
-    """The backend that ops use for tensors on `device`. The first call for a CPU imports Triton."""
+    """The backend that ops use for tensors on `device`. The first call imports Triton."""
     device = _checks.device(device)
-    if device.type != "cpu":
-        return Backend("torch", reason=f"it has no Triton kernels for {device.type} devices. Use CPU tensors.")
-    return _cpu_backend_now()
+    if device.type == "cpu":
+        return _cpu_backend_now()
+    gpu = _usable_gpu(device)
+    return Backend("torch", reason=gpu) if isinstance(gpu, str) else Backend(f"triton-{gpu.kind}")
+
+
+def _usable_gpu(device: torch.device) -> _gpus.Gpu | str:
+    """The GPU, or why the kernels cannot run on it."""
+    if device.type not in _gpus.GPU_TYPES:
+        return f"it has no Triton kernels for {device.type} devices. Use CPU, XPU or CUDA tensors."
+    runtime = getattr(torch, device.type)
+    if not runtime.is_available() or (device.index or 0) >= runtime.device_count():
+        return f"torch finds no {device} device. Check the driver, and that torch is a build for {device.type}."
+    gpu = _gpus.describe(device.type, runtime.current_device() if device.index is None else device.index)
+    return gpu if isinstance(gpu, str) else _gpu_obstacle(device.type) or gpu
+
+
+@functools.cache
+def _gpu_obstacle(kind: str) -> str | None:
+    fix = f"Reinstall the Triton that torch's {kind} build brings, and keep the cpu extra out of this environment."
+    if _is_interpreting():
+        return "TRITON_INTERPRET is set, and the kernels would be too slow to use. Unset it."
+    try:
+        import triton
+
+        if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_GPU_TRITON:
+            return f"Triton is {triton.__version__}, and the GPU kernels need 3.6 or later. {fix}"
+        if _TRITON_BACKENDS[kind] not in triton.backends.backends:
+            return f"this Triton has no backend for {kind} devices. {fix}"
+        import tritonark.kernels.gpu._backend  # noqa: F401
+    except Exception as error:  # a damaged Triton can fail in any way
+        return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
+    return _toolchain.obstacle()
+
+
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
 def _cpu_backend_now() -> Backend:
@@ -51,7 +88,7 @@ def _cpu_backend(_setting: object) -> Backend:
 
 @functools.cache
 def _cpu_obstacle() -> str | None:
-    if os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y"):
+    if _is_interpreting():
         return "TRITON_INTERPRET is set, and the CPU kernels cannot be interpreted. Unset it."
     if obstacle := _install.inspect_triton().obstacle() or _toolchain.obstacle():
         return obstacle

@@ -11,6 +11,7 @@ from tritonark import _checks, _dispatch, _linear_checks
 from tritonark._calls import PANELS_SCHEMA, LinearRun
 from tritonark._gradients import for_inference
 from tritonark.weights import Int4Weight
+from tritonark.weights._layouts import arranged
 from tritonark.weights._panels import Panels
 
 __all__ = ["w4a8_linear", "w4a16_linear"]
@@ -65,17 +66,20 @@ def _run(
             (rounds, settings, weight._shape, panels.slots, panels.block, panels.words.device),
             (x.shape, x.dtype, x.device, x.layout),
             None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
-            _dispatch.kernels_for(x),
+            kernels := _dispatch.kernels_for(x),
             torch.get_num_threads(),
         )
     except (AttributeError, RuntimeError):  # not a weight, or not a dense tensor: the checks say so
         _linear_checks.check_linear(x, weight, bias)
         raise
+    if panels.layout != kernels.layout:
+        _linear_checks.check_linear(x, weight, bias)
+        panels = arranged(panels, kernels.layout)
     if (warm := _warm_calls.get(kind)) is None:
         _linear_checks.check_linear(x, weight, bias)
         if len(_warm_calls) >= _MOST_WARM_CALLS:
             _warm_calls.clear()
-        run = _dispatch.kernels_for(x).bind_linear(x, panels, rounds, dict(settings))
+        run = kernels.bind_linear(x, panels, rounds, dict(settings))
         warm = _warm_calls[kind] = run, (*x.shape[:-1], panels.outputs)
     run, shape = warm
     out = x.new_empty(*shape)

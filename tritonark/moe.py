@@ -11,6 +11,7 @@ from tritonark import _checks, _dispatch, _linear_checks
 from tritonark._calls import PANELS_SCHEMA, MoeCall
 from tritonark._gradients import for_inference
 from tritonark.weights import Int4Weight
+from tritonark.weights._layouts import arranged
 
 __all__ = ["fused_moe"]
 
@@ -47,7 +48,9 @@ def fused_moe(
 
 def _run(call: MoeCall, settings: Mapping[str, int]) -> torch.Tensor:
     out = call.x.new_empty(call.x.shape)
-    _dispatch.kernels_for(out).moe(call.flattened(), settings, out.view(-1, out.shape[-1]))
+    kernels = _dispatch.kernels_for(out)
+    call = MoeCall(*call[:4], arranged(call.w1, kernels.layout), arranged(call.w2, kernels.layout))
+    kernels.moe(call.flattened(), settings, out.view(-1, out.shape[-1]))
     return out
 
 

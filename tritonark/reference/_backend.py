@@ -9,10 +9,14 @@ import torch
 
 from tritonark._calls import AttentionCall, LinearRun, MoeCall
 from tritonark.reference import _attention, _integers, _linear
-from tritonark.weights._panels import Panels
+from tritonark.weights._panels import LAYOUT, Panels
 
 
 class TorchKernels:
+    layout = LAYOUT
+    fp8 = False
+    waits = True
+
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""
         _attention.attention(call, out, lse)

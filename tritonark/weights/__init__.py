@@ -8,9 +8,9 @@ from typing import Any
 import torch
 
 from tritonark import _checks
-from tritonark.weights import _formats, _integers, _rounding, _saved, _shards
+from tritonark.weights import _formats, _integers, _layouts, _rounding, _saved, _shards
 from tritonark.weights._integers import Integers
-from tritonark.weights._panels import Panels, from_panels, to_panels
+from tritonark.weights._panels import LAYOUT, Panels, from_panels, to_panels
 
 __all__ = ["Int4Weight"]
 
@@ -117,7 +117,7 @@ class Int4Weight:
     def to(self, device: torch.device | str) -> Int4Weight:
         """The same weight on `device`."""
         device = _checks.device(device)
-        return self._mapped(lambda x: x.to(device))
+        return self._mapped(lambda x: x.to(device))._settled()
 
     def shard(self, axis: str, rank: int, world_size: int, *, parts: int = 1) -> Int4Weight:
         """Piece `rank` of `world_size` equal pieces, with the same values.
@@ -150,7 +150,7 @@ class Int4Weight:
     @classmethod
     def _of(cls, integers: Integers, has_experts: bool) -> Int4Weight:
         shape = (*integers.words.shape[not has_experts : 2], integers.inputs)
-        return cls._around(to_panels(integers), shape, integers.group_size)
+        return cls._around(to_panels(integers), shape, integers.group_size)._settled()
 
     @classmethod
     def _around(cls, panels: Panels, shape: tuple[int, ...], group_size: int) -> Int4Weight:
@@ -162,12 +162,16 @@ class Int4Weight:
         fields: list[Any] = [function(x) if isinstance(x, torch.Tensor) else x for x in self._panels]
         return self._around(Panels(*fields), self._shape, self._group_size)
 
+    def _settled(self) -> Int4Weight:
+        """In the layout of its device."""
+        return self._around(_layouts.for_its_device(self._panels), self._shape, self._group_size)
+
     @classmethod
     def _from_graph(cls, fields: Sequence[Any], has_experts: bool) -> Int4Weight:
         """From an op's arguments. Kernels have no use for the group size."""
-        panels = Panels(*fields).checked()
+        panels = _layouts.checked(Panels(*fields))
         shape = (len(panels.words), panels.outputs, panels.inputs)
         return cls._around(panels, shape[not has_experts and shape[0] == 1 :], panels.block)
 
     def _integers(self) -> Integers:
-        return from_panels(self._panels, self._group_size)
+        return from_panels(_layouts.arranged(self._panels, LAYOUT), self._group_size)

@@ -1,4 +1,4 @@
-"""The layout that kernels read. Saved weights never hold it, so it may change in any release.
+"""The layout that CPU kernels read. Saved weights never hold it, so it may change in any release.
 
 Outputs are cut into panels of 32. Along a panel lie slots, eight to a word and four words to a chunk. Each of a
 chunk's words lies in a plane of its own, since a core reads four streams from memory faster than one.
@@ -15,10 +15,9 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from tritonark._checks import FLOATS
 from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs
 
-LAYOUT = 1  # raise it with any change here: exported graphs do hold these tensors, and must then be refused
+LAYOUT = 1  # a changed layout takes a new number: exported graphs do hold these tensors, and must then be refused
 PANEL = 32
 BLOCKS = (128, 64, 32)
 CHUNK = BLOCKS[-1]
@@ -26,6 +25,8 @@ PLANES = CHUNK // 8
 
 
 class Panels(NamedTuple):
+    """With the layout of `_spans.py`, the first three have other shapes."""
+
     words: torch.Tensor  # int32 [E, PLANES, panels, slots / CHUNK, PANEL]
     scales: torch.Tensor  # float [E, panels, blocks, PANEL]
     zeros: torch.Tensor  # uint8 [E, panels, blocks, PANEL]
@@ -36,25 +37,15 @@ class Panels(NamedTuple):
     block: int
     layout: int
 
-    def checked(self) -> Panels:
-        """For tensors that have been through other hands, such as a compiler's. Kernels trust all of this."""
-        words, scales, zeros, order, outputs, inputs, slots, block, layout = self
-        if layout != LAYOUT:
-            raise ValueError("this graph was exported with another release of tritonark; export it again")
-        experts, panels = len(words), -(-outputs // PANEL)
-        if not (
-            block in BLOCKS
-            and slots % CHUNK == 0
-            and (0 < inputs <= slots and (order is not None or slots - inputs < CHUNK))
-            and (words.dtype, words.shape) == (torch.int32, (experts, PLANES, panels, slots // CHUNK, PANEL))
-            and (zeros.dtype, zeros.shape) == (torch.uint8, (experts, panels, -(-slots // block), PANEL))
-            and (scales.dtype in FLOATS and scales.shape == zeros.shape)
-            and (order is None or (order.dtype, order.shape) == (torch.int32, (experts, slots)))
-            and words.device == scales.device == zeros.device == (words if order is None else order).device
-        ):
-            raise ValueError("a weight's tensors were replaced by ones of other shapes, dtypes or devices")
-        order = None if order is None else order.contiguous()
-        return Panels(words.contiguous(), scales.contiguous(), zeros.contiguous(), order, *self[4:])
+
+# What the words, scales and zeros must have: a dtype, and a shape after the axis of experts.
+Forms = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
+
+
+def forms_of(weight: Panels) -> Forms:
+    panels = -(-weight.outputs // PANEL)
+    per_block = (panels, -(-weight.slots // weight.block), PANEL)
+    return (torch.int32, (PLANES, panels, weight.slots // CHUNK, PANEL)), (weight.scales.dtype, per_block), (torch.uint8, per_block)
 
 
 def _round_up(value: int, step: int) -> int:

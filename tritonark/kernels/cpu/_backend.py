@@ -20,7 +20,7 @@ from tritonark.kernels.cpu._products import BFLOATS, FLOATS, integer_encoding
 from tritonark.kernels.cpu._quantize import quantize_problem
 from tritonark.kernels.cpu._rows import NO_ROWS
 from tritonark.kernels.cpu._smoothing import Statistics, measure_statistics
-from tritonark.weights._panels import Panels
+from tritonark.weights._panels import LAYOUT, Panels
 
 _NOTHING_EXACT = Exact(NO_ROWS, 0, Statistics(NO_ROWS, NO_ROWS, NO_INDICES))
 _INTEGER_BITS = {torch.int8: 8, torch.uint8: 4}
@@ -28,6 +28,10 @@ _INTEGER_BITS = {torch.int8: 8, torch.uint8: 4}
 
 class CpuKernels:
     """The kernels at one instruction-set level."""
+
+    layout = LAYOUT
+    fp8 = False
+    waits = True
 
     def __init__(self, isa: Isa) -> None:
         self._isa = isa

@@ -8,6 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonark import _calls
 from tritonark._calls import AttentionCall, head_dim
 from tritonark.kernels.cpu._launch import empty
 from tritonark.kernels.cpu._rows import (
@@ -24,7 +25,7 @@ from tritonark.kernels.cpu._streaming import Run
 from tritonark.kernels.cpu._vectors import BFLOAT16_MAX, FLOAT16_MAX, NEG_INF, saturate
 
 # A sequence with at most this many queries goes to the decode kernel, and the other kernels pass it by.
-DECODE_QUERIES = tl.constexpr(16)
+DECODE_QUERIES = tl.constexpr(_calls.DECODE_QUERIES)
 
 
 class Sequences(NamedTuple):

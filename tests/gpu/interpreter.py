@@ -1,0 +1,62 @@
+"""Runs the GPU kernels on CPU tensors in Triton's interpreter, which needs TRITON_INTERPRET=1 from the start."""
+
+import numpy as np
+import torch
+import triton.language as tl
+from triton.runtime import interpreter
+
+NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
+
+
+def widened(handle):
+    if handle.dtype.scalar not in NARROW:
+        return handle
+    values = torch.from_numpy(np.array(handle.data)).view(NARROW[handle.dtype.scalar][0]).float()
+    return interpreter.TensorHandle(values.numpy(), tl.float32)
+
+
+def converted(_builder, handle, target, *_):
+    """The interpreter holds these two types as bits. By itself it truncates them, and multiplies the bits."""
+    data, target = widened(handle).data, target.scalar
+    if target not in NARROW:
+        return interpreter.TensorHandle(data.astype(interpreter._get_np_dtype(target)), target)
+    dtype, bits = NARROW[target]
+    narrow = torch.from_numpy(np.array(data, np.float32)).to(dtype)
+    return interpreter.TensorHandle(narrow.view(getattr(torch, bits.__name__)).numpy(), target)
+
+
+def dot(_builder, a, b, sums, *_):
+    """Integer products fit in float64 too, and numpy has a fast product only for floats."""
+    products = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
+    return interpreter.TensorHandle((products + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
+
+
+def install():
+    builder = interpreter.InterpreterBuilder
+    plain_binary_op = builder.binary_op
+
+    def binary_op(*arguments):
+        """A comparison would keep its operands' type."""
+        result = plain_binary_op(*arguments)
+        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+
+    builder.binary_op = binary_op
+    # A loop's counter is a Python int here, so `counter * CONSTANT + tensor` would be a constexpr around a tensor.
+    tl.constexpr.__new__ = lambda cls, value=None: value if isinstance(value, tl.tensor) else object.__new__(cls)
+    builder.create_fp_to_fp = builder.create_fp_ext = builder.create_fp_trunc = converted
+    builder.create_dot = dot
+
+
+def as_launched(value):
+    """Numbers arrive in kernels as int64 and float32, and pointers as they are."""
+    if isinstance(value, tuple):
+        return type(value)(*map(as_launched, value))
+    if isinstance(value, torch.Tensor):
+        return interpreter._implicit_cvt(value)
+    dtype, kind = (np.float32, tl.float32) if isinstance(value, float) else (np.int64, tl.int64)
+    return tl.tensor(interpreter.TensorHandle(np.array([value], dtype), kind), kind)
+
+
+def launch(variant, programs, *arguments):
+    with np.errstate(all="ignore"):
+        variant.function[(programs,)](*map(as_launched, arguments), variant.plan)

@@ -1,0 +1,57 @@
+"""Compiles for Battlemage with triton-xpu 3.3, the last release on PyPI, and with no device.
+
+It lacks tensor descriptors and some of the language. Block pointers stand in for the first. Made outside a loop and
+advanced inside it, they are pipelined.
+"""
+
+import types
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.language import core
+
+FEATURES = {"has_subgroup_2d_block_io": True, "has_subgroup_matrix_multiply_accumulate": True, "has_bfloat16_conversions": True}
+TARGET = GPUTarget("xpu", {"sub_group_sizes": [16, 32], **FEATURES}, 16)
+
+
+_trans = tl.trans
+
+
+@core.builtin
+def make_tensor_descriptor(start, shape, strides, block_shape, _builder=None):
+    def pointer(step):
+        sizes = [list(sizes)[::step] for sizes in (shape, strides, [core.constexpr(0)] * 2, block_shape, [1, 0])]
+        return tl.make_block_ptr(start, *sizes, _builder=_builder)
+
+    return core.tuple([pointer(1), pointer(-1)])
+
+
+@core.builtin
+def load_tensor_descriptor(pointers, offsets, _builder=None):
+    def load(step):
+        block = tl.advance(pointers[step < 0], list(offsets)[::step], _builder=_builder)
+        return tl.load(block, boundary_check=(0, 1), _builder=_builder)
+
+    tile = load(1)
+    tile.load_transposed = lambda: load(-1)
+    return tile
+
+
+@core.builtin
+def trans(x, _builder=None):
+    """Later releases fuse a transpose into a descriptor's load."""
+    return x.load_transposed() if hasattr(x, "load_transposed") else _trans(x, _builder=_builder)
+
+
+def install():
+    # The backend builds a SYCL module only to name the chip.
+    scope = triton.backends.backends["intel"].compiler.__init__.__globals__
+    scope["compile_module_from_src"] = lambda *_: types.SimpleNamespace(parse_device_arch=lambda _: "")
+    tl.make_tensor_descriptor, tl.load_tensor_descriptor = make_tensor_descriptor, load_tensor_descriptor
+    tl.trans = trans
+    core.constexpr.__getattr__ = lambda self, name: getattr(self.__dict__["value"], name)
+
+
+def translated(options):
+    return {**options, "grf_mode": "large"} if options.get("grf_mode") == "256" else options

@@ -1,0 +1,48 @@
+"""What the kernels need to know about a GPU. Imports no Triton."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+
+GPU_TYPES = ("cuda", "xpu")
+
+
+@dataclass(frozen=True)
+class Gpu:
+    kind: str  # "cuda" or "xpu"; any other kind runs the portable twin of each vendor's trick
+    index: int
+    capability: int  # NVIDIA's, such as 90; else 0
+    processors: int  # multiprocessors, or Xe cores
+    shared_bytes: int  # the most shared memory that a program may use
+
+    @property
+    def nvidia(self) -> bool:
+        return self.kind == "cuda"
+
+    @property
+    def intel(self) -> bool:
+        return self.kind == "xpu"
+
+    @property
+    def fp8(self) -> bool:
+        return self.capability >= 89
+
+
+@functools.cache
+def describe(kind: str, index: int) -> Gpu | str:
+    """The GPU, or why the kernels cannot run on it."""
+    if kind == "xpu":
+        intel = torch.xpu.get_device_properties(index)
+        if not intel.has_subgroup_matrix_multiply_accumulate:
+            return f"{intel.name} has no XMX matrix units, which the kernels need."
+        return Gpu(kind, index, 0, intel.gpu_subslice_count, intel.local_mem_size)
+    if torch.version.hip:
+        return "it has no kernels for AMD GPUs."
+    nvidia = torch.cuda.get_device_properties(index)
+    if nvidia.major < 8:
+        return f"{nvidia.name} has compute capability {nvidia.major}.{nvidia.minor}, and the kernels need 8.0."
+    capability = 10 * nvidia.major + nvidia.minor
+    return Gpu(kind, index, capability, nvidia.multi_processor_count, nvidia.shared_memory_per_block_optin)

@@ -1,0 +1,1 @@
+"""Kernels for Intel and NVIDIA GPUs, from one source."""

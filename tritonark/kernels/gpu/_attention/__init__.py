@@ -1,0 +1,1 @@
+"""Attention on GPUs. `launcher.py` lists the steps."""

@@ -1,0 +1,151 @@
+"""The steps of an attention call.
+
+1. `offsets.py` checks packed sequences.
+2. `decode.py` serves the sequences with few queries, unquantized. The rest is for the others.
+3. `smoothing.py` and `quantize.py` make integers of Q and K, and `values.py` narrows V if that is wanted.
+4. `prefill.py` attends, for INT4 a slab at a time after `corrections.py`.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+
+import torch
+
+from tritonark._calls import AttentionCall
+from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._attention.corrections import SLAB_QUERIES, correct_slab, new_corrections
+from tritonark.kernels.gpu._attention.decode import decode_rows, launch_decode
+from tritonark.kernels.gpu._attention.offsets import check_offsets
+from tritonark.kernels.gpu._attention.prefill import prefill
+from tritonark.kernels.gpu._attention.prepacked import key_scales, transposed_keys
+from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, STAGE, Rows, Sequences, rows_of, sequences_of
+from tritonark.kernels.gpu._attention.quantize import quantize
+from tritonark.kernels.gpu._attention.smoothing import measure_statistics, seen_keys
+from tritonark.kernels.gpu._attention.softmax import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Operands, Plan
+from tritonark.kernels.gpu._attention.values import narrow_values
+from tritonark.kernels.gpu._config import AttentionConfig, decode_config, prefill_config
+from tritonark.kernels.gpu._launch import ceil_div, power_of_two, round_up
+from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
+
+_MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
+_LEAST_DEPTH = 32  # of a product of integers
+
+
+def launch_attention(call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor, gpu: Gpu) -> None:
+    if not lse.numel():
+        return
+    sequences = sequences_of(call)
+    if (longest := max(sequences.max_queries, sequences.max_keys)) > _MOST_ROWS:
+        raise ValueError(f"a sequence has {longest} rows; on a GPU it may have at most {_MOST_ROWS}")
+    dim = out.shape[3]
+    written = out if is_readable(out, gpu) else out.new_empty(*out.shape[:3], padded_width(dim, out.element_size(), gpu))
+    if sequences.packed:
+        sequences = check_offsets(call, sequences, written, lse, gpu)
+    call = call._replace(q=readable(call.q, gpu), k=readable(call.k, gpu), v=readable(call.v, gpu))
+    operands, results = _operands(call, sequences, gpu), (rows_of(written), rows_of(lse))
+    if sequences.total and sequences.max_queries:
+        if sequences.packed or sequences.max_queries <= DECODE_QUERIES.value:
+            _decode(call, sequences, operands, *results, gpu)
+        if sequences.max_queries > DECODE_QUERIES.value:
+            _prefill(call, sequences, operands, settings, *results, gpu)
+    if written is not out:
+        out.copy_(written[..., :dim])
+
+
+def _operands(call: AttentionCall, sequences: Sequences, gpu: Gpu) -> Operands:
+    q, k, v = rows_of(call.q), rows_of(call.k), rows_of(call.v)
+    q_scales = k_scales = mask = v
+    if call.q_scale is not None and call.k_scale is not None:
+        q_scales, k_scales = rows_of(call.q_scale), key_scales(call.k, call.k_scale, call.block_size, sequences, gpu)
+    if call.mask is not None:
+        whole = call.mask.expand(*call.q.shape[:3], call.k.shape[2])
+        mask = rows_of(whole.view(torch.uint8) if whole.dtype == torch.bool else whole)
+    return Operands(q, k, v, q_scales, min(call.block_size, _MOST_ROWS), k_scales, mask, v, call.v, call.v, call.scale)
+
+
+def _mask_kind(call: AttentionCall, sequences: Sequences, mask: Rows, across_heads: bool, gpu: Gpu) -> int:
+    if call.mask is None:
+        kind = NO_MASK
+    elif (not mask.row_stride or sequences.max_queries == 1) and not (across_heads and mask.head_stride):
+        kind = KEY_MASK
+    else:
+        cuts_keys = sequences.bottom_right and sequences.max_keys - sequences.max_queries > sequences.left
+        kind = READABLE_MASK if is_readable(mask.data, gpu) and not cuts_keys else ANY_MASK
+    return int(kind.value)
+
+
+def _padded(width: int) -> int:
+    return power_of_two(max(width, _LEAST_DEPTH))
+
+
+def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config: AttentionConfig, gpu: Gpu) -> Plan:
+    smoothed, nibbles = bool(operands.q.staged), operands.q.data.dtype == torch.uint8
+    heights = (call.q.shape[2], call.k.shape[2], operands.k.channel_stride)
+    return Plan(
+        block_m=config.block_m,
+        block_n=config.block_n // config.steps,
+        steps=config.steps,
+        width=width,
+        value_dim=_padded(call.v.shape[3]),
+        scaled=not operands.q.data.is_floating_point(),
+        nibbles=nibbles,
+        smoothed=smoothed,
+        corrected=smoothed and nibbles,
+        fp8=operands.v.data.dtype == torch.float8_e4m3fn,
+        mask=mask,
+        additive=call.mask is not None and call.mask.dtype != torch.bool,
+        described=bool(config.descriptors) and describable(max(heights), 0, gpu),
+        keys_transposed=operands.k.channel_stride != 1,
+        nvidia=gpu.nvidia,
+        fast=config.fast,
+        magic=config.magic,
+        ws=config.ws,
+    )
+
+
+def _decode(call: AttentionCall, sequences: Sequences, operands: Operands, out: Rows, lse: Rows, gpu: Gpu) -> None:
+    width, mask = _padded(operands.q.width), _mask_kind(call, sequences, operands.mask, True, gpu)
+    row_bytes = width * call.k.element_size() + _padded(operands.v.width) * call.v.element_size()
+    config = decode_config(decode_rows(sequences), row_bytes, gpu)
+    launch_decode(sequences, operands, _plan(call, operands, width, mask, config, gpu), config.options, out, lse, gpu)
+
+
+def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[str, int]) -> torch.dtype:
+    """Rounding V to bfloat16 costs less than quantizing Q and K does, but it must not spoil an exact result."""
+    if call.fp8:
+        return torch.float8_e4m3fn
+    quantized = call.bits or call.q_scale is not None
+    narrows = call.v.dtype == torch.float32 and quantized and sequences.max_keys > 1 and settings.get("bfloat16_pv", 1)
+    return torch.bfloat16 if narrows else call.v.dtype
+
+
+def _prefill(
+    call: AttentionCall, sequences: Sequences, operands: Operands, settings: Mapping[str, int], out: Rows, lse: Rows, gpu: Gpu
+) -> None:
+    width, value_dim, value_dtype = _padded(operands.q.width), _padded(operands.v.width), _value_dtype(call, sequences, settings)
+    seen = seen_keys(call) if call.bits or call.fp8 else operands.v
+    if value_dtype != call.v.dtype:
+        v, peaks = narrow_values(call, sequences, seen, value_dtype, value_dim, gpu)
+        operands = operands._replace(v=v, value_peaks=peaks)
+    if call.bits:
+        dim = max(width, _LEAST_DEPTH * 8 // call.bits)
+        statistics = measure_statistics(call, sequences, seen, dim, gpu)
+        q, k, q_scales, k_scales, means = quantize(call, sequences, statistics, dim, gpu)
+        operands = operands._replace(q=q, k=k, q_scales=q_scales, k_scales=k_scales, sinks=statistics.sinks)
+        width = dim * call.bits // 8
+    elif gpu.intel and call.q_scale is not None:
+        operands = operands._replace(k=transposed_keys(call.k, sequences))
+
+    mask = _mask_kind(call, sequences, operands.mask, False, gpu)
+    config = prefill_config(operands.k.data.dtype, value_dtype, width, value_dim, mask >= ANY_MASK.value, settings, gpu)
+    launch = prefill.on(gpu, _plan(call, operands, width, mask, config, gpu), config.options)
+    slab = SLAB_QUERIES if call.bits == 4 else sequences.max_queries
+    if call.bits == 4:
+        operands = operands._replace(corrections=new_corrections(call, sequences))
+    for first in range(0, sequences.max_queries, slab):
+        if call.bits == 4:
+            correct_slab(call, sequences, means, first, operands.corrections, gpu)
+        tiles = ceil_div(min(slab, sequences.max_queries - first), config.block_m)
+        launch(sequences.total * call.q.shape[1] * tiles, sequences, operands, first, tiles, out, lse)

@@ -1,0 +1,184 @@
+"""Quantizes Q and K for `sageattn` in one pass: smooth, balance, rotate, then round with a scale for each row.
+
+One program takes STAGE rows of one head of Q or K. All results are staged.
+
+    q: int8 [batch, head, query, dim], or nibbles in uint8 [..., dim / 2]; k likewise, and transposed on Intel GPUs
+    q_scales: float32 [batch, head, query, 3], see SCALE, LSE_SHIFT and SINK_SCORE; k_scales: [batch, head, key]
+    means, for INT4: float32 [batch, head, query / MEAN_BLOCK, dim]
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark._calls import AttentionCall
+from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._attention.problem import (
+    DECODE_QUERIES,
+    STAGE,
+    Rows,
+    Sequence,
+    Sequences,
+    key_offset,
+    load_rows,
+    locate,
+    query_offset,
+    rows_of,
+    staged_shape,
+)
+from tritonark.kernels.gpu._attention.smoothing import (
+    KEY_FACTORS,
+    KEY_MEAN,
+    MEAN_BLOCK,
+    QUERY_FACTORS,
+    Statistics,
+    channels_at,
+    mean_of,
+    typical_rows,
+)
+from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
+from tritonark.kernels.gpu._nibbles import pack_pairs
+from tritonark.kernels.gpu._tiles import aligned, largest_magnitude, nearest_integer, padded_width
+
+SCALE = tl.constexpr(0)
+LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores
+SINK_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT
+
+_HEADROOM = tl.constexpr(2.0**-12)  # keeps the rotation's sums finite
+_UNDO = tl.constexpr(2.0**12 / 32**0.5)  # that, and the rotation's gain
+_TINY = tl.constexpr(1e-36)  # the least peak whose reciprocal, times 127, is finite
+
+
+class Quantized(NamedTuple):
+    q: Rows
+    k: Rows
+    q_scales: Rows
+    k_scales: Rows
+    means: Rows
+
+
+@dataclass(frozen=True)
+class _Plan:
+    dim: int
+    nibbles: bool
+    transposes_keys: bool
+
+
+@triton.jit
+def block_mean(means: Rows, sequence: Sequence, head: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """The offset of a block's mean."""
+    row = sequence.staged_query // MEAN_BLOCK + block
+    return sequence.batch * means.batch_stride + head * means.head_stride + row * means.row_stride
+
+
+@triton.jit
+def _rotate(x: tl.tensor) -> tl.tensor:
+    """A Hadamard transform of every 32 channels. It keeps dot products and spreads an outlier channel."""
+    ROWS: tl.constexpr = x.shape[0]
+    DIM: tl.constexpr = x.shape[1]
+    subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
+    for step in tl.static_range(5):
+        pairs = tl.reshape(x, [ROWS, DIM >> (step + 1), 2, 1 << step])
+        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROWS, DIM])
+    return x
+
+
+@triton.jit
+def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's integers, as stored, and their scale, which is NaN if the row is not finite."""
+    x = _rotate(centered * (factors * _HEADROOM)[None, :])
+    peak = largest_magnitude(x, 1)
+    peak = tl.where(peak < _TINY, _TINY, peak)
+    # Nibbles use all 16 levels: the largest element, whatever its sign, becomes -8.
+    gain = tl.where(tl.max(x, 1) == peak, -8.0, 8.0) / peak if NIBBLES else 127.0 / peak
+    exact = x * gain[:, None]
+    integers = nearest_integer(tl.minimum(exact, 7.0) if NIBBLES else exact)
+
+    # This scale leaves the rounding error at right angles to the row, so large scores are not biased.
+    product = tl.sum(exact * integers.to(tl.float32), 1)
+    scales = tl.where(product == 0, 1.0, tl.sum(exact * exact, 1) / product) / gain * _UNDO
+    return pack_pairs(integers) if NIBBLES else integers.to(tl.int8), scales
+
+
+@triton.jit
+def _store_tile(rows: Rows, offset: tl.tensor, x: tl.tensor, TRANSPOSED: tl.constexpr) -> None:
+    row, channel = tl.arange(0, STAGE)[:, None], tl.arange(0, x.shape[1])[None, :]
+    corner = rows.data + aligned(offset, rows.data)
+    if TRANSPOSED:
+        tl.store(corner + row + channel * aligned(rows.channel_stride, rows.data), x)
+    else:
+        tl.store(corner + row * aligned(rows.row_stride, rows.data) + channel, x)
+
+
+@Kernel
+@triton.jit
+def _quantize(
+    sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, result: Quantized, PLAN: tl.constexpr
+) -> None:
+    query_tiles, key_tiles = tl.cdiv(sequences.max_queries, STAGE), tl.cdiv(sequences.max_keys, STAGE)
+    tiles = (sequences.group * query_tiles + key_tiles).to(tl.int32)  # of one key head and its query heads
+    item, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles - key_tiles.to(tl.int32)
+    kv_heads = sequences.kv_heads.to(tl.int32)
+    sequence, kv_head = locate(sequences, item // kv_heads), item % kv_heads
+    if sequence.queries <= DECODE_QUERIES:
+        return
+    key_mean = tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :]
+    keys = key_offset(k, sequence, kv_head)
+
+    if tile < 0:
+        first = (tile + key_tiles.to(tl.int32)) * STAGE
+        if first < sequence.keys:
+            key = first + tl.arange(0, STAGE)
+            x = load_rows(k, keys + key * k.row_stride, key < sequence.keys, PLAN.dim).to(tl.float32)
+            factors = tl.load(channels_at(statistics, item, KEY_FACTORS, PLAN.dim))
+            integers, scales = _round(x - key_mean, factors, PLAN.nibbles)
+            corner = key_offset(result.k, sequence, kv_head) + first * result.k.row_stride
+            _store_tile(result.k, corner, integers, PLAN.transposes_keys)
+            tl.store(result.k_scales.data + key_offset(result.k_scales, sequence, kv_head) + key, scales)
+    else:
+        head = kv_head * sequences.group + tile // query_tiles.to(tl.int32)
+        first = tile % query_tiles.to(tl.int32) * STAGE
+        if first < sequence.queries:
+            query = first + tl.arange(0, STAGE)
+            wanted = query < sequence.queries
+            x = load_rows(q, query_offset(q, sequence, head) + query * q.row_stride, wanted, PLAN.dim).to(tl.float32)
+            terms = result.q_scales.data + query_offset(result.q_scales, sequence, head) + query * result.q_scales.row_stride
+            centered = x
+            if PLAN.nibbles:
+                mean = mean_of(x, typical_rows(x, wanted))
+                centered -= mean[None, :]
+                offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
+                tl.store(result.means.data + offset + tl.arange(0, PLAN.dim), mean)
+            shifts = tl.sum(centered * key_mean, 1)
+            tl.store(terms + LSE_SHIFT, shifts)
+            if PLAN.nibbles:
+                sink = tl.load(statistics.sinks + item + tl.arange(0, 1))
+                sink_row = load_rows(k, keys + sink * k.row_stride, sink < sequence.keys, PLAN.dim).to(tl.float32)
+                tl.store(terms + SINK_SCORE, tl.sum(x * sink_row, 1) - shifts)
+            factors = tl.load(channels_at(statistics, item, QUERY_FACTORS, PLAN.dim))
+            integers, scales = _round(centered, factors, PLAN.nibbles)
+            _store_tile(result.q, query_offset(result.q, sequence, head) + first * result.q.row_stride, integers, False)
+            tl.store(terms + SCALE, scales)
+
+
+def quantize(call: AttentionCall, sequences: Sequences, statistics: Statistics, dim: int, gpu: Gpu) -> Quantized:
+    nibbles, new = call.bits == 4, call.q.new_empty
+    width, dtype = (dim // 2, torch.uint8) if nibbles else (dim, torch.int8)
+    queries, keys = staged_shape(call.q, sequences), staged_shape(call.k, sequences)
+    tensors = (
+        new(*queries, padded_width(width, 1, gpu), dtype=dtype),
+        new(*keys[:2], width, keys[2], dtype=dtype).mT if gpu.intel else new(*keys, width, dtype=dtype),
+        new(*queries, 3, dtype=torch.float32),
+        new(*keys, dtype=torch.float32),
+        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, dim, dtype=torch.float32),
+    )
+    result = Quantized(*(rows_of(x, staged=True) for x in tensors))
+    tiles = sequences.group * ceil_div(sequences.max_queries, STAGE.value) + ceil_div(sequences.max_keys, STAGE.value)
+    launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel), Options(warps=max(4, dim // 16)))
+    launch(sequences.total * sequences.kv_heads * tiles, sequences, rows_of(call.q), rows_of(call.k), statistics, result)
+    return result

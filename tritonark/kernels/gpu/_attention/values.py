@@ -1,0 +1,115 @@
+"""Narrows V for a faster P.V, to bfloat16 or FP8. One program takes STAGE keys of one head. Results are staged.
+
+FP8 has a scale for each channel, from a first pass over the keys that some query sees. The matrix units want it
+transposed, and each 16 keys lie in the order in which a thread holds their scores: see `in_fp8_order`.
+
+    peaks: the bits of float32 [sequence, key head, dim], the largest finite magnitudes
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark._calls import AttentionCall
+from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._attention.problem import (
+    DECODE_QUERIES,
+    STAGE,
+    Rows,
+    Sequences,
+    key_offset,
+    load_rows,
+    locate,
+    rows_of,
+    staged_shape,
+    store_rows,
+)
+from tritonark.kernels.gpu._attention.smoothing import is_seen
+from tritonark.kernels.gpu._launch import Kernel, ceil_div
+from tritonark.kernels.gpu._tiles import aligned, finite, padded_width
+
+FP8_MAX = tl.constexpr(448.0)
+_BFLOAT16_MAX = tl.constexpr(torch.finfo(torch.bfloat16).max)
+_TINY = tl.constexpr(1e-35)  # the least peak whose reciprocal, times FP8_MAX, is finite
+_PEAK_TILES = tl.constexpr(8)
+
+
+@dataclass(frozen=True)
+class _Plan:
+    dim: int
+    masked: bool
+
+
+@triton.jit
+def in_fp8_order(x: tl.tensor) -> tl.tensor:
+    """Reorders the keys of [rows, keys]. For scores on NVIDIA this moves nothing between threads, and not doing so would."""
+    ROWS: tl.constexpr = x.shape[0]
+    KEYS: tl.constexpr = x.shape[1]
+    return tl.reshape(tl.permute(tl.reshape(x, [ROWS, KEYS // 16, 2, 4, 2]), [0, 1, 3, 2, 4]), [ROWS, KEYS])
+
+
+@triton.jit
+def fp8_scales(peaks: tl.tensor, item: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    peak = tl.load(peaks + item.to(tl.int64) * DIM + tl.arange(0, DIM)).to(tl.float32, bitcast=True)
+    return tl.maximum(peak, _TINY) / FP8_MAX
+
+
+@Kernel
+@triton.jit
+def _find_peaks(sequences: Sequences, v: Rows, seen: Rows, peaks: tl.tensor, PLAN: tl.constexpr) -> None:
+    parts = tl.cdiv(sequences.max_keys, _PEAK_TILES * STAGE)
+    item, start = tl.program_id(0) // parts, tl.program_id(0) % parts * _PEAK_TILES * STAGE
+    sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
+    largest = tl.zeros([STAGE, PLAN.dim], tl.float32)
+    for first in range(start, tl.minimum(start + _PEAK_TILES * STAGE, sequence.keys), STAGE):
+        key = first + tl.arange(0, STAGE)
+        wanted = is_seen(seen, sequence, kv_head, key, PLAN.masked)
+        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, PLAN.dim).to(tl.float32)
+        largest = tl.where(finite(x), tl.maximum(largest, tl.abs(x)), largest)
+    bits = tl.max(largest, 0).to(tl.int32, bitcast=True)
+    tl.atomic_max(peaks + item * PLAN.dim + tl.arange(0, PLAN.dim), bits, sem="relaxed")
+
+
+@Kernel
+@triton.jit
+def _narrow(sequences: Sequences, v: Rows, peaks: tl.tensor, result: Rows, PLAN: tl.constexpr) -> None:
+    tiles = tl.cdiv(sequences.max_keys, STAGE).to(tl.int32)
+    item, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * STAGE
+    kv_heads = sequences.kv_heads.to(tl.int32)
+    sequence, kv_head = locate(sequences, item // kv_heads), item % kv_heads
+    if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
+        key = first + tl.arange(0, STAGE)
+        wanted = key < sequence.keys
+        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, PLAN.dim).to(tl.float32)
+        target = key_offset(result, sequence, kv_head)
+        if result.data.dtype.element_ty == tl.bfloat16:
+            x = tl.where(finite(x), tl.clamp(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), x)
+            store_rows(result, target + key * result.row_stride, wanted, x)
+        else:
+            scaled = tl.clamp(x * (1.0 / fp8_scales(peaks, item, PLAN.dim))[None, :], -FP8_MAX, FP8_MAX)
+            narrow = tl.where(finite(x), scaled, float("nan")).to(tl.float8e4nv)
+            channels = tl.arange(0, PLAN.dim)[:, None] * aligned(result.channel_stride, result.data)
+            tl.store(result.data + aligned(target, result.data) + channels + key[None, :], in_fp8_order(tl.trans(narrow)))
+
+
+def narrow_values(
+    call: AttentionCall, sequences: Sequences, seen: Rows, dtype: torch.dtype, dim: int, gpu: Gpu
+) -> tuple[Rows, torch.Tensor]:
+    """V in `dtype`, and the peaks."""
+    v, (batch, heads, keys) = rows_of(call.v), staged_shape(call.v, sequences)
+    items = sequences.total * heads
+    if dtype == torch.bfloat16:
+        peaks = call.v.new_empty(1, dtype=torch.int32)
+        result = call.v.new_empty(batch, heads, keys, padded_width(v.width, 2, gpu), dtype=dtype)
+    else:
+        peaks = call.v.new_zeros(sequences.total, heads, dim, dtype=torch.int32)
+        result = call.v.new_empty(batch, heads, dim, keys, dtype=dtype).mT
+        parts = ceil_div(sequences.max_keys, _PEAK_TILES.value * STAGE.value)
+        _find_peaks.on(gpu, _Plan(dim, call.mask is not None))(items * parts, sequences, v, seen, peaks)
+    rows = rows_of(result, staged=True)
+    _narrow.on(gpu, _Plan(dim, False))(items * ceil_div(sequences.max_keys, STAGE.value), sequences, v, peaks, rows)
+    return rows, peaks

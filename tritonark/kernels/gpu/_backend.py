@@ -1,0 +1,41 @@
+"""The GPU backend's side of each op."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from tritonark._calls import AttentionCall, LinearRun, MoeCall
+from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._attention.launcher import launch_attention
+from tritonark.kernels.gpu._integers import launch_convert, launch_quantize_blocks
+from tritonark.kernels.gpu._linear.launcher import bind_linear, launch_moe
+from tritonark.weights._panels import Panels
+from tritonark.weights._spans import LAYOUT
+
+
+class GpuKernels:
+    """The kernels on one GPU."""
+
+    layout = LAYOUT
+    waits = False
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+        self.fp8 = gpu.fp8
+
+    def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
+        launch_attention(call, settings, out, lse, self._gpu)
+
+    def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
+        launch_quantize_blocks(x, block_size, integers, scales, self._gpu)
+
+    def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        launch_convert(source, target, self._gpu)
+
+    def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
+        return bind_linear(x, weight, rounds, settings, self._gpu)
+
+    def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None:
+        launch_moe(call, settings, out, self._gpu)

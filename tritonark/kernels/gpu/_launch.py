@@ -1,0 +1,185 @@
+"""Compiles and launches GPU kernels.
+
+A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a dataclass of constants. Unlike `kernel[grid](...)`, this
+never specializes on a number's value, so a new length compiles nothing. Every int arrives as int64.
+A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
+"""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark._gpus import Gpu
+
+ALIGNMENT = 16  # bytes
+
+_POINTERS = {
+    torch.bool: "*u1",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
+    torch.int16: "*i16",
+    torch.int32: "*i32",
+    torch.int64: "*i64",
+    torch.float8_e4m3fn: "*fp8e4nv",
+    torch.float16: "*fp16",
+    torch.bfloat16: "*bf16",
+    torch.float32: "*fp32",
+}
+
+
+class Options(NamedTuple):
+    warps: int = 4
+    stages: int = 1
+    registers: int = 0  # NVIDIA: the most for each thread. Intel: 256 asks for the large register file
+    pdl: int = 0
+
+    def for_compiler(self, gpu: Gpu) -> dict[str, Any]:
+        """Kernels spell out each fused multiply-add, since `a * b - max(a * b)` must be exactly zero at the maximum."""
+        options: dict[str, Any] = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
+        if gpu.intel and self.registers > 128:
+            options["grf_mode"] = "256"
+        elif gpu.nvidia and self.registers:
+            options["maxnreg"] = self.registers
+        if self.pdl:
+            options["launch_pdl"] = True
+        return options
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
+
+
+def power_of_two(least: int) -> int:
+    return 1 << max(least - 1, 0).bit_length()
+
+
+def _type_of(value: Any) -> Any:
+    if isinstance(value, tuple):
+        return type(value)(*map(_type_of, value))
+    if isinstance(value, torch.Tensor):
+        return _POINTERS[value.dtype]
+    return "fp32" if isinstance(value, float) else "i64"
+
+
+def _divisors(values: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], int]]:
+    """What the compiler may assume to divide each argument."""
+    for position, value in enumerate(values):
+        if isinstance(value, tuple):
+            yield from (((position, *path), divisor) for path, divisor in _divisors(value))
+        elif isinstance(value, torch.Tensor) and value.data_ptr() % ALIGNMENT == 0:
+            yield (position,), ALIGNMENT
+    if "pitch" in (fields := getattr(values, "_fields", ())):
+        yield (fields.index("pitch"),), ALIGNMENT // values[0].element_size()
+
+
+def _pointer_kinds(values: tuple[Any, ...], kinds: list[Any]) -> list[Any]:
+    """Adds all that a compiled kernel assumes about its arguments."""
+    for value in values:
+        if type(value) is not int:
+            if isinstance(value, tuple):
+                _pointer_kinds(value, kinds)
+            elif type(value) is not float:
+                kinds.append(value.dtype)
+                kinds.append(value.data_ptr() % ALIGNMENT == 0)
+    return kinds
+
+
+class _Constants:
+    """A plan whose fields are constexprs, which some Triton releases do not make of attributes by themselves."""
+
+    def __init__(self, plan: Hashable | None) -> None:
+        self._name = repr(plan)
+        self.__dict__.update({name: tl.constexpr(value) for name, value in getattr(plan, "__dict__", {}).items()})
+
+    def __repr__(self) -> str:
+        """Triton's cache goes by this."""
+        return self._name
+
+
+@triton.jit
+def await_earlier_kernels(EARLY: tl.constexpr) -> None:
+    """A kernel that was launched early must call this before it touches memory. Then the next one may start."""
+    if EARLY:
+        tl.inline_asm_elementwise("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+class Variant:
+    """A kernel with its plan, on one GPU. Call it with the number of programs and the arguments."""
+
+    def __init__(self, function: Any, gpu: Gpu, plan: Hashable, options: Options) -> None:
+        self.function, self.gpu, self.plan, self.options = function, gpu, _Constants(plan), options
+        self._compiled: dict[tuple[Any, ...], Any] = {}
+
+    def __call__(self, programs: int, *arguments: Any) -> None:
+        if not programs:
+            return
+        if programs >= 1 << 31:
+            raise ValueError(f"this call needs {programs} programs, more than a GPU can launch; split its batch")
+        runtime = getattr(torch, self.gpu.kind)
+        if runtime.current_device() == self.gpu.index:
+            self._launch(programs, arguments)
+        else:
+            with runtime.device(self.gpu.index):
+                self._launch(programs, arguments)
+
+    def source(self, arguments: tuple[Any, ...]) -> Any:
+        types = dict(zip(self.function.arg_names, (*map(_type_of, arguments), "constexpr"), strict=True))
+        attributes = {path: [["tt.divisibility", divisor]] for path, divisor in _divisors(arguments)}
+        return triton.compiler.ASTSource(self.function, types, {"PLAN": self.plan}, attributes)
+
+    def _launch(self, programs: int, arguments: tuple[Any, ...]) -> None:
+        """On the current device's current stream."""
+        kinds = tuple(_pointer_kinds(arguments, []))
+        if (compiled := self._compiled.get(kinds)) is None:
+            compiled = self._compiled[kinds] = self._compile(arguments)
+        run = compiled[programs, 1, 1]
+        if getattr(compiled.metadata, "global_scratch_size", 0):
+            contextvars.Context().run(self._run_with_allocator, run, arguments)
+        else:
+            run(*arguments, self.plan)
+
+    def _compile(self, arguments: tuple[Any, ...]) -> Any:
+        compiled = triton.compile(self.source(arguments), options=self.options.for_compiler(self.gpu))
+        if compiled.metadata.shared > self.gpu.shared_bytes:
+            raise ValueError(
+                f"this config needs {compiled.metadata.shared} bytes of shared memory and the GPU has "
+                f"{self.gpu.shared_bytes}; use smaller blocks or fewer stages"
+            )
+        return compiled
+
+    def _run_with_allocator(self, run: Callable[..., None], arguments: tuple[Any, ...]) -> None:
+        """NVIDIA's descriptors need memory. This runs in a context of its own, so the user's allocator stays set."""
+        held = []  # Triton does not keep the memory alive until the launch in every release
+
+        def allocate(size: int, _alignment: int, _stream: int | None) -> torch.Tensor:
+            held.append(torch.empty(size, dtype=torch.int8, device=self.gpu.kind))
+            return held[-1]
+
+        triton.set_allocator(allocate)
+        run(*arguments, self.plan)
+
+
+@functools.cache
+def _variant(kernel: Kernel, gpu: Gpu, plan: Hashable, options: Options) -> Variant:
+    return Variant(kernel.function, gpu, plan, options)
+
+
+class Kernel:
+    """Marks a jitted function as one that the host launches."""
+
+    def __init__(self, function: Any) -> None:
+        self.function = function
+
+    def on(self, gpu: Gpu, plan: Hashable, options: Options = Options()) -> Variant:  # noqa: B008
+        return _variant(self, gpu, plan, options)

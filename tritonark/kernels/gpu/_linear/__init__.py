@@ -1,0 +1,1 @@
+"""Linear and MoE layers on GPUs. `launcher.py` lists the steps."""

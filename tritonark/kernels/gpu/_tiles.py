@@ -1,0 +1,121 @@
+"""Reads tiles of a row-major matrix, with zeros beyond its edges.
+
+A descriptor gives 2D block reads on Intel GPUs and TMA on Hopper. Masked pointers are its portable twin, and start
+sooner. For either, the matrix's start, width and pitch and each tile's first column are multiples of 16 bytes.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, TypeAlias
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._launch import ALIGNMENT, round_up
+
+_INTEL_LEAST_WIDTH = 64  # bytes
+_INTEL_LIMIT = 1 << 24  # of a block read's pitch in bytes, and of its height
+FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
+
+
+class Matrix(NamedTuple):
+    start: tl.tensor
+    height: tl.tensor
+    width: tl.tensor
+    pitch: tl.tensor
+
+
+Tiles: TypeAlias = tl.tensor  # really a descriptor or a Matrix, but Triton compiles annotations, and not unions
+
+
+def padded_width(width: int, itemsize: int, gpu: Gpu) -> int:
+    """The least width from `width` on that tiles can be read from."""
+    return max(round_up(width * itemsize, ALIGNMENT), _INTEL_LEAST_WIDTH * gpu.intel) // itemsize
+
+
+def describable(height: int, pitch_bytes: int, gpu: Gpu) -> bool:
+    return not gpu.intel or max(height, pitch_bytes) <= _INTEL_LIMIT
+
+
+def is_readable(x: torch.Tensor, gpu: Gpu) -> bool:
+    """Whether each matrix in the last two axes of `x` can be read in tiles where it lies."""
+    *strides, last = x.stride()
+    width, itemsize = x.shape[-1], x.element_size()
+    return (
+        last == 1
+        and strides[-1] >= width == padded_width(width, itemsize, gpu)
+        and describable(0, strides[-1] * itemsize, gpu)
+        and not any(offset % ALIGNMENT for offset in (x.data_ptr(), *(stride * itemsize for stride in strides)))
+    )
+
+
+def readable(x: torch.Tensor, gpu: Gpu) -> torch.Tensor:
+    """`x`, or a copy whose rows are padded with zeros."""
+    if is_readable(x, gpu):
+        return x
+    copy = x.new_zeros(*x.shape[:-1], padded_width(x.shape[-1], x.element_size(), gpu))
+    copy[..., : x.shape[-1]] = x
+    return copy
+
+
+@triton.jit
+def aligned(count: tl.tensor, data: tl.tensor) -> tl.tensor:
+    """`count`, which is 16 bytes of `data` times a whole number. Intel's compiler must see the product to know it."""
+    STEP: tl.constexpr = 128 // data.dtype.element_ty.primitive_bitwidth
+    return count // STEP * STEP
+
+
+@triton.jit
+def open_tiles(matrix: Matrix, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr) -> Tiles:
+    """What `load_tile` reads from, given the same constexprs."""
+    start = matrix.start
+    height, width, pitch = matrix.height.to(tl.int32), aligned(matrix.width.to(tl.int32), start), matrix.pitch
+    if DESCRIBED:
+        return tl.make_tensor_descriptor(start, [height, width], [pitch, 1], [HEIGHT, WIDTH])
+    else:
+        return Matrix(start, height, width, pitch)
+
+
+@triton.jit
+def load_tile(
+    tiles: Tiles, row: tl.tensor, column: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr
+) -> tl.tensor:
+    if DESCRIBED:
+        return tl.load_tensor_descriptor(tiles, [row, column])
+    else:
+        rows, columns = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+        corner = tiles.start + (row * tiles.pitch + column)
+        inside = (rows < tiles.height - row) & (columns < tiles.width - column)
+        return tl.load(corner + (rows * tiles.pitch + columns), inside, 0.0)
+
+
+@triton.jit
+def multiply(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
+    """`a @ b + sums` in int32 or float32. Float32 operands keep their precision, through three TF32 products."""
+    if sums is None:
+        sums = tl.zeros([a.shape[0], b.shape[1]], tl.int32 if a.dtype == tl.int8 else tl.float32)
+    if a.dtype == tl.float32:
+        return tl.dot(a, b, sums, input_precision="tf32x3")
+    elif a.dtype == tl.int8:
+        return tl.dot(a, b, sums, out_dtype=tl.int32)
+    else:
+        return tl.dot(a, b, sums)
+
+
+@triton.jit
+def finite(x: tl.tensor) -> tl.tensor:
+    return tl.abs(x) <= FLOAT_MAX
+
+
+@triton.jit
+def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
+    """NaN if there is one, unlike `tl.max`: a magnitude's bits are in its order, with NaN above infinity."""
+    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def nearest_integer(x: tl.tensor) -> tl.tensor:
+    """Ties go to even. For magnitudes below 2 ** 22."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000

@@ -1,0 +1,40 @@
+"""Chooses between the CPU's and the GPUs' layouts of a weight, and checks tensors that claim one."""
+
+from __future__ import annotations
+
+import torch
+
+from tritonark._checks import FLOATS
+from tritonark._gpus import GPU_TYPES
+from tritonark.weights import _panels, _spans
+from tritonark.weights._panels import BLOCKS, CHUNK, Panels
+
+
+def arranged(weight: Panels, layout: int) -> Panels:
+    if weight.layout == layout:
+        return weight
+    return _spans.to_spans(weight) if layout == _spans.LAYOUT else _spans.from_spans(weight)
+
+
+def for_its_device(weight: Panels) -> Panels:
+    return arranged(weight, _spans.LAYOUT if weight.words.device.type in GPU_TYPES else _panels.LAYOUT)
+
+
+def checked(weight: Panels) -> Panels:
+    """For tensors that have been through other hands, such as a compiler's. Kernels trust all of this."""
+    words, scales, zeros, order, _, inputs, slots, block, layout = weight
+    if layout not in (_panels.LAYOUT, _spans.LAYOUT):
+        raise ValueError("this graph was exported with another release of tritonark; export it again")
+    forms_of, experts = _spans.forms_of if layout == _spans.LAYOUT else _panels.forms_of, len(words)
+    if not (
+        block in BLOCKS
+        and slots % CHUNK == 0
+        and (0 < inputs <= slots and (order is not None or slots - inputs < CHUNK))
+        and tuple((x.dtype, x.shape[1:]) for x in (words, scales, zeros)) == forms_of(weight)
+        and (scales.dtype in FLOATS and len(scales) == len(zeros) == experts)
+        and (order is None or (order.dtype, order.shape) == (torch.int32, (experts, slots)))
+        and words.device == scales.device == zeros.device == (words if order is None else order).device
+    ):
+        raise ValueError("a weight's tensors were replaced by ones of other shapes, dtypes or devices")
+    order = None if order is None else order.contiguous()
+    return Panels(words.contiguous(), scales.contiguous(), zeros.contiguous(), order, *weight[4:])
