@@ -9,45 +9,98 @@ import torch
 from hypothesis import HealthCheck, Phase, settings
 
 import tritonark
+from tests import devices
 from tests.emulator import emulating
 from tests.levels import runnable_levels
 from tritonark import _dispatch, _isa, backends
 
-settings.register_profile(
-    "seeded",
-    derandomize=True,
-    database=None,
-    deadline=None,
-    max_examples=40,
-    phases=[Phase.explicit, Phase.generate],  # shrinking a kernel that fails to compile takes minutes
-    suppress_health_check=list(HealthCheck),
-)
-settings.load_profile("seeded")
+# Each example may compile new kernels on a GPU, and is slow in the interpreter.
+EXAMPLES = {"cpu": 40, "cuda": 16, "xpu": 16, "interpreter": 6, "interpreter-xpu": 6}
 torch.set_num_threads(3)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--device", choices=EXAMPLES, default="cpu", help="where the ops run; see tests/devices.py")
+    parser.addoption("--examples", type=int, help="for each property test")
+
+
+def pytest_configure(config):
+    devices.NAME = config.getoption("device")
+    settings.register_profile(
+        "seeded",
+        derandomize=True,
+        database=None,
+        deadline=None,
+        max_examples=config.getoption("examples") or EXAMPLES[devices.NAME],
+        phases=[Phase.explicit, Phase.generate],  # shrinking a kernel that fails to compile takes minutes
+        suppress_health_check=list(HealthCheck),
+    )
+    settings.load_profile("seeded")
+
+
 def pytest_sessionstart():
-    if reason := tritonark.backend_for("cpu").reason:
+    if devices.is_interpreted():
+        from tests.gpu import interpreter
+
+        interpreter.install()
+    elif reason := tritonark.backend_for(devices.NAME).reason:
         pytest.exit(f"the tests need the native backend, but {reason}", returncode=1)
 
 
 def pytest_report_header():
+    if devices.is_gpu():
+        return f"the GPU kernels run on: {devices.NAME}"
     return f"instruction-set levels that run natively here: {', '.join(runnable_levels())}"
+
+
+def pytest_ignore_collect(collection_path):
+    """These import the CPU backend, or libraries that a GPU machine need not have."""
+    on_cpus = ("test_assembly.py", "test_bench.py", "test_formats.py", "test_install.py")
+    return True if devices.is_gpu() and collection_path.name in on_cpus else None
+
+
+def pytest_generate_tests(metafunc):
+    choices = {"level": list(_isa.LEVELS), "either_backend": ["native", "fallback"]}
+    for name in (name for name in choices if name in metafunc.fixturenames):
+        metafunc.parametrize(name, ["native"] if devices.is_gpu() else choices[name], indirect=True)
+
+
+def is_for_elsewhere(item):
+    marks = {mark.name for mark in item.iter_markers()}
+    if not devices.is_gpu():
+        return "gpu_only" in marks
+    return "cpu_only" in marks or "fallback" in item.fixturenames or (devices.is_interpreted() and "hardware" in marks)
+
+
+def pytest_collection_modifyitems(config, items):
+    config.hook.pytest_deselected(items=list(filter(is_for_elsewhere, items)))
+    items[:] = [item for item in items if not is_for_elsewhere(item)]
+
+
+@pytest.fixture(autouse=True)
+def device():
+    """Where new tensors go, and so where the ops run."""
+    with devices.chosen() as name:
+        yield name
 
 
 @pytest.fixture(autouse=True)
 def seeded_with_poisoned_memory(monkeypatch):
     """In deterministic mode torch fills new memory with NaN, so a kernel cannot get by on what it did not write."""
-    monkeypatch.setattr("tritonark.kernels.cpu._launch._KEPT_WORDS", 0)  # so scratch memory is always new
+    if not devices.is_gpu():
+        monkeypatch.setattr("tritonark.kernels.cpu._launch._KEPT_WORDS", 0)  # so scratch memory is always new
     torch.manual_seed(0)
-    torch.use_deterministic_algorithms(True)
+    torch.use_deterministic_algorithms(True, warn_only=True)
     yield
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture(params=list(_isa.LEVELS))
+@pytest.fixture
 def level(request, monkeypatch):
-    """Runs the test at each instruction-set level: natively if this CPU has it, else emulated."""
+    """On a CPU, runs the test at each instruction-set level: natively if it has that, else emulated."""
+    if devices.is_gpu():
+        yield request.param
+        return
     native = request.param in runnable_levels()
     if not native and "avx2" not in runnable_levels():
         pytest.skip(f"this CPU can neither run nor emulate {request.param}")
@@ -67,7 +120,7 @@ def fallback(monkeypatch):
         _dispatch._kernels_of(backend)
 
 
-@pytest.fixture(params=["native", "fallback"])
+@pytest.fixture
 def either_backend(request):
     if request.param == "fallback":
         request.getfixturevalue("fallback")

@@ -7,18 +7,28 @@ from unittest import mock
 import torch
 
 import tritonark
+from tests import devices
 
 # Relative RMS error against full precision on Gaussian inputs, the hardest case for rounding: no key stands out.
 BUDGET = {None: 1e-5, "int8": 0.015, "int4": 0.18}
-# Kernel error, as a share of sum(weight * |v|). Weights are rounded to bfloat16 where P.V runs in it.
+# Kernel error, as a share of sum(weight * |v|). Weights are rounded to the dtype that P.V runs in.
 FLOAT32_ERROR = 2e-5
 BFLOAT16_ERROR = 2**-8 + 3e-4
+SHARES = {
+    torch.float32: FLOAT32_ERROR,
+    torch.float16: 2**-11 + FLOAT32_ERROR,
+    torch.bfloat16: BFLOAT16_ERROR,
+    torch.float8_e4m3fn: 2**-4 + 2**-7,  # the second for the sums of one tile
+}
+# Tiny weights are off by this share of the row's largest instead.
+FLOORS = {SHARES[torch.float16]: 2**-25, SHARES[torch.float8_e4m3fn]: 2**-18}
 
 
 class Expected(NamedTuple):
     out: torch.Tensor
     lse: torch.Tensor
     magnitude: torch.Tensor  # sum(weight * |v|)
+    reach: torch.Tensor  # the largest weight times sum(|v|) over the visible keys
 
 
 def random_qkv(queries, keys, dim=64, *, batch=1, heads=2, kv_heads=None, value_dim=None, dtype=torch.float32):
@@ -50,7 +60,8 @@ def softmax_attention(products, v, *, sm_scale, attn_mask=None, is_causal=False,
     lse = scores.logsumexp(-1)
     weights = scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0)
     v = per_query_head(v, heads)
-    return Expected(weights @ v, lse, weights @ v.abs())
+    largest = weights.amax(-1, keepdim=True) if keys else 0
+    return Expected(weights @ v, lse, weights @ v.abs(), largest * (visible.expand_as(weights).double() @ v.abs()))
 
 
 def attention(q, k, v, *, sm_scale=None, **options):
@@ -84,6 +95,7 @@ def assert_tight(out, lse, expected, share=FLOAT32_ERROR):
     assert out.shape == expected.out.shape
     info = torch.finfo(out.dtype)
     bound = share * expected.magnitude + info.eps / 2 * expected.out.abs().clamp_min(info.tiny)
+    bound += FLOORS.get(share, 0) * expected.reach
     excess = (out.double() - expected.out).abs() - bound
     assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} of {out.numel()} values are off, by up to {excess.max()}"
     torch.testing.assert_close(lse.double(), expected.lse, rtol=2e-6, atol=min(share, 2e-4))
@@ -92,14 +104,27 @@ def assert_tight(out, lse, expected, share=FLOAT32_ERROR):
 @contextmanager
 def prefill_launches():
     """Records the arguments of each launch of the prefill kernel."""
-    from tritonark.kernels.cpu import _backend
+    if devices.is_gpu():
+        with devices.gpu_launches("prefill") as launches:
+            yield launches
+    else:
+        from tritonark.kernels.cpu import _backend
 
-    with mock.patch.object(_backend, "launch_prefill", wraps=_backend.launch_prefill) as spy:
-        yield spy.call_args_list
+        with mock.patch.object(_backend, "launch_prefill", wraps=_backend.launch_prefill) as spy:
+            yield spy.call_args_list
+
+
+def operands_of(launch):
+    return launch[1][1] if devices.is_gpu() else launch.args[0]
 
 
 def as_multiplied(v, launches):
     """V as the kernel rounds it, and the error allowed for its product with the weights."""
+    if devices.is_gpu():
+        from tests.gpu import staged
+
+        dtype = operands_of(launches[0]).v.data.dtype if launches else v.dtype
+        return staged.values(v, launches[0]) if dtype == torch.float8_e4m3fn else v.to(dtype), SHARES[dtype]
     from tritonark.kernels.cpu._products import BFLOATS
 
     if launches and launches[0].args[2].pv == BFLOATS.value:
@@ -108,7 +133,7 @@ def as_multiplied(v, launches):
 
 
 def quantized_dots(problem, exact):
-    """Q.K as docs/accuracy.md defines it, from the integers, scales and means that the kernel was given."""
+    """Q.K as docs/accuracy.md defines it, from the integers, scales and means that the CPU's kernel was given."""
     scale, shift, sink_score = problem.q_scales.data.double().unbind(3)
     q, k = integers(problem.q.data) * scale[..., None], integers(problem.k.data) * problem.k_scales.data[..., None]
     products = dots(q, k)
@@ -122,11 +147,16 @@ def quantized_dots(problem, exact):
 
 def check_sageattn(q, k, v, *, qk_dtype, sm_scale=None, smooth_k=True, config=None, **options):
     """Holds `sageattn` tightly to float64 on the same quantized values. Returns its output and LSE."""
-    with prefill_launches() as launches:
+    with prefill_launches() as launches, devices.gpu_launches("_quantize") as quantizers:
         out, lse = tritonark.sageattn(
             q, k, v, sm_scale=sm_scale, return_lse=True, qk_dtype=qk_dtype, smooth_k=smooth_k, config=config, **options
         )
-    products = quantized_dots(*launches[0].args[:2]) if launches and qk_dtype else dots(q, k)
+    if quantizers:
+        from tests.gpu import staged
+
+        products = staged.quantized_dots(q, k, quantizers[0])
+    else:
+        products = quantized_dots(*launches[0].args[:2]) if launches and qk_dtype else dots(q, k)
     rounded, share = as_multiplied(v, launches)
     scale = q.shape[3] ** -0.5 if sm_scale is None else sm_scale
     assert out.dtype == q.dtype

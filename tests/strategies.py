@@ -3,14 +3,18 @@
 import torch
 from hypothesis import strategies as st
 
+from tests import devices
 from tests.oracle import random_qkv
 
 lengths = st.sampled_from([0, 1, 2, 16, 17, 31, 32, 33, 63, 64, 65, 127, 129, 257, 600]) | st.integers(0, 200)
 dims = st.sampled_from([1, 2, 16, 30, 40, 64, 72, 80, 96, 128, 160, 255, 256]) | st.integers(1, 256)
 sides = st.sampled_from([None, -1, 0, 1, 64]) | st.integers(0, 150)
-configs = st.fixed_dictionaries(
-    {}, optional={"block_m": st.sampled_from([64, 128, 320, 2048]), "block_n": st.sampled_from([32, 96, 256])}
-)
+if devices.is_gpu():
+    configs = st.sampled_from([{}, {}, {"block_n": 32, "stages": 1}, {"block_n": 32, "descriptors": 0, "quick": 0}])
+else:
+    configs = st.fixed_dictionaries(
+        {}, optional={"block_m": st.sampled_from([64, 128, 320, 2048]), "block_n": st.sampled_from([32, 96, 256])}
+    )
 bands = st.fixed_dictionaries(
     {"causal_align": st.sampled_from(["top_left", "bottom_right"]), "is_causal": st.booleans()},
     optional={"window_size": st.tuples(sides, sides)},

@@ -40,11 +40,14 @@ def test_float32_products_on_request(qk_dtype):
 
 @modes
 @pytest.mark.parametrize("queries", [1, 130])
-def test_views_past_two_to_the_31(qk_dtype, queries, tmp_path):
+def test_views_past_two_to_the_31(qk_dtype, queries, tmp_path, device):
     rows, stride = 130, 1 << 24
     with open(path := tmp_path / "sparse", "wb") as file:
         file.truncate(2 * rows * stride)  # only the pages that are touched exist
-    buffer = torch.from_file(str(path), shared=True, size=rows * stride, dtype=torch.float16)
+    if device == "cpu":
+        buffer = torch.from_file(str(path), shared=True, size=rows * stride, dtype=torch.float16)
+    else:
+        buffer = torch.empty(rows * stride, dtype=torch.float16)
     fused = buffer.as_strided((3, 1, 2, rows, 64), (128, 0, 64, stride, 1))
     q, k, v = fused.copy_(torch.randn(fused.shape))
     views = q[:, :, -queries:], k, v
@@ -209,6 +212,7 @@ def test_accuracy_does_not_depend_on_magnitude(size, qk_dtype):
     assert_within_budget(out, oracle.attention(q, k, v).out, qk_dtype)
 
 
+@pytest.mark.hardware
 @paths
 def test_long_sums_do_not_round_in_16_bits(queries):
     q, k, v = random_qkv(queries, 70_000, 16, heads=1, dtype=torch.float16)
@@ -224,6 +228,7 @@ def test_empty_inputs(shape, qk_dtype, either_backend):
     assert_same_bits(results, (torch.zeros_like(q), torch.full(q.shape[:3], -torch.inf)))
 
 
+@pytest.mark.hardware
 @modes
 @pytest.mark.parametrize("queries", [2, 700])
 def test_equal_calls_give_equal_bits_and_leave_inputs_alone(queries, qk_dtype):
@@ -243,12 +248,12 @@ def test_expanded_keys_and_values(queries, qk_dtype):
 
 
 @paths
-def test_torch_defaults_do_not_leak_in(queries):
+def test_torch_defaults_do_not_leak_in(queries, device):
     qkv = random_qkv(queries, 90)
     expected = tritonark.sageattn(*qkv, qk_dtype="int4", return_lse=True)
     torch.set_default_dtype(torch.float16)
     try:
-        with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        with torch.device("meta"), torch.autocast(device), torch.inference_mode():
             results = tritonark.sageattn(*qkv, qk_dtype="int4", return_lse=True)
     finally:
         torch.set_default_dtype(torch.float32)

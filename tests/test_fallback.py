@@ -15,6 +15,8 @@ from tests import oracle
 from tests.memory import allocations
 from tests.strategies import problems
 
+pytestmark = pytest.mark.cpu_only
+
 
 @pytest.mark.parametrize(("dtype", "mask_dtype"), [(torch.float32, torch.bool), (torch.bfloat16, torch.float32)])
 @given(data=st.data(), qk_dtype=st.sampled_from(["int8", "int4", None]))

@@ -57,6 +57,7 @@ def test_extreme_integers_do_not_saturate(level, low, high, queries):
     oracle.check_prepacked(q, k, torch.randn(1, 2, 40, 32), scale, scale)
 
 
+@pytest.mark.hardware
 def test_band_edges_at_every_offset_in_a_tile(level):
     qkv = oracle.random_qkv(70, 140, 8, heads=1)
     for side in range(66):

@@ -23,6 +23,7 @@ def assert_rounds(exact, integers, scales, bits):
     torch.testing.assert_close(scales.double(), unbiased, rtol=1e-4, atol=0)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(("dtype", "bits"), [(torch.float32, 8), (torch.bfloat16, 4)])
 def test_operands_follow_the_recipe(level, dtype, bits):
     q, k, v = oracle.random_qkv(128, 100, 96, heads=1, batch=2)

@@ -8,6 +8,8 @@ import torch
 import tritonark
 from tritonark import _isa
 
+pytestmark = pytest.mark.cpu_only
+
 
 def floats(*shape, dtype=torch.float32):
     return torch.zeros(shape, dtype=dtype)

@@ -19,6 +19,7 @@ from tests.strategies import problems
 MODES = ["int8", "int4", None]
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("dtype", "qk_dtype", "mask_dtype"), [(torch.float32, "int8", None), (torch.bfloat16, "int4", torch.bool)]
 )
@@ -33,6 +34,7 @@ def test_no_access_strays_past_a_tensor(level, dtype, qk_dtype, mask_dtype, data
     assert torch.equal(out, expected)
 
 
+@pytest.mark.cpu_only
 @given(queries=st.integers(1, 70), keys=st.integers(1, 70), pairs=st.integers(1, 128), at_end=st.booleans())
 def test_no_access_strays_past_packed_operands(queries, keys, pairs, at_end):
     def attend(q, k, v):
@@ -45,6 +47,7 @@ def test_no_access_strays_past_packed_operands(queries, keys, pairs, at_end):
     assert torch.equal(out, attend(*qkv))
 
 
+@pytest.mark.cpu_only
 def test_int4_memory_grows_linearly():
     short, long = [oracle.random_qkv(length, length) for length in (1024, 4096)]
     small, large = [sum(allocations(lambda x=qkv: tritonark.sageattn(*x, qk_dtype="int4"))) for qkv in (short, long)]
@@ -52,6 +55,7 @@ def test_int4_memory_grows_linearly():
     assert large < sum(x.nbytes for x in long)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("qk_dtype", MODES)
 def test_new_lengths_compile_nothing(qk_dtype):
     from tritonark.kernels.cpu import _launch
@@ -65,6 +69,7 @@ def test_new_lengths_compile_nothing(qk_dtype):
     assert compiles.call_count == 0
 
 
+@pytest.mark.hardware
 def test_python_threads_do_not_disturb_each_other():
     inputs = [oracle.random_qkv(queries, 700) for queries in (1, 8, 100, 300) * 6]
     with ThreadPoolExecutor(4) as pool:
@@ -85,6 +90,7 @@ print(len(os.listdir("/proc/self/task")) - before)
 """
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("threads", [1, 5])
 def test_kernels_use_as_many_threads_as_torch(threads):
     environment = {**os.environ, "OMP_NUM_THREADS": "3"}

@@ -28,13 +28,13 @@ def assigned_over_torch(monkeypatch):
         ({"kv_heads": 1}, {}),
     ],
 )
-def test_served_calls_are_quantized_and_mean_what_torch_means(shape, options, qk_dtype):
+def test_served_calls_are_quantized_and_mean_what_torch_means(shape, options, qk_dtype, device):
     q, k, v = oracle.random_qkv(40, 70, **shape)
     if "attn_mask" in options:
-        options = {"attn_mask": options["attn_mask"].expand(40, 70)}
+        options = {"attn_mask": options["attn_mask"].to(device).expand(40, 70)}
     with oracle.prefill_launches() as launches:
         out = F.scaled_dot_product_attention(q, k, v, qk_dtype=qk_dtype, **options)
-    assert launches[0].args[0].q.data.dtype == (torch.int8 if qk_dtype == "int8" else torch.uint8)
+    assert oracle.operands_of(launches[0]).q.data.dtype == (torch.int8 if qk_dtype == "int8" else torch.uint8)
     oracle.assert_within_budget(out, torch_sdpa(q, k, v, **options), qk_dtype)
 
 
@@ -73,9 +73,9 @@ def test_what_torch_refuses_is_refused():
         drop_in(*oracle.random_qkv(40, 40, heads=4, kv_heads=2))
 
 
-def test_autocast_sets_the_dtype():
+def test_autocast_sets_the_dtype(device):
     q, k, v = oracle.random_qkv(40, 40)
-    with torch.autocast("cpu", torch.bfloat16):
+    with torch.autocast(device, torch.bfloat16):
         out = drop_in(q, k, v.bfloat16())
     assert torch.equal(out, tritonark.sageattn(q.bfloat16(), k.bfloat16(), v.bfloat16()))
 

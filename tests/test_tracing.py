@@ -12,6 +12,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import tritonark
 from tests import oracle
 
+pytestmark = pytest.mark.hardware
+
 
 def dense(q, k, v):
     options = {"qk_dtype": "int4", "causal_align": "bottom_right", "window_size": (30, 0), "config": {"block_n": 32}}

@@ -63,6 +63,7 @@ def test_rows_outside_every_sequence_are_zero(either_backend):
         assert (out[rows] == 0).all() and (lse[:, rows] == -torch.inf).all()
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize(
     ("change", "message"),
     [

@@ -33,7 +33,9 @@ def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     call = AttentionCall(*arguments[:_FIELDS], *later_fields)
     kernels = kernels_for(call.q)
     if call.fp8 and not kernels.fp8:
-        raise ValueError(f"pv_dtype is 'fp8', but there is no FP8 kernel for this {call.q.device.type} device; use None")
+        raise ValueError(
+            f"pv_dtype is 'fp8', but there is no FP8 kernel for this {call.q.device.type} device; use None"
+        )
     out, lse = _attention_results(*arguments)
     if call.offsets is not None and kernels.waits:
         first, end = call.offsets[0, 0].item(), call.offsets[0, -1].item()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -30,6 +31,11 @@ class Gpu:
     def fp8(self) -> bool:
         return self.capability >= 89
 
+    @property
+    def launches_early(self) -> bool:
+        """Whether a kernel may start while the one before it finishes."""
+        return self.nvidia and self.capability >= 90
+
 
 @functools.cache
 def describe(kind: str, index: int) -> Gpu | str:
@@ -41,7 +47,7 @@ def describe(kind: str, index: int) -> Gpu | str:
         return Gpu(kind, index, 0, intel.gpu_subslice_count, intel.local_mem_size)
     if torch.version.hip:
         return "it has no kernels for AMD GPUs."
-    nvidia = torch.cuda.get_device_properties(index)
+    nvidia: Any = torch.cuda.get_device_properties(index)
     if nvidia.major < 8:
         return f"{nvidia.name} has compute capability {nvidia.major}.{nvidia.minor}, and the kernels need 8.0."
     capability = 10 * nvidia.major + nvidia.minor

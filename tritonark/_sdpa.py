@@ -10,6 +10,7 @@ from tritonark import _checks
 from tritonark._calls import MAX_HEAD_DIM
 from tritonark._gradients import in_transform
 from tritonark.attention import sageattn
+from tritonark.backends import backend_for
 
 
 def scaled_dot_product_attention(
@@ -27,7 +28,7 @@ def scaled_dot_product_attention(
     """PyTorch's function of this name, with Q.K in `qk_dtype`. It is safe to assign this over PyTorch's.
 
     What `sageattn` does not serve goes to PyTorch unchanged: dropout, gradients, head dims above 256, float64,
-    broadcast batches, more than four axes, nested tensors, tensor subclasses, devices other than the CPU, and calls
+    broadcast batches, more than four axes, nested tensors, tensor subclasses, GPUs that have no kernels, and calls
     under `torch.func` or `torch.jit.trace`.
     """
     _checks.bits_of(qk_dtype)
@@ -72,14 +73,24 @@ def _are_plain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask
     for x in (query, key, value) if mask is None else (query, key, value, mask):
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
             return False
-        if x.device.type != "cpu" or (x.requires_grad and torch.is_grad_enabled()) or x.ndim > query.ndim:
+        if x.device != query.device or (x.requires_grad and torch.is_grad_enabled()) or x.ndim > query.ndim:
             return False
-    return 2 <= query.ndim <= 4 and query.ndim == key.ndim == value.ndim
+    return (
+        (query.is_cpu or _has_kernels(query.device)) and 2 <= query.ndim <= 4 and query.ndim == key.ndim == value.ndim
+    )
+
+
+def _has_kernels(device: torch.device) -> bool:
+    return backend_for(device).reason is None
+
+
+# As `torch.compiler.assume_constant_result` does, which would import Triton.
+_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _autocast(x: torch.Tensor) -> torch.Tensor:
-    if x.dtype in _checks.FLOATS and torch.is_autocast_enabled("cpu"):
-        return x.to(torch.get_autocast_dtype("cpu"))
+    if x.dtype in _checks.FLOATS and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
     return x
 
 

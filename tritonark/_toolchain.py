@@ -11,10 +11,12 @@ import sysconfig
 _PROBE = b"#if !__has_include(<iostream>) || !__has_include(<omp.h>)\n#error\n#endif\n"
 
 
-def obstacle() -> str | None:
-    """What is missing and how to get it, or None."""
+def obstacle(cpp: bool = True) -> str | None:
+    """What is missing and how to get it, or None. For GPUs, any compiler will do."""
     compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # as Triton picks it
-    if compiler is None or not _compiles_cpp(compiler):
+    if not cpp and not shutil.which(compiler or "icpx"):
+        return "Triton needs a C compiler, and none was found. Install one (`apt install g++`), or point CC at it."
+    if cpp and (compiler is None or not _compiles_cpp(compiler)):
         found = "none was found" if compiler is None else f"{compiler} is not one"
         return (
             f"Triton needs a C++ compiler with OpenMP, and {found}. "

@@ -64,7 +64,7 @@ def _gpu_obstacle(kind: str) -> str | None:
         import tritonark.kernels.gpu._backend  # noqa: F401
     except Exception as error:  # a damaged Triton can fail in any way
         return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
-    return _toolchain.obstacle()
+    return _toolchain.obstacle(cpp=False) if os.name == "posix" else None
 
 
 def _is_interpreting() -> bool:

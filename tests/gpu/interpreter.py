@@ -1,9 +1,14 @@
 """Runs the GPU kernels on CPU tensors in Triton's interpreter, which needs TRITON_INTERPRET=1 from the start."""
 
+import sys
+
 import numpy as np
 import torch
 import triton.language as tl
 from triton.runtime import interpreter
+
+import tritonark.kernels.gpu._backend  # noqa: F401
+from tritonark.kernels.gpu import _tiles
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
 
@@ -31,6 +36,15 @@ def dot(_builder, a, b, sums, *_):
     return interpreter.TensorHandle((products + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
 
 
+def counting(*bounds):
+    """`range`. In a kernel, the counter is a tensor as wide as the widest bound."""
+    kinds = [bound.dtype for bound in bounds if isinstance(bound, tl.tensor)]
+    if not kinds:
+        return range(*bounds)
+    dtype, kind = (np.int64, tl.int64) if tl.int64 in kinds else (np.int32, tl.int32)
+    return (tl.tensor(interpreter.TensorHandle(np.array([i], dtype), kind), kind) for i in range(*bounds))
+
+
 def install():
     builder = interpreter.InterpreterBuilder
     plain_binary_op = builder.binary_op
@@ -40,11 +54,20 @@ def install():
         result = plain_binary_op(*arguments)
         return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
 
-    builder.binary_op = binary_op
-    # A loop's counter is a Python int here, so `counter * CONSTANT + tensor` would be a constexpr around a tensor.
-    tl.constexpr.__new__ = lambda cls, value=None: value if isinstance(value, tl.tensor) else object.__new__(cls)
+    def reduce(self, operands):
+        """Any function of our own would be called on each element."""
+        assert self.combine_fn is _tiles._larger
+        return self.min_max(operands[0], np.max)
+
+    builder.binary_op, interpreter.ReduceOps.generic_reduce = binary_op, reduce
+    interpreter.range = counting  # behind `tl.range`
+    for name, module in list(sys.modules.items()):
+        if name.startswith("tritonark.kernels.gpu"):
+            module.range = counting
     builder.create_fp_to_fp = builder.create_fp_ext = builder.create_fp_trunc = converted
     builder.create_dot = dot
+    options = interpreter.interpreter_builder.options
+    object.__setattr__(options, "allowed_dot_input_precisions", (*options.allowed_dot_input_precisions, "bf16x6"))
 
 
 def as_launched(value):

@@ -22,6 +22,8 @@ def pretending(gpu, launch):
     from tritonark.kernels.gpu._launch import Variant
 
     kernels = GpuKernels(gpu)
-    with mock.patch.object(_dispatch, "_kernels_of", lambda _: kernels), mock.patch.object(Variant, "__call__", launch):
-        with mock.patch.object(_dispatch, "_cpu_backend_now", lambda: None):
-            yield
+    with (
+        mock.patch.multiple(_dispatch, _kernels_of=lambda _: kernels, _cpu_backend_now=lambda: None),
+        mock.patch.object(Variant, "__call__", launch),
+    ):
+        yield

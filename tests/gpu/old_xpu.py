@@ -11,11 +11,15 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language import core
 
-FEATURES = {"has_subgroup_2d_block_io": True, "has_subgroup_matrix_multiply_accumulate": True, "has_bfloat16_conversions": True}
+FEATURES = {
+    "has_subgroup_2d_block_io": True,
+    "has_subgroup_matrix_multiply_accumulate": True,
+    "has_bfloat16_conversions": True,
+}
 TARGET = GPUTarget("xpu", {"sub_group_sizes": [16, 32], **FEATURES}, 16)
 
 
-_trans = tl.trans
+_trans, _dot = tl.trans, tl.dot
 
 
 @core.builtin
@@ -39,6 +43,11 @@ def load_tensor_descriptor(pointers, offsets, _builder=None):
 
 
 @core.builtin
+def store_tensor_descriptor(pointers, offsets, x, _builder=None):
+    tl.store(tl.advance(pointers[0], offsets, _builder=_builder), x, boundary_check=(0, 1), _builder=_builder)
+
+
+@core.builtin
 def trans(x, _builder=None):
     """Later releases fuse a transpose into a descriptor's load."""
     return x.load_transposed() if hasattr(x, "load_transposed") else _trans(x, _builder=_builder)
@@ -49,8 +58,14 @@ def install():
     scope = triton.backends.backends["intel"].compiler.__init__.__globals__
     scope["compile_module_from_src"] = lambda *_: types.SimpleNamespace(parse_device_arch=lambda _: "")
     tl.make_tensor_descriptor, tl.load_tensor_descriptor = make_tensor_descriptor, load_tensor_descriptor
-    tl.trans = trans
+    tl.store_tensor_descriptor, tl.trans, tl.dot = store_tensor_descriptor, trans, dot
     core.constexpr.__getattr__ = lambda self, name: getattr(self.__dict__["value"], name)
+
+
+@core.builtin
+def dot(*operands, input_precision=None, _builder=None, **options):
+    precision = "tf32x3" if input_precision == "bf16x6" else input_precision
+    return _dot(*operands, input_precision=precision, _builder=_builder, **options)
 
 
 def translated(options):

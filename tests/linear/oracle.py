@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from hypothesis import strategies as st
 
 import tritonark
+from tests import devices
 from tritonark import Int4Weight
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -16,14 +17,22 @@ FLOAT32_ERROR = 2e-6  # kernel error, as a share of the sum of the products' mag
 dtypes = st.sampled_from(DTYPES)
 group_sizes = st.sampled_from([32, 64, 128, 256, -1])
 groupings = st.sampled_from(["regular", "regular", "act-order", "uneven"])
-configs = st.none() | st.fixed_dictionaries(
-    {},
-    optional={
-        "stream_rows": st.sampled_from([0, 3, 100]),
-        "block_m": st.sampled_from([1, 7, 40, 2048]),
-        "block_n": st.sampled_from([32, 96, 1024]),
-    },
-)
+if devices.is_gpu():
+    # One for each kind of loop, and for the extremes of the tiles.
+    PATHS = [{"block_m": 16, "splits": 3}, {"block_m": 64, "block_n": 128, "warps": 4, "depth": 128, "splits": 1}]
+    configs = st.sampled_from(
+        [None, None, *PATHS, {"block_m": 32, "block_n": 128, "warps": 8, "descriptors": 1, "prescale": 1}]
+    )
+else:
+    PATHS = [{"stream_rows": 0}, {"stream_rows": 2048}]
+    configs = st.none() | st.fixed_dictionaries(
+        {},
+        optional={
+            "stream_rows": st.sampled_from([0, 3, 100]),
+            "block_m": st.sampled_from([1, 7, 40, 2048]),
+            "block_n": st.sampled_from([32, 96, 1024]),
+        },
+    )
 
 
 def words(nibbles):
@@ -78,9 +87,11 @@ def rounded_to_8_bits(x, groups, block):
     return rounded, doubt
 
 
-def product(x, truth, weight, act_dtype):
-    """The exact result, and the most that a kernel may differ from each element."""
+def product(x, truth, weight, act_dtype, launch=None):
+    """The exact result, and the most that a kernel may differ from each element. `launch` is a GPU's."""
     x, matrix = x.double(), truth.matrix()
+    if launch and launch[0].prescaled:
+        matrix = matrix.to(truth.scales.dtype).double()
     x, doubt = rounded_to_8_bits(x, truth.groups, weight._panels.block) if act_dtype else (x, 0)
     return x @ matrix.T, (FLOAT32_ERROR * x.abs() + doubt) @ matrix.abs().T
 
@@ -95,8 +106,9 @@ def assert_tight(out, expected, allowed):
 
 def check_linear(x, truth, act_dtype, bias=None, config=None):
     weight = truth.weight()
-    out = OPS[act_dtype](x, weight, bias, config=config)
-    expected, allowed = product(x, truth, weight, act_dtype)
+    with devices.gpu_launches("product") as launches:
+        out = OPS[act_dtype](x, weight, bias, config=config)
+    expected, allowed = product(x, truth, weight, act_dtype, *launches)
     if bias is not None:
         expected, allowed = expected + bias, allowed + FLOAT32_ERROR * bias.double().abs()
     assert out.dtype == x.dtype and out.is_contiguous()
@@ -115,16 +127,20 @@ def random_routing(tokens, experts, k):
 def check_moe(x, first, second, weights, ids, act_dtype, config=None):
     """Against a loop over the experts, with the first product's error bound carried through the second."""
     w1, w2 = first.weight(), second.weight()
-    out = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype, config=config)
-    narrows = x.dtype == torch.bfloat16 and not act_dtype and tritonark.backend_for("cpu").isa in ("avx512_bf16", "amx")
+    with devices.gpu_launches("product") as launches:
+        out = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype, config=config)
+    narrows = devices.is_gpu() or (
+        x.dtype == torch.bfloat16 and tritonark.backend_for("cpu").isa in ("avx512_bf16", "amx")
+    )
+    rounding = torch.finfo(x.dtype).eps / 2 if narrows and not act_dtype else 0
     expected, allowed = torch.zeros(2, *x.shape, dtype=torch.float64)
     for expert in range(len(first.values)):
         tokens, choices = torch.where(ids == expert)
-        both, slack = product(x[tokens], first.expert(expert), w1, act_dtype)
+        both, slack = product(x[tokens], first.expert(expert), w1, act_dtype, *launches[:1])
         (gate, up), (gate_slack, up_slack) = both.chunk(2, 1), slack.chunk(2, 1)
         inner = F.silu(gate) * up
-        inner_slack = 1.1 * gate_slack * up.abs() + up_slack * F.silu(gate).abs() + narrows * 2**-8 * inner.abs()
-        down, slack = product(inner, second.expert(expert), w2, act_dtype)
+        inner_slack = 1.1 * gate_slack * up.abs() + up_slack * F.silu(gate).abs() + rounding * inner.abs()
+        down, slack = product(inner, second.expert(expert), w2, act_dtype, *launches[1:2])
         slack += inner_slack @ second.expert(expert).matrix().abs().T
         factors = weights[tokens, choices, None].double()
         expected.index_add_(0, tokens, down * factors)

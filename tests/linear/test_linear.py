@@ -7,12 +7,11 @@ from hypothesis import strategies as st
 
 import tritonark
 from tests.linear import oracle
-from tests.linear.oracle import OPS, Truth, check_linear
+from tests.linear.oracle import OPS, PATHS, Truth, check_linear
 from tests.oracle import relative_error
 from tritonark import Int4Weight
 
 both_modes = pytest.mark.parametrize("act_dtype", OPS)
-PATHS = [{"stream_rows": 0}, {"stream_rows": 2048}]
 
 
 @st.composite
@@ -40,6 +39,7 @@ def test_any_problem_in_the_fallback(fallback, act_dtype, problem):
     check_linear(x, truth, act_dtype, bias)
 
 
+@pytest.mark.hardware
 @both_modes
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_every_tile_shape_with_very_different_scales_in_groups_of_32(level, act_dtype, dtype):
@@ -59,6 +59,7 @@ def test_integer_sums_are_exact_at_their_extremes(level, config, value, zero, si
     assert (out == sign * 127 * 1024 * (value - zero)).all()
 
 
+@pytest.mark.hardware
 @both_modes
 @pytest.mark.parametrize(("inputs", "outputs"), [(576, 1000), (1000, 576), (11008, 40), (64, 11008)])
 @pytest.mark.parametrize("rows", [1, 5, 300])
@@ -132,6 +133,7 @@ def test_float16_sums_may_pass_its_range_on_the_way(act_dtype):
     assert not out.any()
 
 
+@pytest.mark.cpu_only
 @both_modes
 def test_equal_calls_give_equal_bits_on_any_number_of_threads(act_dtype):
     weight, x = Truth.random(700, 600).weight(), torch.randn(90, 600)
@@ -144,6 +146,7 @@ def test_equal_calls_give_equal_bits_on_any_number_of_threads(act_dtype):
         torch.set_num_threads(threads)
 
 
+@pytest.mark.cpu_only
 def test_bfloat16_instructions_can_be_declined(level):
     truth, x = Truth.random(40, 256), torch.randn(20, 256).bfloat16()
     declined = check_linear(x, truth, None, config={"bfloat16": 0})
@@ -151,10 +154,10 @@ def test_bfloat16_instructions_can_be_declined(level):
 
 
 @both_modes
-def test_torchs_defaults_and_autocast_change_nothing(either_backend, act_dtype):
+def test_torchs_defaults_and_autocast_change_nothing(either_backend, act_dtype, device):
     weight, x = Truth.random(40, 100, grouping="act-order").weight(), torch.randn(3, 100)
     expected = OPS[act_dtype](x, weight)
-    with torch.device("meta"), torch.autocast("cpu"):
+    with torch.device("meta"), torch.autocast(device):
         assert torch.equal(OPS[act_dtype](x, weight), expected)
 
 

@@ -14,6 +14,8 @@ from tests.linear.oracle import OPS, Truth
 from tritonark import Int4Weight
 from tritonark.nn import Int4Experts, Int4Linear
 
+pytestmark = pytest.mark.hardware
+
 
 class Block(torch.nn.Module):
     def __init__(self, act_dtype=None, **options):
@@ -74,10 +76,10 @@ def test_version_1_is_read_and_written_as_documented():
         assert torch.equal(
             layer.weight.dequantize(), torch.where(groups == 0, (values - 4) * 0.5, (values - 15) * -2.0)
         )
-        torch.testing.assert_close(dict(layer.state_dict()), state, rtol=0, atol=0)
+        torch.testing.assert_close(dict(layer.state_dict()), state, rtol=0, atol=0, check_device=False)
 
 
-def test_a_module_on_the_meta_device_loads_by_assignment(x):
+def test_a_module_on_the_meta_device_loads_by_assignment(x, device):
     saved = Block(grouping="act-order")
     empty = Block().to("meta")
     assert empty.linear.weight.device.type == empty.experts.w2.device.type == empty.linear.bias.device.type == "meta"
@@ -85,7 +87,7 @@ def test_a_module_on_the_meta_device_loads_by_assignment(x):
         empty.load_state_dict(saved.state_dict())
     empty.load_state_dict(saved.state_dict(), assign=True)
     assert torch.equal(empty(x), saved(x))
-    materialized = Block().to("meta").to_empty(device="cpu")
+    materialized = Block().to("meta").to_empty(device=device)
     materialized.load_state_dict(saved.state_dict())
     assert torch.equal(materialized(x), saved(x))
 

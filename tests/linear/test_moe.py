@@ -9,6 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
+from tests import devices
 from tests.linear import oracle
 from tests.linear.oracle import check_moe, random_experts, random_routing, without_ties
 from tests.oracle import relative_error
@@ -41,6 +42,7 @@ def test_any_problem_in_the_fallback(fallback, act_dtype, problem):
     check_moe(*problem, act_dtype)
 
 
+@pytest.mark.hardware
 @both_modes
 @pytest.mark.parametrize("group_size", [32, 64, 128, -1])
 @pytest.mark.parametrize("used", [[5], [0, 7], [-1, 8, 3], [-(2**40), 2**32 + 1, 9, 2]])
@@ -91,10 +93,12 @@ def test_gates_far_from_zero():
 
 
 def test_a_long_input_is_taken_in_pieces(monkeypatch):
-    monkeypatch.setattr("tritonark.kernels.cpu._experts._WORDS_AT_ONCE", 5000)
+    limit = "gpu._linear.launcher._FLOATS_AT_ONCE" if devices.is_gpu() else "cpu._experts._WORDS_AT_ONCE"
+    monkeypatch.setattr(f"tritonark.kernels.{limit}", 5000)
     check_moe(torch.randn(50, 64), *random_experts(3, 64, 32), *random_routing(50, 3, 2), None)
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("count", [2, 200])
 def test_four_launches_whatever_the_number_of_experts(count):
     from tritonark.kernels.cpu import _launch

@@ -6,6 +6,8 @@ import torch
 import tritonark
 from tritonark import Int4Weight
 
+pytestmark = pytest.mark.cpu_only
+
 
 def zeros(*shape, dtype=torch.float32, device="cpu"):
     return torch.zeros(shape, dtype=dtype, device=device)

@@ -13,6 +13,8 @@ from tests.linear import oracle, test_linear, test_moe
 from tests.linear.oracle import OPS, Truth
 from tests.memory import allocations, fenced, fenced_allocations, unreadable
 
+pytestmark = pytest.mark.cpu_only
+
 both_modes = pytest.mark.parametrize("act_dtype", OPS)
 
 

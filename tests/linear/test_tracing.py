@@ -16,6 +16,8 @@ from tests.test_tracing import (
     through_jvp,
 )
 
+pytestmark = pytest.mark.hardware
+
 
 @pytest.fixture(params=[(None, "regular"), ("int8", "act-order")])
 def block(request):

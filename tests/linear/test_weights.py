@@ -28,7 +28,7 @@ def test_repacking_and_copying_keep_every_value(truth):
     twin.__setstate__(weight.__getstate__())
     for each in (weight, twin, copy.deepcopy(weight), weight.to("cpu")):
         assert each.shape == truth.values.shape
-        assert torch.equal(each.dequantize(torch.float64), truth.matrix())
+        assert torch.equal(each.dequantize(torch.float64), truth.matrix().to(each.device))
     assert twin._panels[4:] == weight._panels[4:]  # so W4A8 rounds alike
 
 
@@ -58,6 +58,7 @@ def test_zeros_stay_zeros_and_symmetric_zero_points_are_8():
         assert (weight.__getstate__()["zeros"] == 8).all() == symmetric
 
 
+@pytest.mark.cpu_only
 @pytest.mark.parametrize("shape", [(4096, 512), (576, 576), (1000, 1000), (2, 192, 1536)])
 @pytest.mark.parametrize("grouping", ["regular", "act-order"])
 def test_a_weight_takes_at_most_four_and_a_half_bits(shape, grouping):

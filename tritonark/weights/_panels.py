@@ -45,7 +45,11 @@ Forms = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 def forms_of(weight: Panels) -> Forms:
     panels = -(-weight.outputs // PANEL)
     per_block = (panels, -(-weight.slots // weight.block), PANEL)
-    return (torch.int32, (PLANES, panels, weight.slots // CHUNK, PANEL)), (weight.scales.dtype, per_block), (torch.uint8, per_block)
+    return (
+        (torch.int32, (PLANES, panels, weight.slots // CHUNK, PANEL)),
+        (weight.scales.dtype, per_block),
+        (torch.uint8, per_block),
+    )
 
 
 def _round_up(value: int, step: int) -> int:

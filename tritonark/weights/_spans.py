@@ -27,7 +27,11 @@ SPAN = _NIBBLES * UNITS
 def forms_of(weight: Panels) -> Forms:
     spans, outputs = -(-weight.slots // SPAN), -(-weight.outputs // PANEL) * PANEL
     blocks, dtype = spans * SPAN // weight.block, weight.scales.dtype
-    return (torch.int16, (spans, outputs, UNITS)), (dtype, (blocks, outputs * (dtype == torch.float32))), (torch.int32, (blocks, outputs))
+    return (
+        (torch.int16, (spans, outputs, UNITS)),
+        (dtype, (blocks, outputs * (dtype == torch.float32))),
+        (torch.int32, (blocks, outputs)),
+    )
 
 
 def _transposed_nibbles(x: torch.Tensor, count: int) -> torch.Tensor:
@@ -45,7 +49,9 @@ def to_spans(weight: Panels) -> Panels:
     for target, words in zip(units, weight.words, strict=True):
         chunks = F.pad(words, (0, 0, 0, _NIBBLES * spans - words.shape[2])).unflatten(2, (spans, _NIBBLES))
         target.copy_(_transposed_nibbles(chunks.permute(2, 1, 4, 0, 3), 8).view(target.shape))
-    scales, zeros = (F.pad(x.transpose(1, 2).flatten(2), (0, 0, 0, blocks - x.shape[2])).contiguous() for x in weight[1:3])
+    scales, zeros = (
+        F.pad(x.transpose(1, 2).flatten(2), (0, 0, 0, blocks - x.shape[2])).contiguous() for x in weight[1:3]
+    )
     zeros = zeros.int() & 15
     if scales.dtype != torch.float32:
         scales, zeros = scales.new_empty(*scales.shape[:2], 0), zeros | scales.float().view(torch.int32) & ~15

@@ -1,4 +1,4 @@
-"""Tile settings of the GPU kernels."""
+"""Tile settings of the GPU kernels. Hopper's are measured, and Intel's chosen to spill least. The rest only fit."""
 
 from __future__ import annotations
 
@@ -10,19 +10,44 @@ import torch
 from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._launch import Options, ceil_div, power_of_two
 from tritonark.weights._panels import Panels
+from tritonark.weights._spans import SPAN, UNITS
+
+MOST_SPLITS = 8
+_FLAG = (0, 1)
+_COMMON_SETTINGS = {
+    "warps": (1, 2, 4, 8, 16, 32),
+    "stages": (1, 2, 3, 4, 5),
+    "registers": (0, 128, 168, 256),
+    "descriptors": _FLAG,
+}
+ATTENTION_SETTINGS = {
+    "block_m": (64, 128, 256),
+    "block_n": (32, 64, 128, 256),
+    "step": (32, 64, 128, 256),
+    **_COMMON_SETTINGS,
+    "quick": _FLAG,
+    "bfloat16_pv": _FLAG,
+}
+_LINEAR_SETTINGS = {
+    "block_m": (16, 32, 64, 128, 256),
+    "block_n": (32, 64, 128, 256),
+    "depth": (32, 64, 128),
+    "splits": tuple(range(1, MOST_SPLITS + 1)),
+    **_COMMON_SETTINGS,
+    "prescale": _FLAG,
+}
+_HOPPER = 90
 
 
 class AttentionConfig(NamedTuple):
-    block_m: int
-    block_n: int
+    block_m: int  # queries in a tile
+    block_n: int  # keys in one turn of the loop
     warps: int
     stages: int
-    steps: int = 1
+    step: int = 256  # the most keys in one step of softmax
     registers: int = 0
     descriptors: int = 0
-    fast: int = 0
-    magic: int = 0
-    ws: int = 0
+    quick: int = 1  # 0 tracks each row's maximum through all its keys
 
     @property
     def options(self) -> Options:
@@ -30,31 +55,110 @@ class AttentionConfig(NamedTuple):
 
 
 class LinearConfig(NamedTuple):
-    block_m: int
-    block_n: int
+    block_m: int  # rows in a tile
+    block_n: int  # outputs in a tile
     warps: int
     stages: int
-    splits: int = 1
-    depth: int = 128
+    splits: int = 1  # programs that share a tile's inputs
+    depth: int = SPAN  # the most inputs in one dot
     registers: int = 0
     descriptors: int = 0
-    unroll: int = 1
-    magic: int = 0
-    pdl: int = 0
-
-    @property
-    def options(self) -> Options:
-        return Options(self.warps, self.stages, self.registers, self.pdl)
+    prescale: int = 0  # 1 rounds scaled weights to x's dtype, if that is the scales' own
 
 
-def prefill_config(keys, values, width, value_dim, wide_mask, settings, gpu):
-    config = AttentionConfig(256, 64, 16, 2, 2, 256, 1) if gpu.intel else AttentionConfig(64, 64, 4, 2, fast=int(values in (torch.bfloat16, torch.float16)))
-    return config._replace(**{k: v for k, v in settings.items() if k != "bfloat16_pv"})
+class Shape(NamedTuple):
+    """What attention's tiles depend on."""
+
+    key_bytes: int  # of a padded row of K, unpacked, so that S4 and S8 sum in the same order
+    value_bytes: int
+    value_dim: int
+    float32: bool  # some product is
+    mask_bytes: int  # of an element, if the mask differs between queries
 
 
-def decode_config(rows, row_bytes, gpu):
-    return AttentionConfig(16 if rows <= 16 else 64, 64 if row_bytes <= 512 else 32, 4, 2, descriptors=gpu.intel, registers=256 * gpu.intel)
+def check_settings(settings: Mapping[str, int], known: Mapping[str, tuple[int, ...]]) -> None:
+    for key, value in settings.items():
+        if key not in known:
+            raise ValueError(f"config has the key {key!r}; the GPU kernels take {', '.join(known)}")
+        if value not in known[key]:
+            raise ValueError(f"config[{key!r}] is {value}; it must be one of {', '.join(map(str, known[key]))}")
 
 
-def linear_config(rows, experts, weight, dtype, settings, gpu):
-    return LinearConfig(16, 64, 4, 3, 2, depth=32 if gpu.intel else 128, descriptors=3 * gpu.intel, registers=256 * gpu.intel)._replace(**settings)
+def prefill_config(shape: Shape, settings: Mapping[str, int], gpu: Gpu) -> AttentionConfig:
+    """The default, overridden by the user's checked `settings`."""
+    config = _intel_prefill(shape) if gpu.intel else _nvidia_prefill(shape, gpu)
+    if "block_m" in settings:
+        config = config._replace(warps=min(config.warps * settings["block_m"] // config.block_m, 32))
+    return config._replace(**{key: value for key, value in settings.items() if key in config._fields})
+
+
+def _intel_prefill(shape: Shape) -> AttentionConfig:
+    """The reference tile, in two halves. With more than 8 queries, a warp's sums and operands pass its registers."""
+    large = shape.float32 or shape.value_dim > 128 or shape.key_bytes > 256 or shape.mask_bytes
+    block_m, block_n = (64, 32) if large else (256, 64)
+    return AttentionConfig(block_m, block_n, block_m // 8, 2, step=32, registers=256, descriptors=1)
+
+
+def _nvidia_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
+    """On Hopper, two programs of one warp group share a multiprocessor, so one's softmax overlaps the other's dots."""
+    row_bytes = shape.key_bytes + shape.value_bytes + 64 * shape.mask_bytes
+    if shape.float32:
+        return AttentionConfig(64, 32, 4, 1, quick=0) if row_bytes <= 1024 else AttentionConfig(32, 16, 2, 1, quick=0)
+    if gpu.capability < _HOPPER:
+        small = row_bytes <= 384 and shape.value_dim <= 128 and not shape.mask_bytes
+        return AttentionConfig(128, 64, 8, 2) if small else AttentionConfig(64, 32, 4, 2)
+    block_n = 128 if row_bytes <= 384 and shape.value_dim <= 128 and not shape.mask_bytes else 64
+    return AttentionConfig(64, block_n, 4, 3 if block_n * row_bytes <= 32 << 10 else 2, descriptors=1)
+
+
+def decode_config(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
+    row_bytes = shape.key_bytes + shape.value_bytes
+    block_m = 16 if rows <= 16 or shape.float32 or row_bytes > 512 else 64
+    if gpu.intel:
+        return AttentionConfig(block_m, 32, 8, 2, registers=256, descriptors=1, quick=0)
+    if shape.float32:
+        return AttentionConfig(block_m, 32 if row_bytes <= 1024 else 16, 4, 2, quick=0)
+    return AttentionConfig(block_m, 64 if row_bytes <= 512 else 32, 4, 3 if gpu.capability >= _HOPPER else 2, quick=0)
+
+
+def linear_config(
+    choices: int,
+    experts: int,
+    weight: Panels,
+    dtype: torch.dtype,
+    prescales: bool,
+    settings: Mapping[str, int],
+    gpu: Gpu,
+) -> LinearConfig:
+    """For `choices` rows in `dtype`, shared among `experts`. `prescales` is whether the weight allows that."""
+    check_settings(settings, _LINEAR_SETTINGS)
+    used = max(min(choices, experts), 1)
+    rows = ceil_div(choices, used)
+    prescales = prescales and bool(settings.get("prescale", 1))
+    config = _intel_linear(rows, dtype) if gpu.intel else _nvidia_linear(rows, dtype, prescales, gpu)
+    config = config._replace(**settings)
+    if "splits" not in settings:
+        tiles = used * ceil_div(max(rows, 1), config.block_m) * ceil_div(weight.outputs, config.block_n)
+        wanted = gpu.processors * (32 if gpu.intel else 8) // config.warps  # programs
+        config = config._replace(splits=max(1, min(wanted // tiles, MOST_SPLITS, weight.slots // (4 * SPAN))))
+    return config
+
+
+def _intel_linear(rows: int, dtype: torch.dtype) -> LinearConfig:
+    """Warps lie along the outputs, so that none unpacks another's weights."""
+    block_m = 16 if rows <= 16 or dtype == torch.float32 else 32 if rows <= 32 else 64
+    return LinearConfig(block_m, 128, 16, 2, depth=UNITS, registers=256, descriptors=1)
+
+
+def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> LinearConfig:
+    if dtype == torch.float32:
+        return LinearConfig(16 if rows <= 16 else 64, 64, 4, 2, depth=UNITS)
+    if rows <= 16:  # two warps use the older matrix instructions, which wait less
+        return LinearConfig(16, 64, 2, 4, depth=SPAN if dtype == torch.int8 else UNITS)
+    if rows <= 96 or gpu.capability < _HOPPER:
+        return LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if gpu.capability >= _HOPPER else 3)
+    if dtype == torch.int8:
+        return LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)
+    if not prescales:  # which needs a second set of sums
+        return LinearConfig(64, 128, 4, 4, descriptors=1)
+    return LinearConfig(256 if rows > 384 or 128 < rows <= 256 else 128, 128, 8, 3, descriptors=1, prescale=1)

@@ -11,7 +11,7 @@ import triton.language as tl
 from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._attention.problem import Rows, load_rows, rows_of
 from tritonark.kernels.gpu._launch import Kernel, ceil_div, power_of_two
-from tritonark.kernels.gpu._nibbles import SIGNED_GAIN, pack_pairs, signed_halves
+from tritonark.kernels.gpu._nibbles import pack_pairs, signed_halves
 from tritonark.kernels.gpu._tiles import finite, largest_magnitude, nearest_integer, readable
 
 _TILE = 4096  # elements
@@ -50,7 +50,9 @@ def _quantize_blocks(
     for first in range(start, end, PLAN.rows):
         row = first + tl.arange(0, PLAN.rows)
         for column in range(0, x.width, PLAN.width):
-            some = largest_magnitude(load_rows(x, source + row * x.row_stride, row < end, PLAN.width, column).to(tl.float32), 1)
+            some = largest_magnitude(
+                load_rows(x, source + row * x.row_stride, row < end, PLAN.width, column).to(tl.float32), 1
+            )
             peaks = tl.maximum(peaks, tl.where(finite(some), some, float("inf")))
     peak = tl.max(peaks)
     scale = tl.where(finite(peak), tl.div_rn(peak, TOP), float("nan"))
@@ -58,7 +60,9 @@ def _quantize_blocks(
 
     for first in range(start, end, PLAN.rows):
         row = first + tl.arange(0, PLAN.rows)
-        targets = integers.data + batch * integers.batch_stride + head * integers.head_stride + row * integers.row_stride
+        targets = (
+            integers.data + batch * integers.batch_stride + head * integers.head_stride + row * integers.row_stride
+        )
         for column in range(0, x.width, PLAN.width):
             tile = load_rows(x, source + row * x.row_stride, row < end, PLAN.width, column).to(tl.float32)
             rounded = nearest_integer(tl.clamp(tl.where(scale > 0, tl.div_rn(tile, scale), 0.0), -TOP, TOP))
@@ -73,13 +77,17 @@ def _convert(integers: tl.tensor, packed: tl.tensor, pairs: tl.tensor, PLAN: tl.
     pair = tl.program_id(0).to(tl.int64) * _PAIRS + tl.arange(0, _PAIRS)[None, :]
     element = tl.program_id(0).to(tl.int64) * 2 * _PAIRS + tl.arange(0, 2 * _PAIRS)[None, :]
     if PLAN.packs:
-        tl.store(packed + pair, pack_pairs(tl.load(integers + element, element < 2 * pairs, 0).to(tl.int32)), pair < pairs)
+        tl.store(
+            packed + pair, pack_pairs(tl.load(integers + element, element < 2 * pairs, 0).to(tl.int32)), pair < pairs
+        )
     else:
         low, high = signed_halves(tl.load(packed + pair, pair < pairs, 0), False)
-        tl.store(integers + element, tl.reshape(tl.join(low, high), element.shape) // SIGNED_GAIN, element < 2 * pairs)
+        tl.store(integers + element, tl.reshape(tl.join(low, high), element.shape), element < 2 * pairs)
 
 
-def launch_quantize_blocks(x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor, gpu: Gpu) -> None:
+def launch_quantize_blocks(
+    x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor, gpu: Gpu
+) -> None:
     source, width = rows_of(readable(x, gpu)), min(max(power_of_two(x.shape[3]), 64), 256)
     launch = _quantize_blocks.on(gpu, _Plan(_TILE // width, width))
     launch(scales.numel(), source, rows_of(integers), scales, *x.shape[1:3], block_size)

@@ -1,8 +1,8 @@
 """Compiles and launches GPU kernels.
 
-A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a dataclass of constants. Unlike `kernel[grid](...)`, this
-never specializes on a number's value, so a new length compiles nothing. Every int arrives as int64.
-A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
+A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a dataclass of constants. Unlike
+`kernel[grid](...)`, this never specializes on a number's value, so a new length compiles nothing. Every int arrives as
+int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
 """
 
 from __future__ import annotations
@@ -38,7 +38,7 @@ class Options(NamedTuple):
     warps: int = 4
     stages: int = 1
     registers: int = 0  # NVIDIA: the most for each thread. Intel: 256 asks for the large register file
-    pdl: int = 0
+    early: bool = False  # see `await_earlier_kernels`
 
     def for_compiler(self, gpu: Gpu) -> dict[str, Any]:
         """Kernels spell out each fused multiply-add, since `a * b - max(a * b)` must be exactly zero at the maximum."""
@@ -46,8 +46,8 @@ class Options(NamedTuple):
         if gpu.intel and self.registers > 128:
             options["grf_mode"] = "256"
         elif gpu.nvidia and self.registers:
-            options["maxnreg"] = self.registers
-        if self.pdl:
+            options["maxnreg"] = min(self.registers, 255, 2048 // self.warps)
+        if self.early:
             options["launch_pdl"] = True
         return options
 
@@ -111,7 +111,9 @@ class _Constants:
 def await_earlier_kernels(EARLY: tl.constexpr) -> None:
     """A kernel that was launched early must call this before it touches memory. Then the next one may start."""
     if EARLY:
-        tl.inline_asm_elementwise("griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+        tl.inline_asm_elementwise(
+            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
+        )
 
 
 class Variant:

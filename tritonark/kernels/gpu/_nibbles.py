@@ -5,13 +5,13 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-SIGNED_GAIN = tl.constexpr(16)  # see `signed_halves`
+PTX_GAIN = tl.constexpr(16)  # see `signed_halves`
 WIDE_GAIN = tl.constexpr(2.0**-11)  # see `weight_floats`
 
 
 @triton.jit
 def signed_halves(packed: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The low and the high nibbles as int8, each times SIGNED_GAIN, which spares extending their signs."""
+    """The low and the high nibbles as int8. NVIDIA's are times PTX_GAIN, which spares extending their signs."""
     if PTX:
         low, high = tl.inline_asm_elementwise(
             "{ .reg .b32 t; shl.b32 t, $2, 4; and.b32 $1, $2, 0xF0F0F0F0; and.b32 $0, t, 0xF0F0F0F0; }",
@@ -22,7 +22,7 @@ def signed_halves(packed: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.t
             pack=4,
         )
     else:
-        low, high = (packed << 4).to(tl.int8), (packed & 0xF0).to(tl.int8)
+        low, high = packed.to(tl.int8) << 4 >> 4, packed.to(tl.int8) >> 4
     return low, high
 
 
@@ -37,16 +37,16 @@ def pack_pairs(x: tl.tensor) -> tl.tensor:
 def weight_floats(
     units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
 ) -> tl.tensor:
-    """One nibble of int16 `units` [N, W], less its row's zero point, exactly.
+    """One nibble of int16 `units`, less its zero point, exactly.
 
     Unless DTYPE is float16, that is times WIDE_GAIN, so that a sum of 128 products with finite inputs stays finite.
-    NVIDIA's form makes the nibble the last bits of a power of two, and subtracts the same number made of the zero point.
+    NVIDIA's form makes the nibble the last bits of a power of two, and subtracts the like for the zero point.
     """
     if PTX and DTYPE != tl.float32:
         NAME: tl.constexpr = "f16x2" if DTYPE == tl.float16 else "bf16x2"
         POWER: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x3D80  # 2 ** 10 and 2 ** -4
         ONE: tl.constexpr = 0x3C00 if DTYPE == tl.float16 else 0x3F80
-        negated = tl.broadcast_to((zeros | (POWER + 0x8000)).to(tl.int16)[:, None], units.shape)
+        negated = tl.broadcast_to((zeros | (POWER + 0x8000)).to(tl.int16), units.shape)
         return tl.inline_asm_elementwise(
             f"{{ .reg .b32 t, one; shr.b32 t, $1, {4 * NIBBLE}; lop3.b32 t, t, 0x000F000F, {POWER * 0x10001}, 0xEA; "
             f"mov.b32 one, {ONE * 0x10001}; fma.rn.{NAME} $0, t, one, $2; }}",
@@ -57,7 +57,7 @@ def weight_floats(
             pack=2,
         )
     else:
-        values = (((units >> (4 * NIBBLE)) & 15) - zeros.to(tl.int16)[:, None]).to(tl.float32)
+        values = (((units >> (4 * NIBBLE)) & 15) - zeros.to(tl.int16)).to(tl.float32)
         return (values if DTYPE == tl.float16 else values * WIDE_GAIN).to(DTYPE)
 
 
@@ -65,7 +65,7 @@ def weight_floats(
 def weight_integers(units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """The same as int8. NVIDIA's form adds 128 while it subtracts, so that no byte borrows from its neighbour."""
     if PTX:
-        offsets = tl.broadcast_to((128 - zeros).to(tl.int8)[:, None], units.shape)
+        offsets = tl.broadcast_to((128 - zeros).to(tl.int8), units.shape)
         return tl.inline_asm_elementwise(
             f"{{ .reg .b32 t; prmt.b32 t, $1, $2, {0x6420 + NIBBLE // 2 * 0x1111}; shr.b32 t, t, {NIBBLE % 2 * 4}; "
             "and.b32 t, t, 0x0F0F0F0F; add.u32 t, t, $3; xor.b32 $0, t, 0x80808080; }",
@@ -76,4 +76,4 @@ def weight_integers(units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, PT
             pack=4,
         )
     else:
-        return (((units >> (4 * NIBBLE)) & 15) - zeros.to(tl.int16)[:, None]).to(tl.int8)
+        return (((units >> (4 * NIBBLE)) & 15) - zeros.to(tl.int16)).to(tl.int8)

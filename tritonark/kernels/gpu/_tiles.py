@@ -79,25 +79,48 @@ def open_tiles(matrix: Matrix, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DESCRI
 
 
 @triton.jit
+def _elements(
+    matrix: Matrix, row: tl.tensor, column: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    rows, columns = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
+    corner = matrix.start + (row * matrix.pitch + column)
+    return corner + (rows * matrix.pitch + columns), (rows < matrix.height - row) & (columns < matrix.width - column)
+
+
+@triton.jit
 def load_tile(
     tiles: Tiles, row: tl.tensor, column: tl.tensor, HEIGHT: tl.constexpr, WIDTH: tl.constexpr, DESCRIBED: tl.constexpr
 ) -> tl.tensor:
     if DESCRIBED:
         return tl.load_tensor_descriptor(tiles, [row, column])
     else:
-        rows, columns = tl.arange(0, HEIGHT)[:, None], tl.arange(0, WIDTH)[None, :]
-        corner = tiles.start + (row * tiles.pitch + column)
-        inside = (rows < tiles.height - row) & (columns < tiles.width - column)
-        return tl.load(corner + (rows * tiles.pitch + columns), inside, 0.0)
+        pointers, inside = _elements(tiles, row, column, HEIGHT, WIDTH)
+        return tl.load(pointers, inside, 0.0)
+
+
+@triton.jit
+def store_tile(matrix: Matrix, row: tl.tensor, x: tl.tensor, DESCRIBED: tl.constexpr) -> None:
+    """Writes the part of `x` that lies inside the matrix, from its left edge."""
+    tiles = open_tiles(matrix, x.shape[0], x.shape[1], DESCRIBED)
+    if DESCRIBED:
+        tl.store_tensor_descriptor(tiles, [row, 0], x)
+    else:
+        pointers, inside = _elements(tiles, row, 0, x.shape[0], x.shape[1])
+        tl.store(pointers, x, inside)
+
+
+@triton.jit
+def side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
+    return tl.reshape(tl.permute(tl.join(left, right), [0, 2, 1]), [left.shape[0], 2 * left.shape[1]])
 
 
 @triton.jit
 def multiply(a: tl.tensor, b: tl.tensor, sums: tl.tensor) -> tl.tensor:
-    """`a @ b + sums` in int32 or float32. Float32 operands keep their precision, through three TF32 products."""
+    """`a @ b + sums` in int32 or float32. Float32 operands keep their precision, through six products of parts."""
     if sums is None:
         sums = tl.zeros([a.shape[0], b.shape[1]], tl.int32 if a.dtype == tl.int8 else tl.float32)
     if a.dtype == tl.float32:
-        return tl.dot(a, b, sums, input_precision="tf32x3")
+        return tl.dot(a, b, sums, input_precision="bf16x6")
     elif a.dtype == tl.int8:
         return tl.dot(a, b, sums, out_dtype=tl.int32)
     else:
@@ -110,9 +133,14 @@ def finite(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)
+
+
+@triton.jit
 def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
-    """NaN if there is one, unlike `tl.max`: a magnitude's bits are in its order, with NaN above infinity."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, AXIS).to(tl.float32, bitcast=True)
+    """NaN if there is one, unlike `tl.max`."""
+    return tl.reduce(tl.abs(x), AXIS, _larger)
 
 
 @triton.jit

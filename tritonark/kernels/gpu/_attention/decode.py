@@ -40,6 +40,7 @@ from tritonark.kernels.gpu._attention.softmax import (
     power,
 )
 from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
+from tritonark.kernels.gpu._nibbles import signed_halves
 
 _MOST_SPLITS = tl.constexpr(64)
 _LEAST_SPLIT_KEYS = 256
@@ -58,7 +59,11 @@ def _decode(
     sequences: Sequences, operands: Operands, rows: tl.tensor, splits: tl.tensor, parts: State, PLAN: tl.constexpr
 ) -> None:
     tiles = tl.cdiv(rows, PLAN.block_m)
-    item, split, tile = tl.program_id(0) // tiles // splits, tl.program_id(0) // tiles % splits, tl.program_id(0) % tiles
+    item, split, tile = (
+        tl.program_id(0) // tiles // splits,
+        tl.program_id(0) // tiles % splits,
+        tl.program_id(0) % tiles,
+    )
     sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
     if (sequence.queries > DECODE_QUERIES) | (tile * PLAN.block_m >= sequences.group * sequence.queries):
         return
@@ -70,12 +75,17 @@ def _decode(
     tile_of_q = load_rows(q, query_offset(q, sequence, heads) + positions * q.row_stride, wanted, PLAN.width)
     scales = tl.full([PLAN.block_m], 1.0, tl.float32)
     if PLAN.scaled:
-        scales = tl.load(q_scales.data + query_offset(q_scales, sequence, heads) + positions // operands.scale_block * q_scales.row_stride)
+        scales = tl.load(
+            q_scales.data
+            + query_offset(q_scales, sequence, heads)
+            + positions // operands.scale_block * q_scales.row_stride
+        )
     if PLAN.mask == KEY_MASK:
         mask_offsets = query_offset(mask, sequence, 0)
     else:
         mask_offsets = query_offset(mask, sequence, heads) + positions * mask.row_stride
-    queries = make_queries(operands, tile_of_q, scales, positions, mask_offsets, scales, PLAN)
+    low, high = signed_halves(tile_of_q, PLAN.nvidia) if PLAN.nibbles else (tile_of_q, tile_of_q)
+    queries = make_queries(operands, low, high, scales, positions, mask_offsets, scales, PLAN)
     keys = open_keys(operands, sequence, 0, kv_head, 0, 0, PLAN)
 
     state, steps = new_state(PLAN), tl.cdiv(sequence.keys, PLAN.block_n)
@@ -85,7 +95,9 @@ def _decode(
     part = (item * rows + row) * splits + split
     tl.store(parts.level + part, state.level, wanted)
     tl.store(parts.total + part, state.total, wanted)
-    tl.store(parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], state.sums, wanted[:, None])
+    tl.store(
+        parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], state.sums, wanted[:, None]
+    )
 
 
 @Kernel
@@ -104,7 +116,9 @@ def _join(
     level = tl.max(levels, 0, keep_dims=True)
     shares = power(levels - finite_level(level), PLAN)
     total = tl.sum(tl.load(parts.total + part, exists, 0.0) * shares, 0, keep_dims=True)
-    sums = tl.load(parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], exists[:, None], 0.0)
+    sums = tl.load(
+        parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], exists[:, None], 0.0
+    )
     result = normalized(tl.sum(sums * shares[:, None], 0, keep_dims=True), total, out.data.dtype.element_ty)
 
     head, query = kv_head * sequences.group + row // sequence.queries, row % sequence.queries + tl.arange(0, 1)
@@ -123,7 +137,11 @@ def launch_decode(
     items, rows = sequences.total * sequences.kv_heads, decode_rows(sequences)
     programs = items * ceil_div(rows, plan.block_m)
     keys = min(sequences.max_keys, sequences.left + sequences.right + DECODE_QUERIES.value)
-    splits = min(_PROGRAMS_PER_PROCESSOR * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS.value) or 1
-    parts = State(*(lse.data.new_empty(items * rows * splits * width, dtype=torch.float32) for width in (1, 1, plan.value_dim)))
+    splits = (
+        min(_PROGRAMS_PER_PROCESSOR * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS.value) or 1
+    )
+    parts = State(
+        *(lse.data.new_empty(items * rows * splits * width, dtype=torch.float32) for width in (1, 1, plan.value_dim))
+    )
     _decode.on(gpu, plan, options)(programs * splits, sequences, operands, rows, splits, parts)
     _join.on(gpu, _JoinPlan(plan.value_dim, plan.additive))(items * rows, sequences, rows, splits, parts, out, lse)

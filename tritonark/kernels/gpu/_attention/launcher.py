@@ -8,7 +8,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 
 import torch
@@ -20,27 +19,41 @@ from tritonark.kernels.gpu._attention.decode import decode_rows, launch_decode
 from tritonark.kernels.gpu._attention.offsets import check_offsets
 from tritonark.kernels.gpu._attention.prefill import prefill
 from tritonark.kernels.gpu._attention.prepacked import key_scales, transposed_keys
-from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, STAGE, Rows, Sequences, rows_of, sequences_of
+from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, Rows, Sequences, rows_of, sequences_of
 from tritonark.kernels.gpu._attention.quantize import quantize
 from tritonark.kernels.gpu._attention.smoothing import measure_statistics, seen_keys
 from tritonark.kernels.gpu._attention.softmax import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Operands, Plan
 from tritonark.kernels.gpu._attention.values import narrow_values
-from tritonark.kernels.gpu._config import AttentionConfig, decode_config, prefill_config
-from tritonark.kernels.gpu._launch import ceil_div, power_of_two, round_up
+from tritonark.kernels.gpu._config import (
+    ATTENTION_SETTINGS,
+    AttentionConfig,
+    Shape,
+    check_settings,
+    decode_config,
+    prefill_config,
+)
+from tritonark.kernels.gpu._launch import ceil_div, power_of_two
 from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
 
 _MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
 _LEAST_DEPTH = 32  # of a product of integers
 
 
-def launch_attention(call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor, gpu: Gpu) -> None:
-    if not lse.numel():
+def launch_attention(
+    call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor, gpu: Gpu
+) -> None:
+    check_settings(settings, ATTENTION_SETTINGS)
+    if not lse.numel() or not call.k.shape[2]:
+        out.zero_()
+        lse.fill_(-torch.inf)
         return
     sequences = sequences_of(call)
     if (longest := max(sequences.max_queries, sequences.max_keys)) > _MOST_ROWS:
         raise ValueError(f"a sequence has {longest} rows; on a GPU it may have at most {_MOST_ROWS}")
     dim = out.shape[3]
-    written = out if is_readable(out, gpu) else out.new_empty(*out.shape[:3], padded_width(dim, out.element_size(), gpu))
+    written = (
+        out if is_readable(out, gpu) else out.new_empty(*out.shape[:3], padded_width(dim, out.element_size(), gpu))
+    )
     if sequences.packed:
         sequences = check_offsets(call, sequences, written, lse, gpu)
     call = call._replace(q=readable(call.q, gpu), k=readable(call.k, gpu), v=readable(call.v, gpu))
@@ -80,35 +93,42 @@ def _padded(width: int) -> int:
     return power_of_two(max(width, _LEAST_DEPTH))
 
 
+def _shape(operands: Operands, width: int, mask: int) -> Shape:
+    k, v, value_dim = operands.k.data, operands.v.data, _padded(operands.v.width)
+    mask_bytes = operands.mask.data.element_size() if mask >= ANY_MASK.value else 0
+    key_bytes = width * (2 if k.dtype == torch.uint8 else k.element_size())
+    return Shape(key_bytes, value_dim * v.element_size(), value_dim, torch.float32 in (k.dtype, v.dtype), mask_bytes)
+
+
 def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config: AttentionConfig, gpu: Gpu) -> Plan:
-    smoothed, nibbles = bool(operands.q.staged), operands.q.data.dtype == torch.uint8
-    heights = (call.q.shape[2], call.k.shape[2], operands.k.channel_stride)
+    """`operands` tell what was quantized and narrowed."""
+    q, k, v = operands[:3]
+    smoothed, nibbles, fp8 = bool(q.staged), q.data.dtype == torch.uint8, v.data.dtype == torch.float8_e4m3fn
+    step = min(config.step, config.block_n)
     return Plan(
         block_m=config.block_m,
-        block_n=config.block_n // config.steps,
-        steps=config.steps,
+        block_n=step,
+        steps=config.block_n // step,
         width=width,
-        value_dim=_padded(call.v.shape[3]),
-        scaled=not operands.q.data.is_floating_point(),
+        value_dim=_padded(v.width),
+        scaled=not q.data.is_floating_point(),
         nibbles=nibbles,
         smoothed=smoothed,
         corrected=smoothed and nibbles,
-        fp8=operands.v.data.dtype == torch.float8_e4m3fn,
+        fp8=fp8,
         mask=mask,
         additive=call.mask is not None and call.mask.dtype != torch.bool,
-        described=bool(config.descriptors) and describable(max(heights), 0, gpu),
-        keys_transposed=operands.k.channel_stride != 1,
+        described=bool(config.descriptors) and describable(max(q.data.shape[2], k.data.shape[2]), 0, gpu),
+        keys_transposed=k.channel_stride != 1,
         nvidia=gpu.nvidia,
-        fast=config.fast,
-        magic=config.magic,
-        ws=config.ws,
+        quick=bool(config.quick) and mask == NO_MASK.value and not (fp8 and smoothed and nibbles),
+        narrow=v.data.dtype == torch.float16,
     )
 
 
 def _decode(call: AttentionCall, sequences: Sequences, operands: Operands, out: Rows, lse: Rows, gpu: Gpu) -> None:
     width, mask = _padded(operands.q.width), _mask_kind(call, sequences, operands.mask, True, gpu)
-    row_bytes = width * call.k.element_size() + _padded(operands.v.width) * call.v.element_size()
-    config = decode_config(decode_rows(sequences), row_bytes, gpu)
+    config = decode_config(_shape(operands, width, mask), decode_rows(sequences), gpu)
     launch_decode(sequences, operands, _plan(call, operands, width, mask, config, gpu), config.options, out, lse, gpu)
 
 
@@ -121,13 +141,26 @@ def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[st
     return torch.bfloat16 if narrows else call.v.dtype
 
 
+def _scratch(out: Rows, plan: Plan) -> Rows:
+    if not (plan.nibbles and plan.nvidia):
+        return out
+    rows = out.data.view(torch.int8)
+    return rows_of(rows if rows.shape[3] >= 2 * plan.width else rows.new_empty(*rows.shape[:3], 2 * plan.width))
+
+
 def _prefill(
-    call: AttentionCall, sequences: Sequences, operands: Operands, settings: Mapping[str, int], out: Rows, lse: Rows, gpu: Gpu
+    call: AttentionCall,
+    sequences: Sequences,
+    operands: Operands,
+    settings: Mapping[str, int],
+    out: Rows,
+    lse: Rows,
+    gpu: Gpu,
 ) -> None:
-    width, value_dim, value_dtype = _padded(operands.q.width), _padded(operands.v.width), _value_dtype(call, sequences, settings)
-    seen = seen_keys(call) if call.bits or call.fp8 else operands.v
+    width, value_dtype = _padded(operands.q.width), _value_dtype(call, sequences, settings)
+    seen = seen_keys(call) if call.mask is not None and (call.bits or call.fp8) else operands.v
     if value_dtype != call.v.dtype:
-        v, peaks = narrow_values(call, sequences, seen, value_dtype, value_dim, gpu)
+        v, peaks = narrow_values(call, sequences, seen, value_dtype, _padded(operands.v.width), gpu)
         operands = operands._replace(v=v, value_peaks=peaks)
     if call.bits:
         dim = max(width, _LEAST_DEPTH * 8 // call.bits)
@@ -137,15 +170,16 @@ def _prefill(
         width = dim * call.bits // 8
     elif gpu.intel and call.q_scale is not None:
         operands = operands._replace(k=transposed_keys(call.k, sequences))
-
-    mask = _mask_kind(call, sequences, operands.mask, False, gpu)
-    config = prefill_config(operands.k.data.dtype, value_dtype, width, value_dim, mask >= ANY_MASK.value, settings, gpu)
-    launch = prefill.on(gpu, _plan(call, operands, width, mask, config, gpu), config.options)
-    slab = SLAB_QUERIES if call.bits == 4 else sequences.max_queries
     if call.bits == 4:
         operands = operands._replace(corrections=new_corrections(call, sequences))
+
+    mask = _mask_kind(call, sequences, operands.mask, False, gpu)
+    config = prefill_config(_shape(operands, width, mask), settings, gpu)
+    plan = _plan(call, operands, width, mask, config, gpu)
+    launch, scratch = prefill.on(gpu, plan, config.options), _scratch(out, plan)
+    slab = SLAB_QUERIES if plan.corrected else sequences.max_queries
     for first in range(0, sequences.max_queries, slab):
-        if call.bits == 4:
+        if plan.corrected:
             correct_slab(call, sequences, means, first, operands.corrections, gpu)
         tiles = ceil_div(min(slab, sequences.max_queries - first), config.block_m)
-        launch(sequences.total * call.q.shape[1] * tiles, sequences, operands, first, tiles, out, lse)
+        launch(sequences.total * call.q.shape[1] * tiles, sequences, operands, first, tiles, out, scratch, lse)

@@ -70,7 +70,9 @@ def _check_offsets(
                 tl.store(lse.data + head * lse.head_stride + row, tl.where(valid, -float("inf"), float("nan")), outside)
 
 
-def check_offsets(call: AttentionCall, sequences: Sequences, out: torch.Tensor, lse: torch.Tensor, gpu: Gpu) -> Sequences:
+def check_offsets(
+    call: AttentionCall, sequences: Sequences, out: torch.Tensor, lse: torch.Tensor, gpu: Gpu
+) -> Sequences:
     """The same sequences, with offsets that kernels can trust."""
     checked, rows = torch.empty_like(sequences.offsets), (call.q.shape[2], call.k.shape[2])
     must_match = int(call.align is None and min(call.left, call.right) < UNLIMITED)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -10,11 +12,9 @@ from tritonark.kernels.gpu._attention.problem import (
     Rows,
     Sequence,
     Sequences,
-    key_offset,
     locate,
     query_matrix,
     query_offset,
-    store_rows,
 )
 from tritonark.kernels.gpu._attention.quantize import LSE_SHIFT, SCALE, SINK_SCORE
 from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
@@ -27,31 +27,57 @@ from tritonark.kernels.gpu._attention.softmax import (
     State,
     attend,
     attend_quickly,
+    is_sound,
     log_sum_exp,
     make_queries,
     new_state,
     normalized,
     open_keys,
-    scores_of,
 )
 from tritonark.kernels.gpu._attention.values import fp8_scales
 from tritonark.kernels.gpu._launch import Kernel
-from tritonark.kernels.gpu._tiles import finite, load_tile, open_tiles
+from tritonark.kernels.gpu._nibbles import signed_halves
+from tritonark.kernels.gpu._tiles import Matrix, load_tile, open_tiles, store_tile
 
 
 @triton.jit
-def _query_terms(operands: Operands, sequence: Sequence, head: tl.tensor, positions: tl.tensor, TERM: tl.constexpr) -> tl.tensor:
+def _query_terms(
+    operands: Operands, sequence: Sequence, head: tl.tensor, positions: tl.tensor, TERM: tl.constexpr
+) -> tl.tensor:
     scales = operands.q_scales
     rows = positions // operands.scale_block.to(tl.int32)
     return tl.load(scales.data + query_offset(scales, sequence, head) + rows * scales.row_stride + TERM)
 
 
 @triton.jit
-def _load_queries(operands: Operands, sequence: Sequence, head: tl.tensor, first: tl.tensor, PLAN: tl.constexpr) -> Queries:
-    """Rows past the end take the last one's position."""
+def _load_own(matrix: Matrix, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     DESCRIBED: tl.constexpr = PLAN.described and not PLAN.nvidia  # there, one tile does not repay a descriptor
-    tiles = open_tiles(query_matrix(operands.q, sequence, head), PLAN.block_m, PLAN.width, DESCRIBED)
-    tile = load_tile(tiles, first, 0, PLAN.block_m, PLAN.width, DESCRIBED)
+    return load_tile(
+        open_tiles(matrix, PLAN.block_m, PLAN.width, DESCRIBED), first, 0, PLAN.block_m, PLAN.width, DESCRIBED
+    )
+
+
+@triton.jit
+def _reloaded(x: tl.tensor, scratch: Matrix, column: tl.constexpr, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """`x`, by way of memory. Hopper overlaps one dot with the last only if its left operand was loaded."""
+    place = Matrix(scratch.start + column, scratch.height, tl.full([], PLAN.width, tl.int32), scratch.pitch)
+    store_tile(place, first, x, False)
+    tl.debug_barrier()
+    return _load_own(place, first, PLAN)
+
+
+@triton.jit
+def _load_queries(
+    operands: Operands, scratch: Rows, sequence: Sequence, head: tl.tensor, first: tl.tensor, PLAN: tl.constexpr
+) -> Queries:
+    """Rows past the end take the last one's position."""
+    low = _load_own(query_matrix(operands.q, sequence, head), first, PLAN)
+    high = low
+    if PLAN.nibbles:
+        low, high = signed_halves(low, PLAN.nvidia)
+        if PLAN.nvidia:
+            own = query_matrix(scratch, sequence, head)
+            low, high = _reloaded(low, own, 0, first, PLAN), _reloaded(high, own, PLAN.width, first, PLAN)
     positions = tl.minimum(first + tl.arange(0, PLAN.block_m), sequence.queries - 1)
     ones = tl.full([PLAN.block_m], 1.0, tl.float32)
     scales = _query_terms(operands, sequence, head, positions, SCALE) if PLAN.scaled else ones
@@ -59,75 +85,97 @@ def _load_queries(operands: Operands, sequence: Sequence, head: tl.tensor, first
     mask_offsets = query_offset(operands.mask, sequence, head)
     if PLAN.mask != KEY_MASK:
         mask_offsets = mask_offsets + positions * operands.mask.row_stride
-    return make_queries(operands, tile, scales, positions, mask_offsets, sink_scores, PLAN)
+    return make_queries(operands, low, high, scales, positions, mask_offsets, sink_scores, PLAN)
+
+
+class _Order(NamedTuple):
+    """The turns of the loop that hold a key which some query sees.
+
+    The outer ones come first: those in which some query misses some key, and the very first, which holds INT4's sink.
+    With float16 weights, which have the least range, the diagonal's turn is one more. The inner ones follow.
+    """
+
+    start: tl.tensor
+    total: tl.tensor
+    outer: tl.tensor
+    leading: tl.tensor  # outer turns before the inner ones
+    trailing: tl.tensor
+    diagonal: tl.tensor  # counted from the first inner turn, with which it swaps
 
 
 @triton.jit
-def _turns(sequence: Sequence, first: tl.tensor, PLAN: tl.constexpr) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:
-    """The turns that hold a key which some query sees, and among them the inner ones, where all queries see all keys."""
+def _order_of(sequence: Sequence, first: tl.tensor, PLAN: tl.constexpr) -> _Order:
     TURN: tl.constexpr = PLAN.block_n * PLAN.steps
     last = tl.minimum(first + PLAN.block_m, sequence.queries) - 1
     start = tl.maximum(first + sequence.lowest, 0) // TURN
-    end = tl.maximum(tl.cdiv(tl.maximum(tl.minimum(last + sequence.highest + 1, sequence.keys), 0), TURN), start)
-    inner_start = tl.minimum(tl.cdiv(tl.maximum(last + sequence.lowest, 0), TURN), end)
-    inner_end = tl.maximum(tl.minimum(first + sequence.highest + 1, sequence.keys), 0) // TURN
-    return start, end, inner_start, tl.maximum(inner_end, inner_start)
+    total = tl.maximum(tl.cdiv(tl.maximum(tl.minimum(last + sequence.highest + 1, sequence.keys), 0), TURN) - start, 0)
+    leading = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(last + sequence.lowest, 0), TURN) - start, 1), total)
+    inner = tl.maximum(tl.minimum(first + sequence.highest + 1, sequence.keys) // TURN - start - leading, 0)
+    diagonal = (first + sequence.keys - sequence.queries) // TURN - start - leading
+    seeds = (diagonal >= 0) & (diagonal < inner) & (PLAN.quick and PLAN.narrow)
+    return _Order(
+        start, total, total - inner + seeds.to(tl.int32), leading, total - inner - leading, tl.where(seeds, diagonal, 0)
+    )
 
 
 @triton.jit
-def _attend_outer(
-    state: State, queries: Queries, keys: Keys, start: tl.tensor, end: tl.tensor, gap_start: tl.tensor, gap: tl.tensor, PLAN: tl.constexpr
-) -> State:
-    """The turns from `start` to `end`, less `gap` of them from `gap_start`."""
-    for count in range(start * PLAN.steps, (end - gap) * PLAN.steps):
-        step = count + tl.where(count < gap_start * PLAN.steps, 0, gap * PLAN.steps)
-        state = attend(state, queries, keys, step * PLAN.block_n, True, PLAN)
-    return state
+def _turn(order: _Order, count: tl.tensor) -> tl.tensor:
+    inner = count - order.leading - order.trailing
+    swapped = tl.where(inner == 0, order.diagonal, tl.where(inner == order.diagonal, 0, inner))
+    return order.start + tl.where(
+        inner >= 0, order.leading + swapped, tl.where(count < order.leading, count, order.total + inner)
+    )
 
 
 @triton.jit
-def _attend_inner(state: State, queries: Queries, keys: Keys, start: tl.tensor, end: tl.tensor, PLAN: tl.constexpr) -> State:
-    for turn in range(start, end):
-        for step in tl.static_range(PLAN.steps):
-            first = (turn * PLAN.steps + step) * PLAN.block_n
-            if PLAN.fast:
-                state = attend_quickly(state, queries, keys, first, PLAN)
-            else:
-                state = attend(state, queries, keys, first, False, PLAN)
+def _attend_turns(queries: Queries, keys: Keys, order: _Order, outer: tl.tensor, PLAN: tl.constexpr) -> State:
+    """Takes the first `outer` turns with care, and the rest as inner ones."""
+    state = new_state(PLAN)
+    for count in range(outer * PLAN.steps):
+        first = (_turn(order, count // PLAN.steps) * PLAN.steps + count % PLAN.steps) * PLAN.block_n
+        state = attend(state, queries, keys, first, True, PLAN)
+    if PLAN.mask == NO_MASK:
+        for count in range(outer, order.total):
+            inner = count - order.leading - order.trailing
+            turn = order.start + order.leading + (tl.where(inner == order.diagonal, 0, inner) if PLAN.narrow else inner)
+            for step in tl.static_range(PLAN.steps):
+                first = (turn * PLAN.steps + step) * PLAN.block_n
+                if PLAN.quick:
+                    state = attend_quickly(state, queries, keys, first, PLAN)
+                else:
+                    state = attend(state, queries, keys, first, False, PLAN)
     return state
 
 
 @triton.jit
 def _attend_all(queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> State:
-    start, end, inner_start, inner_end = _turns(keys.sequence, first, PLAN)
-    state = new_state(PLAN)
-    if PLAN.mask != NO_MASK:
-        state = _attend_outer(state, queries, keys, start, end, 0, 0, PLAN)
+    order = _order_of(keys.sequence, first, PLAN)
+    if PLAN.quick:  # a second try takes every turn with care
+        state, outer, again = new_state(PLAN), order.outer, order.total > 0
+        while again:
+            state = _attend_turns(queries, keys, order, outer, PLAN)
+            again, outer = (outer < order.total) & ~is_sound(state, queries, PLAN), order.total
     else:
-        inner_start = tl.maximum(inner_start, start + 1)
-        inner = tl.maximum(inner_end - inner_start, 0)
-        if PLAN.ws:
-            again = inner >= 0
-            while again:
-                state = _attend_outer(new_state(PLAN), queries, keys, start, end, inner_start, inner, PLAN)
-                state = _attend_inner(state, queries, keys, inner_start, inner_start + inner, PLAN)
-                again = (inner > 0) & (tl.min(finite(tl.sum(tl.abs(state.sums), 1) + state.total).to(tl.int32)) == 0)
-                inner *= 0
-        else:
-            state = _attend_outer(state, queries, keys, start, end, inner_start, inner, PLAN)
-            state = _attend_inner(state, queries, keys, inner_start, inner_start + inner, PLAN)
-            if PLAN.fast:
-                if (inner > 0) & (tl.min(finite(tl.sum(tl.abs(state.sums), 1) + state.total).to(tl.int32)) == 0):
-                    state = _attend_outer(new_state(PLAN), queries, keys, start, end, 0, 0, PLAN)
+        state = _attend_turns(queries, keys, order, order.outer if PLAN.mask == NO_MASK else order.total, PLAN)
     return state
 
 
 @Kernel
 @triton.jit
 def prefill(
-    sequences: Sequences, operands: Operands, first_query: tl.tensor, tiles: tl.tensor, out: Rows, lse: Rows, PLAN: tl.constexpr
+    sequences: Sequences,
+    operands: Operands,
+    first_query: tl.tensor,
+    tiles: tl.tensor,
+    out: Rows,
+    scratch: Rows,
+    lse: Rows,
+    PLAN: tl.constexpr,
 ) -> None:
-    """Takes `tiles` tiles of each sequence from `first_query`, last first, since causal ones are longest."""
+    """Takes `tiles` tiles of each sequence from `first_query`, last first, since causal ones are longest.
+
+    `scratch` has room for each query's nibbles as int8. It may be the same memory as `out`.
+    """
     tiles, heads = tiles.to(tl.int32), (sequences.kv_heads * sequences.group).to(tl.int32)
     item, tile = tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
     sequence, head = locate(sequences, item // heads), item % heads
@@ -135,7 +183,7 @@ def prefill(
     if sequence.queries <= tl.maximum(first, DECODE_QUERIES):
         return
 
-    queries = _load_queries(operands, sequence, head, first, PLAN)
+    queries = _load_queries(operands, scratch, sequence, head, first, PLAN)
     sink = tl.load(operands.sinks + item // group) if PLAN.corrected else 0
     keys = open_keys(operands, sequence, head, head // group, tile * PLAN.block_m // MEAN_BLOCK, sink, PLAN)
     state = _attend_all(queries, keys, first, PLAN)
@@ -148,5 +196,5 @@ def prefill(
         lses = tl.where(state.total == 0, lses, lses + shifts)
     query = first + tl.arange(0, PLAN.block_m)
     result = normalized(sums, state.total, out.data.dtype.element_ty)
-    store_rows(out, query_offset(out, sequence, head) + query * out.row_stride, query < sequence.queries, result)
+    store_tile(query_matrix(out, sequence, head), first, result, PLAN.described and not PLAN.nvidia)
     tl.store(lse.data + query_offset(lse, sequence, head) + query, lses, query < sequence.queries)

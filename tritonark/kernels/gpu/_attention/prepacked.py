@@ -20,8 +20,14 @@ def _spread(sequences: Sequences, scales: Rows, block_size: tl.tensor, result: R
     item, key = tl.program_id(0) // pieces, tl.program_id(0) % pieces * _KEYS + tl.arange(0, _KEYS)
     sequence, head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
     blocks = (sequence.first_key + key) // block_size
-    sources = scales.data + sequence.batch * scales.batch_stride + head * scales.head_stride + blocks * scales.row_stride
-    tl.store(result.data + key_offset(result, sequence, head) + key, tl.load(sources, key < sequence.keys), key < sequence.keys)
+    sources = (
+        scales.data + sequence.batch * scales.batch_stride + head * scales.head_stride + blocks * scales.row_stride
+    )
+    tl.store(
+        result.data + key_offset(result, sequence, head) + key,
+        tl.load(sources, key < sequence.keys),
+        key < sequence.keys,
+    )
 
 
 def key_scales(k: torch.Tensor, scales: torch.Tensor, block_size: int, sequences: Sequences, gpu: Gpu) -> Rows:

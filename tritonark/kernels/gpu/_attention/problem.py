@@ -77,12 +77,13 @@ def sequences_of(call: AttentionCall) -> Sequences:
     batch, heads, queries, _ = call.q.shape
     _, kv_heads, keys, _ = call.k.shape
     queries, keys = min(queries, call.max_queries), min(keys, call.max_keys)
-    if call.offsets is None:
-        spans = (call.q.new_empty(2, dtype=torch.int64), 0, batch)
-    else:
-        spans = (call.offsets, 1, call.offsets.shape[1] - 1)
-    sides = (min(side, queries + keys) for side in (call.left, call.right))
-    return Sequences(*spans, queries, keys, *sides, int(call.bottom_right), kv_heads, heads // kv_heads)
+    packed = call.offsets is not None
+    offsets = call.q.new_empty(2, dtype=torch.int64) if call.offsets is None else call.offsets
+    total = offsets.shape[1] - 1 if packed else batch
+    left, right = min(call.left, queries + keys), min(call.right, queries + keys)
+    return Sequences(
+        offsets, int(packed), total, queries, keys, left, right, int(call.bottom_right), kv_heads, heads // kv_heads
+    )
 
 
 def staged_shape(x: torch.Tensor, sequences: Sequences) -> tuple[int, int, int]:
@@ -149,7 +150,9 @@ def key_matrix(rows: Rows, sequence: Sequence, head: tl.tensor, TRANSPOSED: tl.c
 
 
 @triton.jit
-def load_rows(rows: Rows, offsets: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, first: tl.tensor = 0) -> tl.tensor:
+def load_rows(
+    rows: Rows, offsets: tl.tensor, wanted: tl.tensor, WIDTH: tl.constexpr, first: tl.tensor = 0
+) -> tl.tensor:
     """WIDTH channels from `first` of any rows of a readable tensor, given where each starts. The rest is zero."""
     channel = first + tl.arange(0, WIDTH)[None, :]
     inside = wanted[:, None] & (channel < aligned(rows.width, rows.data))

@@ -43,7 +43,7 @@ from tritonark.kernels.gpu._attention.smoothing import (
 )
 from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
 from tritonark.kernels.gpu._nibbles import pack_pairs
-from tritonark.kernels.gpu._tiles import aligned, largest_magnitude, nearest_integer, padded_width
+from tritonark.kernels.gpu._tiles import aligned, finite, largest_magnitude, nearest_integer, padded_width
 
 SCALE = tl.constexpr(0)
 LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores
@@ -77,14 +77,26 @@ def block_mean(means: Rows, sequence: Sequence, head: tl.tensor, block: tl.tenso
 
 
 @triton.jit
+def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    """float32 [STAGE, DIM]. Loaded in this shape, each 32 channels lie in one thread, where they rotate cheaply."""
+    row = tl.arange(0, STAGE)[None, :, None, None]
+    channel = (
+        32 * tl.arange(0, DIM // 32)[:, None, None, None]
+        + 8 * tl.arange(0, 4)[None, None, :, None]
+        + tl.arange(0, 8)[None, None, None, :]
+    )
+    inside = (row < count) & (channel < aligned(rows.width.to(tl.int32), rows.data))
+    x = tl.load(rows.data + aligned(offset, rows.data) + row * rows.pitch + channel, inside, 0.0)
+    return tl.reshape(tl.permute(x, [1, 0, 2, 3]), [STAGE, DIM]).to(tl.float32)
+
+
+@triton.jit
 def _rotate(x: tl.tensor) -> tl.tensor:
     """A Hadamard transform of every 32 channels. It keeps dot products and spreads an outlier channel."""
-    ROWS: tl.constexpr = x.shape[0]
     DIM: tl.constexpr = x.shape[1]
-    subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
-    for step in tl.static_range(5):
-        pairs = tl.reshape(x, [ROWS, DIM >> (step + 1), 2, 1 << step])
-        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROWS, DIM])
+    for _ in tl.static_range(5):
+        even, odd = tl.split(tl.reshape(x, [STAGE, DIM // 32, 16, 2]))
+        x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), [0, 1, 3, 2]), [STAGE, DIM])
     return x
 
 
@@ -94,15 +106,17 @@ def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tu
     x = _rotate(centered * (factors * _HEADROOM)[None, :])
     peak = largest_magnitude(x, 1)
     peak = tl.where(peak < _TINY, _TINY, peak)
-    # Nibbles use all 16 levels: the largest element, whatever its sign, becomes -8.
-    gain = tl.where(tl.max(x, 1) == peak, -8.0, 8.0) / peak if NIBBLES else 127.0 / peak
-    exact = x * gain[:, None]
-    integers = nearest_integer(tl.minimum(exact, 7.0) if NIBBLES else exact)
-
-    # This scale leaves the rounding error at right angles to the row, so large scores are not biased.
-    product = tl.sum(exact * integers.to(tl.float32), 1)
-    scales = tl.where(product == 0, 1.0, tl.sum(exact * exact, 1) / product) / gain * _UNDO
-    return pack_pairs(integers) if NIBBLES else integers.to(tl.int8), scales
+    if NIBBLES:
+        # All 16 levels are used: the largest element, whatever its sign, becomes -8.
+        gain = tl.where(tl.max(x, 1) == peak, -8.0, 8.0) / peak
+        exact = x * gain[:, None]
+        integers = nearest_integer(tl.minimum(exact, 7.0))
+        # This scale leaves the rounding error at right angles to the row, so large scores are not biased.
+        product = tl.sum(exact * integers.to(tl.float32), 1)
+        stored, scales = pack_pairs(integers), tl.where(product == 0, 1.0, tl.sum(exact * exact, 1) / product) / gain
+    else:
+        stored, scales = nearest_integer(x * (127.0 / peak)[:, None]).to(tl.int8), peak / 127.0
+    return stored, tl.where(finite(peak), scales * _UNDO, float("nan"))
 
 
 @triton.jit
@@ -134,7 +148,7 @@ def _quantize(
         first = (tile + key_tiles.to(tl.int32)) * STAGE
         if first < sequence.keys:
             key = first + tl.arange(0, STAGE)
-            x = load_rows(k, keys + key * k.row_stride, key < sequence.keys, PLAN.dim).to(tl.float32)
+            x = _load_tile(k, keys + first * k.row_stride, sequence.keys - first, PLAN.dim)
             factors = tl.load(channels_at(statistics, item, KEY_FACTORS, PLAN.dim))
             integers, scales = _round(x - key_mean, factors, PLAN.nibbles)
             corner = key_offset(result.k, sequence, kv_head) + first * result.k.row_stride
@@ -146,8 +160,14 @@ def _quantize(
         if first < sequence.queries:
             query = first + tl.arange(0, STAGE)
             wanted = query < sequence.queries
-            x = load_rows(q, query_offset(q, sequence, head) + query * q.row_stride, wanted, PLAN.dim).to(tl.float32)
-            terms = result.q_scales.data + query_offset(result.q_scales, sequence, head) + query * result.q_scales.row_stride
+            x = _load_tile(
+                q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, PLAN.dim
+            )
+            terms = (
+                result.q_scales.data
+                + query_offset(result.q_scales, sequence, head)
+                + query * result.q_scales.row_stride
+            )
             centered = x
             if PLAN.nibbles:
                 mean = mean_of(x, typical_rows(x, wanted))
@@ -179,6 +199,8 @@ def quantize(call: AttentionCall, sequences: Sequences, statistics: Statistics, 
     )
     result = Quantized(*(rows_of(x, staged=True) for x in tensors))
     tiles = sequences.group * ceil_div(sequences.max_queries, STAGE.value) + ceil_div(sequences.max_keys, STAGE.value)
-    launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel), Options(warps=max(4, dim // 16)))
-    launch(sequences.total * sequences.kv_heads * tiles, sequences, rows_of(call.q), rows_of(call.k), statistics, result)
+    launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel), Options(warps=max(4, dim // 32)))
+    launch(
+        sequences.total * sequences.kv_heads * tiles, sequences, rows_of(call.q), rows_of(call.k), statistics, result
+    )
     return result

@@ -1,7 +1,8 @@
 """Measures what the quantizer removes from Q and K before rounding. One program takes a sequence's key head.
 
 The recipe is the CPU's, in docs/accuracy.md. Any mean and any factors are exact before rounding, so they come from a
-sample of rows, which spares a pass over Q and K. Hidden keys, non-finite rows and a minority of far outliers do not count.
+sample of rows, which spares a pass over Q and K. Hidden keys, non-finite rows and a minority of far outliers do not
+count.
 
     channels: float32 [sequence, key head, 3, dim], see KEY_MEAN, QUERY_FACTORS and KEY_FACTORS
     sinks: int32 [sequence, key head], the first key that some query sees
@@ -11,7 +12,7 @@ sample of rows, which spares a pass over Q and K. Hidden keys, non-finite rows a
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 import triton
@@ -55,10 +56,8 @@ class _Plan:
 
 
 def seen_keys(call: AttentionCall) -> Rows:
-    """Without a mask, a stand-in that is never read."""
-    if call.mask is None:
-        return rows_of(call.k.new_empty(1, 1, 1, dtype=torch.bool))
-    mask = call.mask[(None,) * (4 - call.mask.ndim)]
+    """For a call with a mask."""
+    mask = cast(torch.Tensor, call.mask).expand(*call.q.shape[:3], call.k.shape[2])
     mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
     seen = mask.any(2) if mask.dtype == torch.bool else ~(mask.amax(2) <= _HIDING_BIAS)
     if seen.shape[1] > 1:

@@ -12,15 +12,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu._attention.problem import Rows, Sequence, key_matrix
+from tritonark.kernels.gpu._attention.problem import STAGE, Rows, Sequence, key_matrix, key_offset
 from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
 from tritonark.kernels.gpu._attention.values import in_fp8_order
-from tritonark.kernels.gpu._nibbles import SIGNED_GAIN, signed_halves
-from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, multiply, open_tiles
+from tritonark.kernels.gpu._nibbles import PTX_GAIN, signed_halves
+from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, finite, load_tile, multiply, open_tiles
 
 NO_MASK, KEY_MASK, ANY_MASK, READABLE_MASK = map(tl.constexpr, range(4))  # a KEY_MASK is the same for every query
 LOG2_E = tl.constexpr(math.log2(math.e))
 HIDDEN = tl.constexpr(-math.inf)
+_TINY = tl.constexpr(2.0**-100)
 _FP8_GAIN = tl.constexpr(8.0)  # FP8 weights are times 2 ** this, to use its whole range
 
 
@@ -41,9 +42,8 @@ class Plan:
     described: bool  # see `open_tiles`
     keys_transposed: bool
     nvidia: bool
-    fast: int = 0
-    magic: int = 0
-    ws: int = 0
+    quick: bool  # see `attend_quickly`
+    narrow: bool  # weights are float16
 
 
 class Operands(NamedTuple):
@@ -79,9 +79,10 @@ class Keys(NamedTuple):
 
     k: Tiles
     v: Tiles
-    scales: Tiles
-    corrections: Tiles
-    first_block: tl.tensor  # the row of those for the tile's first query
+    scales: tl.tensor
+    corrections: tl.tensor  # of the tile's first block of queries
+    correction_pitch: tl.tensor
+    correction_blocks: tl.tensor
     sink: tl.tensor
     sequence: Sequence
     mask: Rows
@@ -104,7 +105,8 @@ def new_state(PLAN: tl.constexpr) -> State:
 @triton.jit
 def make_queries(
     operands: Operands,
-    tile: tl.tensor,
+    low: tl.tensor,
+    high: tl.tensor,
     scales: tl.tensor,
     positions: tl.tensor,
     mask_offsets: tl.tensor,
@@ -112,28 +114,28 @@ def make_queries(
     PLAN: tl.constexpr,
 ) -> Queries:
     gain = operands.scale if PLAN.additive else operands.scale * LOG2_E
-    low, high, factors = tile, tile, scales * gain
-    if PLAN.nibbles:
-        low, high = signed_halves(tile, PLAN.nvidia)
-        factors *= 1.0 / (SIGNED_GAIN * SIGNED_GAIN)
+    factors = scales * gain
+    if PLAN.nibbles and PLAN.nvidia:
+        factors *= 1.0 / (PTX_GAIN * PTX_GAIN)
     return Queries(low, high, factors, gain, positions, mask_offsets, sink_scores)
 
 
 @triton.jit
 def open_keys(
-    operands: Operands, sequence: Sequence, head: tl.tensor, kv_head: tl.tensor, first_block: tl.tensor, sink: tl.tensor, PLAN: tl.constexpr
+    operands: Operands,
+    sequence: Sequence,
+    head: tl.tensor,
+    kv_head: tl.tensor,
+    first_block: tl.tensor,
+    sink: tl.tensor,
+    PLAN: tl.constexpr,
 ) -> Keys:
     k = _open(key_matrix(operands.k, sequence, kv_head, PLAN.keys_transposed), PLAN.width, PLAN.keys_transposed, PLAN)
     v = _open(key_matrix(operands.v, sequence, kv_head, PLAN.fp8), PLAN.value_dim, PLAN.fp8, PLAN)
-    scales = _open_lines(operands.k_scales, sequence, kv_head, PLAN) if PLAN.scaled else sequence.keys
-    corrections = _open_lines(operands.corrections, sequence, head, PLAN) if PLAN.corrected else sequence.keys
-    return Keys(k, v, scales, corrections, first_block, sink, sequence, operands.mask)
-
-
-@triton.jit
-def _open_lines(rows: Rows, sequence: Sequence, head: tl.tensor, PLAN: tl.constexpr) -> Tiles:
-    """For a value of each key. Without a descriptor, each NVIDIA thread may fetch all those that it needs by itself."""
-    return open_tiles(key_matrix(rows, sequence, head, True), 1, PLAN.block_n, PLAN.described and PLAN.nvidia)
+    scales = operands.k_scales.data + aligned(key_offset(operands.k_scales, sequence, kv_head), operands.k_scales.data)
+    lines = operands.corrections
+    corrections = lines.data + aligned(key_offset(lines, sequence, head), lines.data) + first_block * lines.pitch
+    return Keys(k, v, scales, corrections, lines.pitch, lines.width - first_block, sink, sequence, operands.mask)
 
 
 @triton.jit
@@ -145,7 +147,9 @@ def _open(matrix: Matrix, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, PLAN: t
 
 
 @triton.jit
-def _load(tiles: Tiles, first: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, PLAN: tl.constexpr) -> tl.tensor:
+def _load(
+    tiles: Tiles, first: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
     if TRANSPOSED:
         return load_tile(tiles, 0, first, WIDTH, PLAN.block_n, PLAN.described)
     else:
@@ -169,23 +173,26 @@ def _products(queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr
         products = multiply(queries.high, _columns(high, PLAN), multiply(queries.low, _columns(low, PLAN), None))
     else:
         products = multiply(queries.low, _columns(k, PLAN), None)
-    if PLAN.magic:
-        return (products + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
-    else:
-        return products.to(tl.float32)
+    return products.to(tl.float32)
 
 
 @triton.jit
-def _load_line(lines: Tiles, line: tl.tensor, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return load_tile(lines, line, first, 1, PLAN.block_n, PLAN.described and PLAN.nvidia)
+def _of_keys(start: tl.tensor, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """[1, block_n] of a staged value for each key."""
+    key = first + tl.arange(0, PLAN.block_n)
+    if PLAN.block_n <= STAGE:
+        return tl.load(start + key)[None, :]
+    else:
+        return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, STAGE) * STAGE, 0.0)[None, :]
 
 
 @triton.jit
 def _corrections(keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    corrections = _load_line(keys.corrections, keys.first_block, first, PLAN)
+    corrections = _of_keys(keys.corrections, keys, first, PLAN)
     for block in tl.static_range(1, PLAN.block_m // MEAN_BLOCK):
+        start = keys.corrections + tl.minimum(block, keys.correction_blocks - 1) * keys.correction_pitch
         later = tl.arange(0, PLAN.block_m)[:, None] >= block * MEAN_BLOCK
-        corrections = tl.where(later, _load_line(keys.corrections, keys.first_block + block, first, PLAN), corrections)
+        corrections = tl.where(later, _of_keys(start, keys, first, PLAN), corrections)
     return corrections
 
 
@@ -194,7 +201,7 @@ def scores_of(queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr
     """With nothing hidden. The two scales meet first, since either alone may overflow."""
     factors = queries.factors[:, None]
     if PLAN.scaled:
-        factors = factors * _load_line(keys.scales, 0, first, PLAN)
+        factors = factors * _of_keys(keys.scales, keys, first, PLAN)
     scores = _products(queries, keys, first, PLAN) * factors
     if PLAN.corrected:
         scores = tl.fma(_corrections(keys, first, PLAN), queries.gain, scores)
@@ -265,7 +272,9 @@ def _accumulate(
 
 
 @triton.jit
-def attend(state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: tl.constexpr, PLAN: tl.constexpr) -> State:
+def attend(
+    state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: tl.constexpr, PLAN: tl.constexpr
+) -> State:
     """One step of online softmax. Unless it HIDES, every query must see all the keys."""
     scores = scores_of(queries, keys, first, PLAN)
     if HIDES:
@@ -276,20 +285,36 @@ def attend(state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: 
 
 @triton.jit
 def attend_quickly(state: State, queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> State:
+    """A cheaper step where nothing is hidden. It can overflow, which `is_sound` detects afterwards.
+
+    Floating-point weights need only a level near the largest score, so this keeps the one that earlier steps found,
+    and spares the maximum and the rescaling. FP8 has too little range for that, and only fuses a multiplication.
+    """
     products = _products(queries, keys, first, PLAN)
     if PLAN.scaled:
-        products *= _load_line(keys.scales, 0, first, PLAN)
-    if PLAN.fast == 2:
-        level = _raised(state.level, tl.max(products, 1) * queries.factors, PLAN)
-        weights = tl.exp2(tl.fma(products, queries.factors[:, None], -level[:, None]))
+        products *= _of_keys(keys.scales, keys, first, PLAN)
+    level = _raised(state.level, tl.max(products, 1) * queries.factors, PLAN) if PLAN.fp8 else state.level
+    exponents = tl.fma(products, queries.factors[:, None], -level[:, None])
+    if PLAN.corrected:
+        exponents = tl.fma(_corrections(keys, first, PLAN), queries.gain, exponents)
+    weights = tl.exp2(exponents)
+    if PLAN.fp8:
         return _accumulate(state, level, weights, keys, first, PLAN)
     else:
-        exponents = tl.fma(products, queries.factors[:, None], -state.level[:, None])
-        if PLAN.corrected:
-            exponents = tl.fma(_corrections(keys, first, PLAN), queries.gain, exponents)
-        weights = tl.exp2(exponents)
         v = _load(keys.v, first, PLAN.value_dim, False, PLAN)
-        return State(state.level, state.total + tl.sum(weights, 1), multiply(weights.to(v.dtype), v, state.sums))
+        return State(level, state.total + tl.sum(weights, 1), multiply(weights.to(v.dtype), v, state.sums))
+
+
+@triton.jit
+def is_sound(state: State, queries: Queries, PLAN: tl.constexpr) -> tl.tensor:
+    """Whether quick steps were right for every row."""
+    largest = tl.abs(state.level + _FP8_GAIN if PLAN.fp8 else state.level)
+    sound = finite(tl.sum(tl.abs(state.sums), 1) + state.total)
+    # Before a tiny factor, a product that overflowed downwards need not have had a weight of zero.
+    sound &= (tl.abs(queries.factors) > _TINY) | (largest < _TINY)
+    if PLAN.fp8:  # the level was the rounded product of a maximum
+        sound &= (queries.factors >= 0) & (largest < 4096.0)
+    return tl.min(sound.to(tl.int32)) != 0
 
 
 @triton.jit

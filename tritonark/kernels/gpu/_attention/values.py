@@ -46,7 +46,7 @@ class _Plan:
 
 @triton.jit
 def in_fp8_order(x: tl.tensor) -> tl.tensor:
-    """Reorders the keys of [rows, keys]. For scores on NVIDIA this moves nothing between threads, and not doing so would."""
+    """Reorders the keys of [rows, keys]. On NVIDIA, this is how scores become an operand without moving."""
     ROWS: tl.constexpr = x.shape[0]
     KEYS: tl.constexpr = x.shape[1]
     return tl.reshape(tl.permute(tl.reshape(x, [ROWS, KEYS // 16, 2, 4, 2]), [0, 1, 3, 2, 4]), [ROWS, KEYS])
@@ -93,7 +93,9 @@ def _narrow(sequences: Sequences, v: Rows, peaks: tl.tensor, result: Rows, PLAN:
             scaled = tl.clamp(x * (1.0 / fp8_scales(peaks, item, PLAN.dim))[None, :], -FP8_MAX, FP8_MAX)
             narrow = tl.where(finite(x), scaled, float("nan")).to(tl.float8e4nv)
             channels = tl.arange(0, PLAN.dim)[:, None] * aligned(result.channel_stride, result.data)
-            tl.store(result.data + aligned(target, result.data) + channels + key[None, :], in_fp8_order(tl.trans(narrow)))
+            tl.store(
+                result.data + aligned(target, result.data) + channels + key[None, :], in_fp8_order(tl.trans(narrow))
+            )
 
 
 def narrow_values(

@@ -1,8 +1,11 @@
 """The product of activations with 4-bit weights, for one matrix or for rows grouped by expert.
 
 A program takes a tile of outputs by a tile of rows, over some of the spans of `weights/_spans.py`. Weights are the left
-operand, which the matrix units take from registers, where they were unpacked. Each block's products are exact and are
-summed before its scales apply.
+operand, which the matrix units take from registers, where they were unpacked. Each block's products are exact, and are
+summed before its scales apply. Or weights are *prescaled*, to what `dequantize` gives in x's dtype. That frees the
+registers of a second set of sums, and lets unpacking overlap the dots.
+
+With few rows there are too few tiles to fill a GPU, so the spans are *split* among programs.
 
     x: [row, slot], readable and in whole spans. Its scales, if it has any: float32 [block, row], in whole tiles
     tiles: for experts, int32 [tile, 2]: the expert and the number of rows
@@ -19,13 +22,12 @@ import triton.language as tl
 
 from tritonark.kernels.gpu._launch import Kernel, await_earlier_kernels
 from tritonark.kernels.gpu._nibbles import WIDE_GAIN, weight_floats, weight_integers
-from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, multiply, open_tiles
-from tritonark.weights import _spans
-from tritonark.weights._panels import PANEL as _PANEL
+from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, multiply, open_tiles, side_by_side
+from tritonark.weights import _panels, _spans
 
 SPAN = tl.constexpr(_spans.SPAN)
 _UNITS = tl.constexpr(_spans.UNITS)
-_OUTPUT_STEP = tl.constexpr(_PANEL)
+_PANEL = tl.constexpr(_panels.PANEL)
 _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they share weights in the cache
 
 
@@ -33,20 +35,18 @@ _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they s
 class Plan:
     block_m: int  # rows
     block_n: int  # outputs
+    stages: int
     block: int  # slots that share a scale
     depth: int  # slots in one dot
     scaled: bool  # x has scales
+    prescaled: bool  # weights are scaled first, and rounded to x's dtype
     routed: bool
     biased: bool
     even: bool  # the output's rows are whole multiples of 16 bytes
-    described: bool  # see `open_tiles`
+    x_described: bool  # see `open_tiles`
+    units_described: bool
     nvidia: bool
-    stages: int
-    described_w: bool
-    described_s: bool
-    unroll: int = 1
-    magic: int = 0
-    pdl: int = 0
+    early: bool
 
 
 class Weights(NamedTuple):
@@ -64,45 +64,118 @@ class Activations(NamedTuple):
     rows: tl.tensor
 
 
+class _Sources(NamedTuple):
+    """A program's operands at span 0: descriptors, or a pointer to each element of a tile."""
+
+    x: Tiles
+    x_scales: tl.tensor
+    units: Tiles
+    scales: tl.tensor
+    zeros: tl.tensor
+    rows: tl.tensor  # that the tile has
+    first_output: tl.tensor
+    padded_outputs: tl.tensor
+    padded_rows: tl.tensor
+
+
 @triton.jit
-def _side_by_side(left: tl.tensor, right: tl.tensor) -> tl.tensor:
-    return tl.reshape(tl.permute(tl.join(left, right), [0, 2, 1]), [left.shape[0], 2 * left.shape[1]])
+def _open(
+    x: Activations,
+    weights: Weights,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    padded_rows: tl.tensor,
+    first_output: tl.tensor,
+    PLAN: tl.constexpr,
+) -> _Sources:
+    BLOCKS: tl.constexpr = SPAN // PLAN.block
+    spans, padded = weights.spans.to(tl.int32), tl.cdiv(weights.outputs.to(tl.int32), _PANEL) * _PANEL
+    row = tl.arange(0, PLAN.block_m)
+    wrapped = (first_output + tl.arange(0, PLAN.block_n)) % padded  # outputs past the end are computed and dropped
+    output = tl.max_contiguous(tl.multiple_of(wrapped, _PANEL), _PANEL)
+    first_span, x_start = expert * weights.spans, x.data + first_row * x.pitch
+
+    if PLAN.x_described:
+        x_tiles = open_tiles(Matrix(x_start, rows, spans * SPAN, x.pitch), PLAN.block_m, PLAN.depth, True)
+    else:
+        x_tiles = x_start + (row[:, None] * x.pitch + tl.arange(0, PLAN.depth)[None, :])
+    units = weights.units + first_span * padded * _UNITS
+    if PLAN.units_described:
+        pitch = tl.full([], _UNITS, tl.int64)
+        units = open_tiles(Matrix(units, spans * padded, pitch, pitch), PLAN.block_n, _UNITS, True)
+    else:
+        units += output.to(tl.int64)[:, None] * _UNITS + tl.arange(0, _UNITS)[None, :]
+    terms = first_span * BLOCKS * padded + output
+    x_scales = x.scales + (first_row + row)
+    return _Sources(
+        x_tiles, x_scales, units, weights.scales + terms, weights.zeros + terms, rows, first_output, padded, padded_rows
+    )
+
+
+@triton.jit
+def _load_x(sources: _Sources, slot: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """[depth, rows]."""
+    if PLAN.x_described:
+        return tl.trans(tl.load_tensor_descriptor(sources.x, [0, slot]))
+    else:
+        return tl.trans(tl.load(sources.x + slot, tl.arange(0, PLAN.block_m)[:, None] < sources.rows, 0.0))
 
 
 @triton.jit
 def _unpack(
-    units: tl.tensor, zeros: tl.tensor, FIRST: tl.constexpr, DEPTH: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
+    units: tl.tensor, zeros: tl.tensor, FIRST: tl.constexpr, DTYPE: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, DEPTH]: the slots from FIRST in a span."""
-    pieces = ()
-    for nibble in tl.static_range(FIRST // _UNITS, (FIRST + DEPTH) // _UNITS):
+    """[outputs, depth]: the slots from FIRST in a span."""
+    pieces = ()  # type: tuple[tl.tensor, ...]
+    for nibble in tl.static_range(FIRST // _UNITS, (FIRST + PLAN.depth) // _UNITS):
         if DTYPE == tl.int8:
-            pieces += (weight_integers(units, zeros, nibble, PTX),)
+            pieces += (weight_integers(units, zeros, nibble, PLAN.nvidia),)
         else:
-            pieces += (weight_floats(units, zeros, nibble, DTYPE, PTX),)
+            pieces += (weight_floats(units, zeros, nibble, DTYPE, PLAN.nvidia),)
     if len(pieces) == 4:
-        pieces = (_side_by_side(pieces[0], pieces[1]), _side_by_side(pieces[2], pieces[3]))
+        pieces = (side_by_side(pieces[0], pieces[1]), side_by_side(pieces[2], pieces[3]))
     if len(pieces) == 2:
-        pieces = (_side_by_side(pieces[0], pieces[1]),)
+        pieces = (side_by_side(pieces[0], pieces[1]),)
     return pieces[0]
 
 
 @triton.jit
-def _block_products(
-    units: tl.tensor, zeros: tl.tensor, x_tiles: Tiles, rows: tl.tensor, span: tl.tensor, PART: tl.constexpr, DTYPE: tl.constexpr, PLAN: tl.constexpr
+def _add_span(
+    sums: tl.tensor, sources: _Sources, span: tl.tensor, DTYPE: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tensor:
-    """float32 [outputs, rows], for one block of a span."""
-    products = tl.zeros([PLAN.block_n, PLAN.block_m], tl.int32 if DTYPE == tl.int8 else tl.float32)
-    for first in tl.static_range(PART * PLAN.block, (PART + 1) * PLAN.block, PLAN.depth):
-        if PLAN.described:
-            x = tl.trans(tl.load_tensor_descriptor(x_tiles, [0, span * SPAN + first]))
-        else:
-            x = tl.trans(tl.load(x_tiles + (span * SPAN + first), tl.arange(0, PLAN.block_m)[:, None] < rows, 0.0))
-        products = multiply(_unpack(units, zeros, first, PLAN.depth, DTYPE, PLAN.nvidia), x, products)
-    if PLAN.magic:
-        return (products + 0x4B400000).to(tl.float32, bitcast=True) - 12582912.0
+    BLOCKS: tl.constexpr = SPAN // PLAN.block
+    outputs = sources.padded_outputs
+    if PLAN.units_described:
+        units = tl.load_tensor_descriptor(sources.units, [span * outputs + sources.first_output, 0])
     else:
-        return products.to(tl.float32)
+        units = tl.load(sources.units + span.to(tl.int64) * outputs * _UNITS)
+
+    for part in tl.static_range(BLOCKS):
+        block = span.to(tl.int64) * BLOCKS + part
+        zeros = tl.load(sources.zeros + block * outputs)[:, None]
+        if sources.scales.dtype.element_ty == tl.float32:
+            scales = tl.load(sources.scales + block * outputs)[:, None]
+        else:
+            scales = (zeros & ~15).to(tl.float32, bitcast=True)
+        if DTYPE == tl.bfloat16 or DTYPE == tl.float32:
+            scales *= 1.0 / WIDE_GAIN
+
+        products = sums if PLAN.prescaled else tl.zeros(sums.shape, tl.int32 if DTYPE == tl.int8 else tl.float32)
+        for first in tl.static_range(part * PLAN.block, (part + 1) * PLAN.block, PLAN.depth):
+            x, weights = _load_x(sources, span * SPAN + first, PLAN), _unpack(units, zeros & 15, first, DTYPE, PLAN)
+            if PLAN.prescaled:
+                weights *= scales.to(DTYPE)
+            products = multiply(weights, x, products)
+
+        if PLAN.prescaled:
+            sums = products
+        elif PLAN.scaled:
+            x_scales = tl.load(sources.x_scales + block * sources.padded_rows)[None, :]
+            sums = tl.fma(products.to(tl.float32) * scales, x_scales, sums)
+        else:
+            sums = tl.fma(products, scales, sums)
+    return sums
 
 
 @triton.jit
@@ -121,66 +194,30 @@ def product(
     weights: Weights,
     tiles: tl.tensor,
     row_tiles: tl.tensor,
-    splits: tl.tensor,
+    split_spans: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
     PLAN: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = x.data.dtype.element_ty
-    BLOCKS: tl.constexpr = SPAN // PLAN.block
-    outputs, spans, splits = weights.outputs.to(tl.int32), weights.spans.to(tl.int32), splits.to(tl.int32)
+    outputs = weights.outputs.to(tl.int32)
     split, row_tile, output_tile = _own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, PLAN.block_n))
-    await_earlier_kernels(PLAN.pdl)
     first_row, first_output = row_tile.to(tl.int64) * PLAN.block_m, output_tile * PLAN.block_n
+    await_earlier_kernels(PLAN.early)
     if PLAN.routed:
         expert, rows = tl.load(tiles + 2 * row_tile).to(tl.int64), tl.load(tiles + 2 * row_tile + 1)
-        if rows <= 0:
-            return
     else:
         expert, rows = 0, tl.minimum(x.rows - first_row, PLAN.block_m).to(tl.int32)
-    padded = tl.cdiv(outputs, _OUTPUT_STEP) * _OUTPUT_STEP
-    row, output = tl.arange(0, PLAN.block_m), first_output + tl.arange(0, PLAN.block_n)
-    places = tl.max_contiguous(tl.multiple_of(output % padded, _OUTPUT_STEP), _OUTPUT_STEP)
-    first_span, pitch = expert * weights.spans, tl.full([], _UNITS, tl.int64)
-
-    x_matrix = Matrix(x.data + first_row * x.pitch, rows, spans * SPAN, x.pitch)
-    if PLAN.described:
-        x_tiles = open_tiles(x_matrix, PLAN.block_m, PLAN.depth, True)
-    else:
-        x_tiles = x_matrix.start + row[:, None] * x.pitch + tl.arange(0, PLAN.depth)[None, :]
-    if PLAN.described_w:
-        unit_tiles = open_tiles(Matrix(weights.units + first_span * padded * _UNITS, spans * padded, pitch, pitch), PLAN.block_n, _UNITS, True)
-    else:
-        unit_tiles = weights.units + places[:, None] * _UNITS + tl.arange(0, _UNITS)[None, :]
-    scale_pitch = row_tiles * PLAN.block_m
-    if PLAN.described_s:
-        scale_tiles = open_tiles(Matrix(x.scales, spans * BLOCKS, scale_pitch, scale_pitch), 1, PLAN.block_m, True)
+    if rows <= 0:
+        return
+    sources = _open(x, weights, expert, first_row, rows, row_tiles * PLAN.block_m, first_output, PLAN)
+    start = split * split_spans.to(tl.int32)
+    end = tl.minimum(start + split_spans, weights.spans).to(tl.int32)
 
     sums = tl.zeros([PLAN.block_n, PLAN.block_m], tl.float32)
-    for span in tl.range(split * spans // splits, (split + 1) * spans // splits, num_stages=PLAN.stages, loop_unroll_factor=PLAN.unroll):
-        if PLAN.described_w:
-            units = tl.load_tensor_descriptor(unit_tiles, [span * padded + first_output, 0])
-        else:
-            units = tl.load(unit_tiles + (first_span + span) * padded * _UNITS)
-        for part in tl.static_range(BLOCKS):
-            line = ((first_span + span) * BLOCKS + part) * padded
-            terms = tl.load(weights.zeros + line + places)
-            if weights.scales.dtype.element_ty == tl.float32:
-                scales = tl.load(weights.scales + line + places)
-            else:
-                scales = (terms & ~15).to(tl.float32, bitcast=True)
-            products = _block_products(units, terms & 15, x_tiles, rows, span, part, DTYPE, PLAN)
-            if DTYPE == tl.bfloat16 or DTYPE == tl.float32:
-                scales *= 1.0 / WIDE_GAIN
-            if PLAN.scaled:
-                if PLAN.described_s:
-                    x_scales = tl.load_tensor_descriptor(scale_tiles, [span * BLOCKS + part, row_tile * PLAN.block_m])
-                else:
-                    x_scales = tl.load(x.scales + (span * BLOCKS + part) * scale_pitch + first_row + row)[None, :]
-                sums = tl.fma(products * scales[:, None], x_scales, sums)
-            else:
-                sums = tl.fma(products, scales[:, None], sums)
+    for span in tl.range(start, end, num_stages=PLAN.stages):
+        sums = _add_span(sums, sources, span, x.data.dtype.element_ty, PLAN)
 
+    row, output = tl.arange(0, PLAN.block_m), first_output + tl.arange(0, PLAN.block_n)
     if PLAN.biased:
         sums += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[:, None]
     if PLAN.even:

@@ -1,17 +1,19 @@
 """Groups the tokens' choices of experts into rows, and the rows into tiles. One program takes an expert.
 
-    ids: [token * top], each choice's expert
-    rows: int32 [token * top], each choice's row, if its expert exists. Each expert starts a new tile
-    tiles: see `product.py`. There is room for any routing, so some are empty
+ids: [token * top], each choice's expert
+rows: int32 [token * top], each choice's row, if its expert exists. Each expert starts a new tile
+tiles: see `product.py`. There is room for any routing, so some are empty
 """
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 
+from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._launch import Kernel
 
 _STEP = tl.constexpr(1024)
@@ -44,7 +46,7 @@ def route_of(routes: Routes, choice: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @Kernel
 @triton.jit
-def route(
+def _route(
     routes: Routes, choices: tl.tensor, block_m: tl.tensor, tiles: tl.tensor, tile_total: tl.tensor, PLAN: tl.constexpr
 ) -> None:
     expert, lane = tl.program_id(0), tl.arange(0, _STEP)
@@ -66,3 +68,10 @@ def route(
         tile = first + lane
         tl.store(tiles + 2 * tile, expert, tile < end_tile)
         tl.store(tiles + 2 * tile + 1, tl.minimum(count - (tile - first_tile) * block_m, block_m), tile < end_tile)
+
+
+def launch_routing(ids: torch.Tensor, experts: int, block_m: int, gpu: Gpu) -> tuple[Routes, torch.Tensor]:
+    routes = Routes(ids.contiguous(), ids.new_empty(ids.numel(), dtype=torch.int32), ids.shape[1], experts)
+    tiles = ids.new_empty(tile_count(ids.numel(), experts, block_m), 2, dtype=torch.int32)
+    _route.on(gpu, None)(experts, routes, ids.numel(), block_m, tiles, len(tiles))
+    return routes, tiles

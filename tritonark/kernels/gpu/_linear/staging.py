@@ -31,7 +31,7 @@ class Plan:
     routed: bool
     gated: bool
     even: bool  # the source's rows are contiguous, and whole multiples of 16 bytes
-    pdl: int = 0
+    early: bool
 
 
 class Source(NamedTuple):
@@ -47,7 +47,9 @@ class Source(NamedTuple):
 @triton.jit
 def _load(source: Source, offset: tl.tensor, inputs: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     if PLAN.even:
-        x = tl.load(source.data + aligned(offset, source.data) + inputs, inputs < aligned(source.inputs, source.data), 0.0)
+        x = tl.load(
+            source.data + aligned(offset, source.data) + inputs, inputs < aligned(source.inputs, source.data), 0.0
+        )
     else:
         x = tl.load(source.data + offset + inputs * source.input_stride, (inputs >= 0) & (inputs < source.inputs), 0.0)
     return x.to(tl.float32)
@@ -65,9 +67,9 @@ def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, P
 
 @Kernel
 @triton.jit
-def stage(source: Source, routes: Routes, target: Activations, scale_pitch: tl.tensor, PLAN: tl.constexpr) -> None:
+def stage(source: Source, routes: Routes, target: Activations, padded_rows: tl.tensor, PLAN: tl.constexpr) -> None:
     ROUNDS: tl.constexpr = target.data.dtype.element_ty == tl.int8
-    await_earlier_kernels(PLAN.pdl)
+    await_earlier_kernels(PLAN.early)
     pieces = tl.cdiv(target.pitch, WIDTH).to(tl.int32)
     choice, first = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * WIDTH
     token, expert, row = choice, 0, choice
@@ -79,13 +81,21 @@ def stage(source: Source, routes: Routes, target: Activations, scale_pitch: tl.t
 
     slot = first + tl.arange(0, WIDTH)
     inputs = tl.load(source.order + expert * source.slots + slot, slot < source.slots, -1) if PLAN.ordered else slot
-    x = _gated(source, row, target.rows, inputs, PLAN) if PLAN.gated else _load(source, token * source.row_stride, inputs, PLAN)
+    x = (
+        _gated(source, row, target.rows, inputs, PLAN)
+        if PLAN.gated
+        else _load(source, token * source.row_stride, inputs, PLAN)
+    )
     if PLAN.scaled:
         blocks = tl.reshape(x, [WIDTH // PLAN.block, PLAN.block])
         peaks = largest_magnitude(blocks, 1)
         scales = tl.maximum(peaks / (127.0 if ROUNDS else _FLOAT16_PEAK), _LEAST_SCALE)
         block = first // PLAN.block + tl.arange(0, WIDTH // PLAN.block)
-        tl.store(target.scales + block * scale_pitch + row, tl.where(finite(peaks), scales, float("nan")), block * PLAN.block < target.pitch)
+        tl.store(
+            target.scales + block * padded_rows + row,
+            tl.where(finite(peaks), scales, float("nan")),
+            block * PLAN.block < target.pitch,
+        )
         x = tl.reshape(blocks * (1.0 / scales)[:, None], [WIDTH])
         if ROUNDS:
             x = nearest_integer(x)

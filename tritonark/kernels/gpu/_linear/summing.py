@@ -1,37 +1,44 @@
-"""Adds up float32 parts [split, row, output] in a fixed order. One program takes WIDTH outputs of one token."""
+"""Adds up float32 parts [split, row, output] in a fixed order. One program takes _WIDTH outputs of one token."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu._launch import Kernel, await_earlier_kernels
+from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._config import MOST_SPLITS
+from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels, ceil_div
 from tritonark.kernels.gpu._linear.routing import Routes, route_of
 
-WIDTH = tl.constexpr(256)
-MOST_SPLITS = tl.constexpr(8)
+_WIDTH = tl.constexpr(256)
+_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 
 
 @dataclass(frozen=True)
-class Plan:
+class _Plan:
     routed: bool  # `extra` is each choice's weight
     biased: bool  # `extra` is the bias
-    pdl: int = 0
+    early: bool
 
 
 @triton.jit
-def _row_sum(parts: tl.tensor, splits: tl.tensor, rows: tl.tensor, outputs: tl.tensor, row: tl.tensor, output: tl.tensor) -> tl.tensor:
-    total = tl.zeros([WIDTH], tl.float32)
-    for split in tl.static_range(MOST_SPLITS):
-        total += tl.load(parts + (split * rows + row) * outputs + output, (split < splits) & (row >= 0) & (output < outputs), 0.0)
+def _row_sum(
+    parts: tl.tensor, splits: tl.tensor, rows: tl.tensor, outputs: tl.tensor, row: tl.tensor, output: tl.tensor
+) -> tl.tensor:
+    total = tl.zeros([_WIDTH], tl.float32)
+    for split in tl.static_range(_MOST_SPLITS):
+        total += tl.load(
+            parts + (split * rows + row) * outputs + output, (split < splits) & (row >= 0) & (output < outputs), 0.0
+        )
     return total
 
 
 @Kernel
 @triton.jit
-def add_parts(
+def _add_parts(
     parts: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
@@ -41,11 +48,11 @@ def add_parts(
     out: tl.tensor,
     PLAN: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(PLAN.pdl)
-    pieces = tl.cdiv(outputs, WIDTH).to(tl.int32)
-    token, output = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * WIDTH + tl.arange(0, WIDTH)
+    await_earlier_kernels(PLAN.early)
+    pieces = tl.cdiv(outputs, _WIDTH).to(tl.int32)
+    token, output = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * _WIDTH + tl.arange(0, _WIDTH)
     if PLAN.routed:
-        total = tl.zeros([WIDTH], tl.float32)
+        total = tl.zeros([_WIDTH], tl.float32)
         for choice in range(token * routes.top, (token + 1) * routes.top):
             _, row = route_of(routes, choice)
             weight = tl.load(extra + choice, row >= 0, 0.0).to(tl.float32)
@@ -55,3 +62,19 @@ def add_parts(
     if PLAN.biased:
         total += tl.load(extra + output, output < outputs, 0.0).to(tl.float32)
     tl.store(out + token * outputs + output, total, output < outputs)
+
+
+def launch_sum(
+    parts: torch.Tensor,
+    routes: Routes,
+    weights: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    gpu: Gpu,
+) -> None:
+    """An MoE has `routes` and `weights`, and a linear layer may have a `bias`."""
+    splits, rows, outputs = parts.shape
+    plan = _Plan(weights is not None, bias is not None, gpu.launches_early)
+    extra = weights if weights is not None else bias if bias is not None else out
+    programs = out.numel() // outputs * ceil_div(outputs, _WIDTH.value)
+    _add_parts.on(gpu, plan, Options(early=plan.early))(programs, parts, splits, rows, outputs, routes, extra, out)

@@ -1,0 +1,184 @@
+"""What only the GPU's attention kernels do."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tritonark
+from tests import devices, oracle
+from tests.oracle import assert_within_budget, check_sageattn, random_qkv
+from tests.strategies import problems
+from tests.test_quantizer import rotated
+from tests.test_varlen import dense, packed
+
+pytestmark = pytest.mark.gpu_only
+FP8_BUDGET = 0.045
+halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+
+
+@pytest.fixture
+def fp8(device):
+    if not devices.has_fp8():
+        with pytest.raises(ValueError, match="no FP8 kernel"):
+            tritonark.sageattn(*random_qkv(20, 20), pv_dtype="fp8")
+        pytest.skip("this GPU has no FP8, and says so")
+
+
+@pytest.mark.parametrize(("qk_dtype", "mask_dtype"), [("int8", None), ("int4", None), (None, torch.bool)])
+@given(data=st.data())
+def test_fp8_matches_float64_on_the_same_values(fp8, qk_dtype, mask_dtype, data):
+    qkv, options = data.draw(problems(torch.float16, mask_dtype, dims=st.sampled_from([40, 128])))
+    check_sageattn(*qkv, qk_dtype=qk_dtype, pv_dtype="fp8", **options)
+
+
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_fp8_stays_within_budget_whatever_the_size_of_each_channel(fp8, is_causal):
+    q, k, v = random_qkv(300, 300, dtype=torch.bfloat16)
+    sizes = 2.0 ** torch.randint(-40, 40, (64,))
+    out = tritonark.sageattn(q, k, (v * sizes).bfloat16(), is_causal=is_causal, pv_dtype="fp8")
+    assert oracle.relative_error(out / sizes, oracle.attention(q, k, v, is_causal=is_causal).out) < FP8_BUDGET
+
+
+def test_fp8_scales_ignore_hidden_keys_and_other_sequences(fp8):
+    arguments = q, k, v, starts, *_ = packed([70, 90], [70, 90])
+    v[70:] *= 1e20
+    expected = oracle.attention(*[dense(x, starts, 0) for x in (q, k, v)]).out
+    out = dense(tritonark.sageattn_varlen(*arguments, pv_dtype="fp8"), starts, 0)
+    assert oracle.relative_error(out, expected) < FP8_BUDGET
+    out = tritonark.sageattn(q[None, :70], k[None], v[None], "NHD", attn_mask=torch.arange(160) < 70, pv_dtype="fp8")
+    assert oracle.relative_error(out.transpose(1, 2), expected) < FP8_BUDGET
+
+
+@pytest.mark.hardware
+def test_long_fp8_sums_do_not_drift(fp8):
+    q, k, v = random_qkv(64, 65536, heads=1, dtype=torch.float16)
+    out = tritonark.sageattn(q, k, v.uniform_(1, 2), pv_dtype="fp8")
+    assert oracle.relative_error(out, oracle.attention(q, k, v).out) < 0.01
+
+
+@halves
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4", None])
+@pytest.mark.parametrize("lead", [6, 20, 150])
+def test_a_late_key_far_above_the_first_tiles(dtype, qk_dtype, lead):
+    """Its weight passes float16's range at 11 and float32's at 88, where the quick loop must be done again."""
+    q, k, v = random_qkv(70, 640, heads=1, dtype=dtype)
+    k[0, 0, 300] = q[0, 0, 5] * lead / 8
+    check_sageattn(q, k, v, qk_dtype=qk_dtype)
+
+
+@pytest.mark.parametrize(("size", "sm_scale"), [(1.0, -0.125), (3e4, None)])
+def test_fp8_with_a_negative_scale_or_huge_scores(fp8, size, sm_scale):
+    q, k, v = random_qkv(70, 400, heads=1, dtype=torch.bfloat16)
+    q, k, *scales = tritonark.quantize_qk(q * size, k * size, "int8")
+    oracle.check_prepacked(q, k, v, *scales, sm_scale=sm_scale, pv_dtype="fp8")
+
+
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window_size": (300, 200)}], ids=str)
+@pytest.mark.parametrize(
+    "config", [None, {"block_m": 256, "block_n": 64, "stages": 2, "step": 32}], ids=["default", "reference"]
+)
+def test_every_kind_of_turn(qk_dtype, options, config):
+    check_sageattn(*random_qkv(530, 530, heads=1, dtype=torch.float16), qk_dtype=qk_dtype, config=config, **options)
+
+
+def test_int4_takes_long_sequences_in_slabs():
+    q, k, v = random_qkv(2048 + 70, 40, heads=1, dtype=torch.float16)
+    check_sageattn(q + torch.randn(34, 64).repeat_interleave(64, 0)[:2118].half(), k, v, qk_dtype="int4")
+
+
+@pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float16])
+@pytest.mark.parametrize("queries", [3, 70])
+@pytest.mark.parametrize("window_size", [None, (21, 0)])
+def test_masks_that_can_be_read_in_vectors(mask_dtype, queries, window_size):
+    mask = torch.rand(2, queries, 192) < 0.7 if mask_dtype == torch.bool else torch.randn(2, queries, 192).half()
+    qkv, band = (
+        random_qkv(queries, 192, dtype=torch.float16),
+        {"window_size": window_size, "causal_align": "bottom_right"},
+    )
+    check_sageattn(*qkv, qk_dtype="int8", attn_mask=mask, **band)
+
+
+@pytest.mark.parametrize("bits", [8, 4])
+def test_operands_follow_the_recipe(bits):
+    q, k, v = random_qkv(128, 100, 128, heads=1, batch=2)
+    q, k = [x * torch.rand(128).add(0.2) + torch.randn(128) for x in (q, k)]
+    with devices.gpu_launches("_quantize") as launches:
+        tritonark.sageattn(q, k, v, qk_dtype=f"int{bits}")
+    *_, statistics, result = launches[0][1]
+    key_mean, factors, key_factors = statistics.channels.double()[:, :, None].unbind(3)
+
+    q, k, means = q.double(), k.double(), 0
+    torch.testing.assert_close(key_mean, k.mean(2, keepdim=True), rtol=0, atol=1e-5)  # the sample is every key
+    if bits == 4:
+        torch.testing.assert_close(result.means.data, q.unflatten(2, (-1, 64)).mean(3).float())
+        means = result.means.data.repeat_interleave(64, 2)
+    of_keys, of_queries = [x.square().mean(2, keepdim=True) for x in (k - key_mean, q - means)]
+    balanced = (of_keys / of_keys.mean(3, keepdim=True) / of_queries * of_queries.mean(3, keepdim=True)) ** 0.25
+    torch.testing.assert_close(factors, balanced, rtol=0.1, atol=0)
+
+    operands = [
+        ((q - means) * factors, result.q, result.q_scales.data[..., 0]),
+        ((k - key_mean) * key_factors, result.k, result.k_scales.data),
+    ]
+    for centered, stored, scales in operands:
+        exact, rows = rotated(centered), centered.shape[2]
+        extreme, integers = (
+            exact.gather(3, exact.abs().argmax(3, keepdim=True)),
+            oracle.integers(stored.data[:, :, :rows]),
+        )
+        levels = (exact / extreme * -8).clamp_max(7) if bits == 4 else exact / extreme.abs() * 127
+        assert (integers - levels).abs().max() <= 0.5 + 1e-3
+        wanted = (exact * exact).sum(3) / (exact * integers).sum(3) if bits == 4 else extreme[..., 0].abs() / 127
+        torch.testing.assert_close(scales[:, :, :rows].double(), wanted, rtol=1e-4, atol=0)
+
+
+@pytest.mark.parametrize("shown", [slice(3000, 3040), slice(7, None, 32)], ids=["run", "strided"])
+def test_the_sample_finds_few_visible_keys_among_many(shown):
+    q, k, v = random_qkv(20, 4096, 32, heads=1, dtype=torch.float16)
+    k, mask = k + 30 * torch.randn(32).half(), torch.zeros(4096, dtype=torch.bool)
+    mask[shown] = True
+    assert_within_budget(
+        tritonark.sageattn(q, k, v, attn_mask=mask), oracle.attention(q, k, v, attn_mask=mask).out, "int8"
+    )
+
+
+@pytest.mark.parametrize("qk_dtype", ["int4", None])
+@pytest.mark.parametrize(
+    "change",
+    [
+        {3: [0, 40, 30]},
+        {4: [0, 20, 51]},
+        {4: [-1, 20, 50]},
+        {3: [0, 2**40, 2**41]},
+        {3: [0, -(2**63), 2**63 - 1]},
+        {5: 29},
+        {6: 0},
+        {4: [0, 25, 50]},
+    ],
+    ids=str,
+)
+def test_offsets_that_the_cpu_refuses_give_nan(change, qk_dtype):
+    arguments = list(packed([20, 30], [20, 30]))
+    for at, value in change.items():
+        arguments[at] = torch.tensor(value) if isinstance(value, list) else value
+    out, lse = tritonark.sageattn_varlen(*arguments, is_causal=True, qk_dtype=qk_dtype, return_lse=True)
+    assert out.isnan().all() and lse.isnan().all()
+
+
+def test_packing_saturates():
+    assert tritonark.unpack_int4(tritonark.pack_int4(torch.tensor([8, -9, 300, -256]))).tolist() == [7, -8, 7, -8]
+
+
+@pytest.mark.parametrize(
+    ("config", "message"), [({"BLOCK": 64}, "the GPU kernels take block_m"), ({"block_n": 48}, "one of 32, 64")]
+)
+def test_a_bad_config_is_refused_before_any_kernel(config, message):
+    weight = tritonark.Int4Weight.quantize(torch.randn(8, 8))
+    with devices.gpu_launches() as launches:
+        with pytest.raises(ValueError, match=message):
+            tritonark.sageattn(*random_qkv(20, 20), config=config)
+        with pytest.raises(ValueError, match=message):
+            tritonark.w4a8_linear(torch.randn(1, 8), weight, config=config)
+    assert not launches
