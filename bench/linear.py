@@ -15,8 +15,8 @@ import torch.nn.functional as F
 
 import tritonark
 from bench import limits
-from bench.measure import Call, median_seconds, relative_error, require_native
-from bench.peers import PEERS, Integers, Layer
+from bench.measure import Call, median_seconds, print_row, relative_error, require_native
+from bench.peers import PEERS, Integers, Layer, our_weight
 from tritonark import Int4Weight
 
 SHAPES = ((4096, 4096), (4096, 11008), (11008, 4096))  # K, N
@@ -24,16 +24,6 @@ MIXTURES = ((32, 8, 1024, 512), (8, 2, 4096, 3584))  # experts, top k, hidden, i
 OURS = {"W4A16": None, "W4A8": "int8"}
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 PEERS_HERE = {name: peer for name, peer in PEERS.items() if peer.installed}
-
-
-def our_weight(*experts: Integers) -> Int4Weight:
-    """Through the compressed-tensors format, with 16-bit scales as checkpoints have them."""
-
-    def words(x: torch.Tensor) -> torch.Tensor:
-        return (x[..., ::2] | x[..., 1::2] << 4).clone(memory_format=torch.contiguous_format).view(torch.int32)
-
-    values, zeros, scales = (torch.stack(tensors).squeeze(0) for tensors in list(zip(*experts, strict=True))[:3])
-    return Int4Weight.from_compressed_tensors(words(values), scales.bfloat16(), values.shape, words(zeros.mT).mT)
 
 
 def copies_for(nbytes: int) -> int:
@@ -62,10 +52,6 @@ def compared(times: Mapping[str, float]) -> list[str]:
         rival = min((name for name, peer in PEERS_HERE.items() if act_dtype or not peer.quantizes), key=times.get)
         cells += [f"{times[ours] * 1e3:.3g}", f"{times[rival] / times[ours]:.2f}x {rival}"]
     return cells
-
-
-def print_row(*cells: object, header: bool = False) -> None:
-    print(f"| {' | '.join(map(str, cells))} |" + f"\n|{'---|' * len(cells)}" * header, flush=True)
 
 
 COLUMNS = [f"{ours}{what}" for ours in OURS for what in (", ms", " over the fastest peer")]

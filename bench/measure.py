@@ -67,3 +67,7 @@ def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
 
 def cosine(actual: torch.Tensor, expected: torch.Tensor) -> float:
     return float(torch.cosine_similarity(actual.double().flatten(), expected.double().flatten(), 0))
+
+
+def print_row(*cells: object, header: bool = False) -> None:
+    print(f"| {' | '.join(map(str, cells))} |" + f"\n|{'---|' * len(cells)}" * header, flush=True)

@@ -9,6 +9,8 @@ from typing import NamedTuple
 
 import torch
 
+from tritonark import Int4Weight
+
 GROUP = 128
 Layer = Callable[[torch.Tensor], torch.Tensor]
 
@@ -33,6 +35,16 @@ class Integers(NamedTuple):
         return ((groups - self.zeros[..., None]) * self.scales[..., None]).flatten(1)
 
 
+def our_weight(*experts: Integers, dtype: torch.dtype = torch.bfloat16) -> Int4Weight:
+    """Through the compressed-tensors format, with 16-bit scales as checkpoints have them."""
+
+    def words(x: torch.Tensor) -> torch.Tensor:
+        return (x[..., ::2] | x[..., 1::2] << 4).clone(memory_format=torch.contiguous_format).view(torch.int32)
+
+    values, zeros, scales = (torch.stack(tensors).squeeze(0) for tensors in list(zip(*experts, strict=True))[:3])
+    return Int4Weight.from_compressed_tensors(words(values), scales.to(dtype), values.shape, words(zeros.mT).mT)
+
+
 class Peer(NamedTuple):
     module: str  # what must be installed
     dtype: torch.dtype  # of the inputs that it is fastest with
@@ -51,7 +63,7 @@ def _torch_layer(weight: Integers) -> Layer:
     return lambda x: torch.ops.aten._weight_int4pack_mm_for_cpu(x, packed, GROUP, scales_and_offsets)
 
 
-def _ark_layer(compute: str, weight: Integers) -> Layer:
+def ark_layer(compute: str, weight: Integers) -> Layer:
     import auto_round_kernel as ark
 
     outputs, inputs = weight.values.shape
@@ -59,7 +71,7 @@ def _ark_layer(compute: str, weight: Integers) -> Layer:
     settings = (GROUP, compute, "int4", "fp32", not weight.symmetric)
     packed, no_bias = (
         ark.repack_quantized_weight(values, weight.scales.T.contiguous(), zeros, *settings),
-        torch.empty(0),
+        weight.scales.new_empty(0),
     )
     return lambda x: ark.woqgemm(x, packed, no_bias, outputs, inputs, *settings, out=x.new_empty(len(x), outputs))
 
@@ -96,9 +108,9 @@ def _onnx_layer(accuracy_level: int, weight: Integers) -> Layer:
 
 PEERS = {
     "torch bf16": Peer("torch", torch.bfloat16, False, _torch_layer),
-    "ARK fp32": Peer("auto_round_kernel", torch.float32, False, partial(_ark_layer, "fp32")),
-    "ARK bf16": Peer("auto_round_kernel", torch.float32, False, partial(_ark_layer, "bf16")),
-    "ARK int8": Peer("auto_round_kernel", torch.float32, True, partial(_ark_layer, "int8")),
+    "ARK fp32": Peer("auto_round_kernel", torch.float32, False, partial(ark_layer, "fp32")),
+    "ARK bf16": Peer("auto_round_kernel", torch.float32, False, partial(ark_layer, "bf16")),
+    "ARK int8": Peer("auto_round_kernel", torch.float32, True, partial(ark_layer, "int8")),
     "ORT fp32": Peer("onnxruntime", torch.float32, False, partial(_onnx_layer, 1)),
     "ORT int8": Peer("onnxruntime", torch.float32, True, partial(_onnx_layer, 4)),
 }

@@ -45,7 +45,9 @@ def dots(q, k):
     return q.double() @ per_query_head(k, q.shape[1]).mT
 
 
-def softmax_attention(products, v, *, sm_scale, attn_mask=None, is_causal=False, causal_align=None, window_size=None):
+def softmax_attention(
+    products, v, *, sm_scale, attn_mask=None, is_causal=False, causal_align=None, window_size=None, pv_dtype=None
+):
     scores = products * sm_scale
     _, heads, queries, keys = scores.shape
     diagonal = torch.arange(queries)[:, None] + (keys - queries if causal_align == "bottom_right" else 0)

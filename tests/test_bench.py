@@ -12,7 +12,7 @@ import pytest
 import torch
 
 import tritonark
-from bench import accuracy, attention, demo, limits, linear, models
+from bench import accuracy, attention, demo, gpu_attention, gpu_linear, limits, linear, models
 
 
 @pytest.fixture(scope="module")
@@ -67,3 +67,17 @@ def test_the_linear_benchmark_runs_and_refuses_to_time_a_wrong_result(monkeypatc
     monkeypatch.setattr("tritonark.w4a16_linear", tritonark.w4a8_linear)
     with pytest.raises(SystemExit, match="W4A16 is off by"):
         linear.print_linear([(256, 64)], [1], options)
+
+
+def test_the_gpu_benchmark_runs_on_another_device_and_refuses_to_time_a_wrong_result(monkeypatch, capsys):
+    for name, value in {"SHAPE": (256, 64), "ROWS": [1], "MIXTURE": (4, 2, 128, 128), "TOKENS": [3]}.items():
+        monkeypatch.setattr(gpu_linear, name, value)
+    options = argparse.Namespace(device="cpu", dtype=torch.bfloat16, seconds=0, eager=True)
+    cases = [gpu_attention.Case(40, 40, 4, 2, causal=True, dim=64)]
+    gpu_attention.print_attention(cases, options)
+    gpu_linear.print_linear(options)
+    gpu_linear.print_moe(options)
+    assert len(re.findall(r"[\d.]+x \|", capsys.readouterr().out)) == 3 + 2 + 2
+    monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v.repeat(1, 2, 1, 1))
+    with pytest.raises(SystemExit, match="S4 is off by"):
+        gpu_attention.print_attention(cases, options)

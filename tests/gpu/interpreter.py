@@ -1,6 +1,7 @@
 """Runs the GPU kernels on CPU tensors in Triton's interpreter, which needs TRITON_INTERPRET=1 from the start."""
 
 import sys
+import warnings
 
 import numpy as np
 import torch
@@ -49,10 +50,12 @@ def install():
     builder = interpreter.InterpreterBuilder
     plain_binary_op = builder.binary_op
 
-    def binary_op(*arguments):
+    def binary_op(self, left, right, op):
         """A comparison would keep its operands' type."""
-        result = plain_binary_op(*arguments)
-        return interpreter.TensorHandle(result.data, tl.int1) if result.data.dtype == bool else result
+        result = plain_binary_op(self, widened(left), widened(right), op)
+        if result.data.dtype == bool:
+            return interpreter.TensorHandle(result.data, tl.int1)
+        return converted(self, result, left.dtype) if left.dtype.scalar in NARROW else result
 
     def reduce(self, operands):
         """Any function of our own would be called on each element."""
@@ -66,6 +69,9 @@ def install():
             module.range = counting
     builder.create_fp_to_fp = builder.create_fp_ext = builder.create_fp_trunc = converted
     builder.create_dot = dot
+    # Each call of a jitted function would patch the language again, which takes most of the time.
+    interpreter._patch_lang(tl.zeros.fn)
+    interpreter.InterpretedFunction.__call__ = lambda self, *arguments, **options: self.rewrite()(*arguments, **options)
     options = interpreter.interpreter_builder.options
     object.__setattr__(options, "allowed_dot_input_precisions", (*options.allowed_dot_input_precisions, "bf16x6"))
 
@@ -81,5 +87,6 @@ def as_launched(value):
 
 
 def launch(variant, programs, *arguments):
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All-NaN")
         variant.function[(programs,)](*map(as_launched, arguments), variant.plan)

@@ -72,7 +72,9 @@ class Shape(NamedTuple):
     key_bytes: int  # of a padded row of K, unpacked, so that S4 and S8 sum in the same order
     value_bytes: int
     value_dim: int
+    out_bytes: int  # of a padded row
     float32: bool  # some product is
+    masked: bool
     mask_bytes: int  # of an element, if the mask differs between queries
 
 
@@ -86,16 +88,18 @@ def check_settings(settings: Mapping[str, int], known: Mapping[str, tuple[int, .
 
 def prefill_config(shape: Shape, settings: Mapping[str, int], gpu: Gpu) -> AttentionConfig:
     """The default, overridden by the user's checked `settings`."""
-    config = _intel_prefill(shape) if gpu.intel else _nvidia_prefill(shape, gpu)
+    config = _intel_prefill(shape, gpu) if gpu.intel else _nvidia_prefill(shape, gpu)
     if "block_m" in settings:
         config = config._replace(warps=min(config.warps * settings["block_m"] // config.block_m, 32))
     return config._replace(**{key: value for key, value in settings.items() if key in config._fields})
 
 
-def _intel_prefill(shape: Shape) -> AttentionConfig:
+def _intel_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
     """The reference tile, in two halves. With more than 8 queries, a warp's sums and operands pass its registers."""
-    large = shape.float32 or shape.value_dim > 128 or shape.key_bytes > 256 or shape.mask_bytes
-    block_m, block_n = (64, 32) if large else (256, 64)
+    large = shape.float32 or shape.value_dim > 128 or shape.key_bytes > 128 or shape.masked
+    block_m, block_n = (128, 32) if large else (256, 64)
+    block_m = min(block_m, gpu.shared_bytes // 2 // shape.out_bytes)  # the output may pass through shared memory
+    block_m = power_of_two(block_m + 1) // 2
     return AttentionConfig(block_m, block_n, block_m // 8, 2, step=32, registers=256, descriptors=1)
 
 

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._attention.problem import Rows, load_rows, rows_of
-from tritonark.kernels.gpu._launch import Kernel, ceil_div, power_of_two
+from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div, power_of_two
 from tritonark.kernels.gpu._nibbles import pack_pairs, signed_halves
 from tritonark.kernels.gpu._tiles import finite, largest_magnitude, nearest_integer, readable
 
@@ -89,11 +89,13 @@ def launch_quantize_blocks(
     x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor, gpu: Gpu
 ) -> None:
     source, width = rows_of(readable(x, gpu)), min(max(power_of_two(x.shape[3]), 64), 256)
-    launch = _quantize_blocks.on(gpu, _Plan(_TILE // width, width))
+    launch = _quantize_blocks.on(gpu, _Plan(_TILE // width, width), Options.for_tile(_TILE, 16, gpu))
     launch(scales.numel(), source, rows_of(integers), scales, *x.shape[1:3], block_size)
 
 
 def launch_convert(source: torch.Tensor, target: torch.Tensor, gpu: Gpu) -> None:
     packs = target.dtype == torch.uint8
     integers, packed = (source.contiguous(), target) if packs else (target, source.contiguous())
-    _convert.on(gpu, _Direction(packs))(ceil_div(packed.numel(), _PAIRS.value), integers, packed, packed.numel())
+    _convert.on(gpu, _Direction(packs), Options.for_tile(2 * _PAIRS.value, 32, gpu))(
+        ceil_div(packed.numel(), _PAIRS.value), integers, packed, packed.numel()
+    )

@@ -40,6 +40,13 @@ class Options(NamedTuple):
     registers: int = 0  # NVIDIA: the most for each thread. Intel: 256 asks for the large register file
     early: bool = False  # see `await_earlier_kernels`
 
+    @classmethod
+    def for_tile(cls, elements: int, per_thread: int, gpu: Gpu) -> Options:
+        """For a kernel with no dot. `per_thread` is for NVIDIA, whose threads have several times the registers."""
+        if gpu.intel:
+            return cls(min(max(elements // 256, 4), 32), registers=256 * (elements > 4096))
+        return cls(min(max(elements // (32 * per_thread), 4), 16))
+
     def for_compiler(self, gpu: Gpu) -> dict[str, Any]:
         """Kernels spell out each fused multiply-add, since `a * b - max(a * b)` must be exactly zero at the maximum."""
         options: dict[str, Any] = {"num_warps": self.warps, "num_stages": self.stages, "enable_fp_fusion": False}
@@ -84,14 +91,13 @@ def _divisors(values: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], int]]:
 
 
 def _pointer_kinds(values: tuple[Any, ...], kinds: list[Any]) -> list[Any]:
-    """Adds all that a compiled kernel assumes about its arguments."""
+    """Adds all that a compiled kernel assumes about its arguments. This runs for every launch."""
     for value in values:
         if type(value) is not int:
             if isinstance(value, tuple):
                 _pointer_kinds(value, kinds)
             elif type(value) is not float:
-                kinds.append(value.dtype)
-                kinds.append(value.data_ptr() % ALIGNMENT == 0)
+                kinds += value.dtype, value.data_ptr() % ALIGNMENT == 0
     return kinds
 
 

@@ -6,6 +6,7 @@ sooner. For either, the matrix's start, width and pitch and each tile's first co
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -41,13 +42,13 @@ def describable(height: int, pitch_bytes: int, gpu: Gpu) -> bool:
 
 def is_readable(x: torch.Tensor, gpu: Gpu) -> bool:
     """Whether each matrix in the last two axes of `x` can be read in tiles where it lies."""
-    *strides, last = x.stride()
-    width, itemsize = x.shape[-1], x.element_size()
+    *strides, pitch, last = x.stride()
+    width, itemsize = x.shape[-1], x.itemsize
     return (
         last == 1
-        and strides[-1] >= width == padded_width(width, itemsize, gpu)
-        and describable(0, strides[-1] * itemsize, gpu)
-        and not any(offset % ALIGNMENT for offset in (x.data_ptr(), *(stride * itemsize for stride in strides)))
+        and pitch >= width == padded_width(width, itemsize, gpu)
+        and describable(0, pitch * itemsize, gpu)
+        and (x.data_ptr() | math.gcd(pitch, *strides) * itemsize) % ALIGNMENT == 0
     )
 
 

@@ -28,12 +28,12 @@ from tritonark.kernels.gpu._attention.problem import (
 )
 from tritonark.kernels.gpu._attention.quantize import block_mean
 from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
-from tritonark.kernels.gpu._launch import Kernel, ceil_div
+from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
 from tritonark.kernels.gpu._tiles import multiply
 
 SLAB_BLOCKS = tl.constexpr(32)
 SLAB_QUERIES = SLAB_BLOCKS.value * MEAN_BLOCK.value
-_DEPTH = tl.constexpr(64)
+_DEPTH = tl.constexpr(32)
 
 
 @dataclass(frozen=True)
@@ -73,4 +73,5 @@ def correct_slab(
     call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
 ) -> None:
     programs = sequences.total * call.q.shape[1] * ceil_div(sequences.max_keys, STAGE.value)
-    _correct.on(gpu, _Plan(means.width))(programs, sequences, means, rows_of(call.k), first_query, corrections)
+    launch = _correct.on(gpu, _Plan(means.width), Options(16, registers=256) if gpu.intel else Options())
+    launch(programs, sequences, means, rows_of(call.k), first_query, corrections)

@@ -144,4 +144,7 @@ def launch_decode(
         *(lse.data.new_empty(items * rows * splits * width, dtype=torch.float32) for width in (1, 1, plan.value_dim))
     )
     _decode.on(gpu, plan, options)(programs * splits, sequences, operands, rows, splits, parts)
-    _join.on(gpu, _JoinPlan(plan.value_dim, plan.additive))(items * rows, sequences, rows, splits, parts, out, lse)
+    join = _join.on(
+        gpu, _JoinPlan(plan.value_dim, plan.additive), Options.for_tile(_MOST_SPLITS.value * plan.value_dim, 32, gpu)
+    )
+    join(items * rows, sequences, rows, splits, parts, out, lse)

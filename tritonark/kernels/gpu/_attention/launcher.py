@@ -93,11 +93,13 @@ def _padded(width: int) -> int:
     return power_of_two(max(width, _LEAST_DEPTH))
 
 
-def _shape(operands: Operands, width: int, mask: int) -> Shape:
+def _shape(call: AttentionCall, operands: Operands, width: int, mask: int) -> Shape:
     k, v, value_dim = operands.k.data, operands.v.data, _padded(operands.v.width)
     mask_bytes = operands.mask.data.element_size() if mask >= ANY_MASK.value else 0
     key_bytes = width * (2 if k.dtype == torch.uint8 else k.element_size())
-    return Shape(key_bytes, value_dim * v.element_size(), value_dim, torch.float32 in (k.dtype, v.dtype), mask_bytes)
+    value_bytes, out_bytes = value_dim * v.itemsize, value_dim * call.v.itemsize
+    float32, masked = torch.float32 in (k.dtype, v.dtype), call.mask is not None
+    return Shape(key_bytes, value_bytes, value_dim, out_bytes, float32, masked, mask_bytes)
 
 
 def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config: AttentionConfig, gpu: Gpu) -> Plan:
@@ -128,7 +130,7 @@ def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config
 
 def _decode(call: AttentionCall, sequences: Sequences, operands: Operands, out: Rows, lse: Rows, gpu: Gpu) -> None:
     width, mask = _padded(operands.q.width), _mask_kind(call, sequences, operands.mask, True, gpu)
-    config = decode_config(_shape(operands, width, mask), decode_rows(sequences), gpu)
+    config = decode_config(_shape(call, operands, width, mask), decode_rows(sequences), gpu)
     launch_decode(sequences, operands, _plan(call, operands, width, mask, config, gpu), config.options, out, lse, gpu)
 
 
@@ -164,8 +166,8 @@ def _prefill(
         operands = operands._replace(v=v, value_peaks=peaks)
     if call.bits:
         dim = max(width, _LEAST_DEPTH * 8 // call.bits)
-        statistics = measure_statistics(call, sequences, seen, dim, gpu)
-        q, k, q_scales, k_scales, means = quantize(call, sequences, statistics, dim, gpu)
+        statistics = measure_statistics(call, sequences, operands.q, operands.k, seen, dim, gpu)
+        q, k, q_scales, k_scales, means = quantize(call, sequences, operands.q, operands.k, statistics, dim, gpu)
         operands = operands._replace(q=q, k=k, q_scales=q_scales, k_scales=k_scales, sinks=statistics.sinks)
         width = dim * call.bits // 8
     elif gpu.intel and call.q_scale is not None:
@@ -174,7 +176,7 @@ def _prefill(
         operands = operands._replace(corrections=new_corrections(call, sequences))
 
     mask = _mask_kind(call, sequences, operands.mask, False, gpu)
-    config = prefill_config(_shape(operands, width, mask), settings, gpu)
+    config = prefill_config(_shape(call, operands, width, mask), settings, gpu)
     plan = _plan(call, operands, width, mask, config, gpu)
     launch, scratch = prefill.on(gpu, plan, config.options), _scratch(out, plan)
     slab = SLAB_QUERIES if plan.corrected else sequences.max_queries

@@ -17,7 +17,7 @@ from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._attention.problem import Rows, Sequences, rows_of, store_rows
 from tritonark.kernels.gpu._launch import Kernel, ceil_div, power_of_two
 
-_ROWS = tl.constexpr(32)
+_ROWS = tl.constexpr(8)
 _STEP = tl.constexpr(512)
 
 

@@ -67,10 +67,9 @@ class Sequence(NamedTuple):
 
 def rows_of(x: torch.Tensor, staged: bool = False) -> Rows:
     """`x` has four axes, or three for one channel. An axis of size 1 is broadcast."""
-    shape, strides = (*x.shape, 1), (*x.stride(), 1)
-    batch, head = (stride if size > 1 else 0 for size, stride in zip(shape[:2], strides, strict=False))
-    pitch = round_up(max(strides[2:4]), ALIGNMENT // x.element_size())
-    return Rows(x, batch, head, strides[2], strides[3], pitch, shape[3], int(staged))
+    (batches, heads, _, width), (batch, head, row, channel) = (*x.shape, 1)[:4], (*x.stride(), 1)[:4]
+    pitch = round_up(max(row, channel), ALIGNMENT // x.itemsize)
+    return Rows(x, batch if batches > 1 else 0, head if heads > 1 else 0, row, channel, pitch, width, int(staged))
 
 
 def sequences_of(call: AttentionCall) -> Sequences:

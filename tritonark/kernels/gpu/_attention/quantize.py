@@ -67,6 +67,7 @@ class _Plan:
     dim: int
     nibbles: bool
     transposes_keys: bool
+    nvidia: bool
 
 
 @triton.jit
@@ -77,26 +78,28 @@ def block_mean(means: Rows, sequence: Sequence, head: tl.tensor, block: tl.tenso
 
 
 @triton.jit
-def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
-    """float32 [STAGE, DIM]. Loaded in this shape, each 32 channels lie in one thread, where they rotate cheaply."""
-    row = tl.arange(0, STAGE)[None, :, None, None]
-    channel = (
-        32 * tl.arange(0, DIM // 32)[:, None, None, None]
-        + 8 * tl.arange(0, 4)[None, None, :, None]
-        + tl.arange(0, 8)[None, None, None, :]
-    )
-    inside = (row < count) & (channel < aligned(rows.width.to(tl.int32), rows.data))
-    x = tl.load(rows.data + aligned(offset, rows.data) + row * rows.pitch + channel, inside, 0.0)
-    return tl.reshape(tl.permute(x, [1, 0, 2, 3]), [STAGE, DIM]).to(tl.float32)
+def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """float32 [STAGE, dim]. NVIDIA's shape puts each 32 channels in one thread, where they rotate with no shuffle."""
+    row = tl.arange(0, STAGE)
+    if PLAN.nvidia:
+        runs = 32 * tl.arange(0, PLAN.dim // 32)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
+        row, channel = row[None, :, None, None], runs + tl.arange(0, 8)[None, None, None, :]
+        inside = (row < count) & (channel < aligned(rows.width.to(tl.int32), rows.data))
+        x = tl.load(rows.data + aligned(offset, rows.data) + row * rows.pitch + channel, inside, 0.0)
+        x = tl.reshape(tl.permute(x, [1, 0, 2, 3]), [STAGE, PLAN.dim])
+    else:
+        x = load_rows(rows, offset + row * rows.pitch, row < count, PLAN.dim)
+    return x.to(tl.float32)
 
 
 @triton.jit
 def _rotate(x: tl.tensor) -> tl.tensor:
     """A Hadamard transform of every 32 channels. It keeps dot products and spreads an outlier channel."""
     DIM: tl.constexpr = x.shape[1]
-    for _ in tl.static_range(5):
-        even, odd = tl.split(tl.reshape(x, [STAGE, DIM // 32, 16, 2]))
-        x = tl.reshape(tl.permute(tl.join(even + odd, even - odd), [0, 1, 3, 2]), [STAGE, DIM])
+    subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
+    for step in tl.static_range(5):
+        pairs = tl.reshape(x, [STAGE, DIM >> (step + 1), 2, 1 << step])
+        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [STAGE, DIM])
     return x
 
 
@@ -148,7 +151,7 @@ def _quantize(
         first = (tile + key_tiles.to(tl.int32)) * STAGE
         if first < sequence.keys:
             key = first + tl.arange(0, STAGE)
-            x = _load_tile(k, keys + first * k.row_stride, sequence.keys - first, PLAN.dim)
+            x = _load_tile(k, keys + first * k.row_stride, sequence.keys - first, PLAN)
             factors = tl.load(channels_at(statistics, item, KEY_FACTORS, PLAN.dim))
             integers, scales = _round(x - key_mean, factors, PLAN.nibbles)
             corner = key_offset(result.k, sequence, kv_head) + first * result.k.row_stride
@@ -160,9 +163,7 @@ def _quantize(
         if first < sequence.queries:
             query = first + tl.arange(0, STAGE)
             wanted = query < sequence.queries
-            x = _load_tile(
-                q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, PLAN.dim
-            )
+            x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, PLAN)
             terms = (
                 result.q_scales.data
                 + query_offset(result.q_scales, sequence, head)
@@ -186,7 +187,9 @@ def _quantize(
             tl.store(terms + SCALE, scales)
 
 
-def quantize(call: AttentionCall, sequences: Sequences, statistics: Statistics, dim: int, gpu: Gpu) -> Quantized:
+def quantize(
+    call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, dim: int, gpu: Gpu
+) -> Quantized:
     nibbles, new = call.bits == 4, call.q.new_empty
     width, dtype = (dim // 2, torch.uint8) if nibbles else (dim, torch.int8)
     queries, keys = staged_shape(call.q, sequences), staged_shape(call.k, sequences)
@@ -199,8 +202,7 @@ def quantize(call: AttentionCall, sequences: Sequences, statistics: Statistics, 
     )
     result = Quantized(*(rows_of(x, staged=True) for x in tensors))
     tiles = sequences.group * ceil_div(sequences.max_queries, STAGE.value) + ceil_div(sequences.max_keys, STAGE.value)
-    launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel), Options(warps=max(4, dim // 32)))
-    launch(
-        sequences.total * sequences.kv_heads * tiles, sequences, rows_of(call.q), rows_of(call.k), statistics, result
-    )
+    options = Options.for_tile(STAGE.value * dim, 32 if nibbles else 64, gpu)
+    launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel, gpu.nvidia), options)
+    launch(sequences.total * sequences.kv_heads * tiles, sequences, q, k, statistics, result)
     return result

@@ -173,10 +173,14 @@ def _measure(
         tl.store(channels_at(statistics, item, KEY_FACTORS, PLAN.dim), 1.0 / factors)
 
 
-def measure_statistics(call: AttentionCall, sequences: Sequences, seen: Rows, dim: int, gpu: Gpu) -> Statistics:
+def measure_statistics(
+    call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, seen: Rows, dim: int, gpu: Gpu
+) -> Statistics:
     shape = (sequences.total, sequences.kv_heads)
     new = call.q.new_empty
     statistics = Statistics(new(*shape, 3, dim, dtype=torch.float32), new(*shape, dtype=torch.int32))
-    launch = _measure.on(gpu, _Plan(dim, call.bits == 4, call.mask is not None), Options(warps=16))
-    launch(shape[0] * shape[1], sequences, rows_of(call.q), rows_of(call.k), seen, int(call.smooth_k), statistics)
+    launch = _measure.on(
+        gpu, _Plan(dim, call.bits == 4, call.mask is not None), Options.for_tile(_SAMPLE.value * dim, 32, gpu)
+    )
+    launch(shape[0] * shape[1], sequences, q, k, seen, int(call.smooth_k), statistics)
     return statistics

@@ -29,7 +29,7 @@ from tritonark.kernels.gpu._attention.problem import (
     store_rows,
 )
 from tritonark.kernels.gpu._attention.smoothing import is_seen
-from tritonark.kernels.gpu._launch import Kernel, ceil_div
+from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
 from tritonark.kernels.gpu._tiles import aligned, finite, padded_width
 
 FP8_MAX = tl.constexpr(448.0)
@@ -103,7 +103,7 @@ def narrow_values(
 ) -> tuple[Rows, torch.Tensor]:
     """V in `dtype`, and the peaks."""
     v, (batch, heads, keys) = rows_of(call.v), staged_shape(call.v, sequences)
-    items = sequences.total * heads
+    items, options = sequences.total * heads, Options.for_tile(STAGE.value * dim, 64, gpu)
     if dtype == torch.bfloat16:
         peaks = call.v.new_empty(1, dtype=torch.int32)
         result = call.v.new_empty(batch, heads, keys, padded_width(v.width, 2, gpu), dtype=dtype)
@@ -111,7 +111,9 @@ def narrow_values(
         peaks = call.v.new_zeros(sequences.total, heads, dim, dtype=torch.int32)
         result = call.v.new_empty(batch, heads, dim, keys, dtype=dtype).mT
         parts = ceil_div(sequences.max_keys, _PEAK_TILES.value * STAGE.value)
-        _find_peaks.on(gpu, _Plan(dim, call.mask is not None))(items * parts, sequences, v, seen, peaks)
+        _find_peaks.on(gpu, _Plan(dim, call.mask is not None), options)(items * parts, sequences, v, seen, peaks)
     rows = rows_of(result, staged=True)
-    _narrow.on(gpu, _Plan(dim, False))(items * ceil_div(sequences.max_keys, STAGE.value), sequences, v, peaks, rows)
+    _narrow.on(gpu, _Plan(dim, False), options)(
+        items * ceil_div(sequences.max_keys, STAGE.value), sequences, v, peaks, rows
+    )
     return rows, peaks

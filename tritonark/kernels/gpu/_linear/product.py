@@ -199,6 +199,8 @@ def product(
     out: tl.tensor,
     PLAN: tl.constexpr,
 ) -> None:
+    if weights.spans == 0:  # never; but triton-xpu 3.3 cannot pipeline with values from a kernel's first basic block
+        return
     outputs = weights.outputs.to(tl.int32)
     split, row_tile, output_tile = _own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, PLAN.block_n))
     first_row, first_output = row_tile.to(tl.int64) * PLAN.block_m, output_tile * PLAN.block_n

@@ -1,0 +1,102 @@
+"""Whole 4-bit linear and MoE calls on a GPU, against PyTorch's 16-bit products and, on Intel GPUs, ARK."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import importlib.util
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+import tritonark
+from bench.gpu_timing import gpu_seconds
+from bench.measure import Call, print_row, relative_error
+from bench.peers import Integers, ark_layer, our_weight
+from tritonark import Int4Weight
+
+SHAPE = (8192, 8192)  # K, N
+ROWS = (1, 16, 64, 256, 1024)
+MIXTURE = (8, 2, 4096, 14336)  # experts, top k, hidden, inner
+TOKENS = (1, 16, 1024)
+COPIES = 6  # of a weight, used in turn, so that each has left the cache before its next turn
+OURS = {"W4A16": None, "W4A8": "int8"}
+BUDGETS = {"torch": 0.005, "W4A16": 0.005, "W4A8": 0.015, "ARK": 0.02}
+
+
+def _timed(
+    turns: Mapping[str, Sequence[Call]], expected: torch.Tensor, products: int, options: argparse.Namespace
+) -> dict[str, float]:
+    for name, (call, *_) in turns.items():
+        if not (error := relative_error(call(), expected)) <= products * BUDGETS[name]:
+            raise SystemExit(f"{name} is off by {error:.3g}, over its budget of {products * BUDGETS[name]}")
+    return gpu_seconds(turns, options)
+
+
+def _cells(times: Mapping[str, float], operations: float) -> list[str]:
+    return [
+        f"{time * 1e6:.1f} µs, {operations / time / 1e12:.3g} TOPS"
+        + f", {times['torch'] / time:.2f}x" * (name != "torch")
+        for name, time in times.items()
+    ]
+
+
+def print_linear(options: argparse.Namespace) -> None:
+    has_ark = options.device == "xpu" and importlib.util.find_spec("auto_round_kernel") is not None
+    with torch.device(options.device):
+        integers = Integers.random(*SHAPE, symmetric=has_ark)  # there, ARK takes no zero points
+    exact, weight = integers.dequantize(), our_weight(integers, dtype=options.dtype)
+    layers = {"torch": [partial(F.linear, weight=exact.to(options.dtype, copy=True)) for _ in range(COPIES)]}
+    for name, linear in zip(OURS, (tritonark.w4a16_linear, tritonark.w4a8_linear), strict=True):
+        layers[name] = [partial(linear, weight=copy.deepcopy(weight)) for _ in range(COPIES)]
+    if has_ark:
+        layers["ARK"] = [ark_layer("int8", integers) for _ in range(COPIES)]
+    print_row("M", *layers, header=True)
+    for rows in ROWS:
+        x = torch.randn(rows, SHAPE[0], dtype=options.dtype, device=options.device)
+        turns = {
+            name: [partial(layer, x) for layer in each] * (10 if rows <= 64 else 2) for name, each in layers.items()
+        }
+        print_row(rows, *_cells(_timed(turns, x.float() @ exact.T, 1, options), 2 * rows * exact.numel()))
+
+
+def grouped_mixture(
+    x: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    sorted_ids, order = ids.flatten().sort()
+    ends = torch.searchsorted(sorted_ids, torch.arange(len(w1), device=x.device), right=True, out_int32=True)
+    gate, up = F.grouped_mm(x[order // ids.shape[1]], w1.mT, offs=ends).chunk(2, 1)
+    down = F.grouped_mm(F.silu(gate) * up, w2.mT, offs=ends)
+    return (torch.empty_like(down).index_copy_(0, order, down).view(*ids.shape, -1) * weights[..., None]).sum(1)
+
+
+def _exact_mixture(
+    x: torch.Tensor, w1: torch.Tensor, w2: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
+) -> torch.Tensor:
+    out = torch.zeros_like(x, dtype=torch.float32)
+    for expert in ids.unique().tolist():
+        tokens, choices = torch.where(ids == expert)
+        gate, up = (x[tokens].float() @ w1[expert].T).chunk(2, 1)
+        out.index_add_(0, tokens, (F.silu(gate) * up) @ w2[expert].T * weights[tokens, choices, None])
+    return out
+
+
+def print_moe(options: argparse.Namespace) -> None:
+    """Always in bfloat16, the one dtype that PyTorch has a grouped kernel for."""
+    experts, top, hidden, inner = MIXTURE
+    new = partial(torch.randn, dtype=torch.bfloat16, device=options.device)
+    w1, w2 = (Int4Weight.quantize(new(experts, n, k) / k**0.5) for n, k in ((2 * inner, hidden), (hidden, inner)))
+    layers = {"torch": (grouped_mixture, w1.dequantize(torch.bfloat16), w2.dequantize(torch.bfloat16))}
+    layers |= {name: (partial(tritonark.fused_moe, act_dtype=act_dtype), w1, w2) for name, act_dtype in OURS.items()}
+    print_row("Tokens", *layers, header=True)
+    for tokens in TOKENS:
+        x, (weights, ids) = new(tokens, hidden), new(tokens, experts).softmax(1).topk(top)
+        routings = [(ids + shift) % experts for shift in range(0, experts, top)]
+        turns = {
+            name: [partial(layer, x, *pair, weights, each) for each in routings]
+            for name, (layer, *pair) in layers.items()
+        }
+        expected = _exact_mixture(x, w1.dequantize(), w2.dequantize(), weights, ids)
+        print_row(tokens, *_cells(_timed(turns, expected, 2, options), 6 * tokens * top * hidden * inner))
