@@ -25,7 +25,7 @@ def rows_first(q, k, v):
 
 
 def varlen(q, k, v):
-    offsets = [torch.arange(3) * (x.shape[2] // 2) for x in (q, k)]
+    offsets = [torch.arange(3, device=q.device) * (x.shape[2] // 2) for x in (q, k)]
     longest = offsets[0].diff().max() if torch.compiler.is_dynamo_compiling() else q.shape[2]
     return tritonark.sageattn_varlen(*[x[0].transpose(0, 1) for x in (q, k, v)], *offsets, longest, k.shape[2])
 

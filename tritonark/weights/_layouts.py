@@ -17,6 +17,9 @@ def arranged(weight: Panels, layout: int) -> Panels:
 
 
 def for_its_device(weight: Panels) -> Panels:
+    """On the meta device a weight keeps its layout, since offloading tools put the same tensors back."""
+    if weight.words.is_meta:
+        return weight
     return arranged(weight, _spans.LAYOUT if weight.words.device.type in GPU_TYPES else _panels.LAYOUT)
 
 
