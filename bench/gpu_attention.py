@@ -120,7 +120,7 @@ def print_attention(cases: Sequence[Case], options: argparse.Namespace) -> None:
         header=True,
     )
     for case in cases:
-        calls, streak = calls_of(case, options.dtype, options.device), 2 if case.queries > 1024 else 20
+        calls, streak = calls_of(case, options.dtype, options.device), 1 if case.queries > 1024 else 20
         times = gpu_seconds({name: [call] * streak for name, call in calls.items()}, options)
         fastest = min((name for name in SDPA_BACKENDS if name in times), key=times.__getitem__)
         tops = {name: f"{case.operations / time / 1e12:.0f}" for name, time in times.items()}

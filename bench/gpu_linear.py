@@ -57,7 +57,7 @@ def print_linear(options: argparse.Namespace) -> None:
     for rows in ROWS:
         x = torch.randn(rows, SHAPE[0], dtype=options.dtype, device=options.device)
         turns = {
-            name: [partial(layer, x) for layer in each] * (10 if rows <= 64 else 2) for name, each in layers.items()
+            name: [partial(layer, x) for layer in each] * (4 if rows <= 64 else 1) for name, each in layers.items()
         }
         print_row(rows, *_cells(_timed(turns, x.float() @ exact.T, 1, options), 2 * rows * exact.numel()))
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib
+import statistics
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -39,15 +40,27 @@ def _captured(calls: Sequence[Call]) -> Call:
     return graph.replay
 
 
+def _timed(run: Call, device: str) -> float:
+    start, end = (getattr(torch, device).Event(enable_timing=True) for _ in range(2))
+    start.record()
+    run()
+    end.record()
+    end.synchronize()
+    return start.elapsed_time(end) / 1e3
+
+
 def gpu_seconds(turns: Mapping[str, Sequence[Call]], options: argparse.Namespace) -> dict[str, float]:
-    """The median time of one call. A turn's calls run back to back, as one graph unless `options.eager`."""
-    device, eager, seconds = options.device, options.eager, options.seconds
-    runtime = getattr(torch, device)
+    """The median time of one call. Contenders take turns, in a new order each round.
 
-    def to_the_end(run: Call) -> None:
-        run()
-        runtime.synchronize()
+    A turn's calls run back to back, as one graph unless `options.eager`. They run twice, and the GPU's own clock times
+    the second run, so that it does not start on an idle GPU.
+    """
+    runs = {name: partial(_run, calls) if options.eager else _captured(calls) for name, calls in turns.items()}
+    samples: dict[str, list[float]] = {name: [] for name in runs}
 
-    runs = {name: partial(_run, calls) if eager else _captured(calls) for name, calls in turns.items()}
-    times = median_seconds({name: partial(to_the_end, run) for name, run in runs.items()}, seconds)
-    return {name: time / len(turns[name]) for name, time in times.items()}
+    def take_turn(name: str) -> None:
+        runs[name]()
+        samples[name].append(_timed(runs[name], options.device) / len(turns[name]))
+
+    median_seconds({name: partial(take_turn, name) for name in runs}, options.seconds)
+    return {name: statistics.median(times) for name, times in samples.items()}

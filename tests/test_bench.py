@@ -6,6 +6,7 @@ import re
 import statistics
 import subprocess
 import sys
+import timeit
 from pathlib import Path
 
 import pytest
@@ -72,6 +73,7 @@ def test_the_linear_benchmark_runs_and_refuses_to_time_a_wrong_result(monkeypatc
 def test_the_gpu_benchmark_runs_on_another_device_and_refuses_to_time_a_wrong_result(monkeypatch, capsys):
     for name, value in {"SHAPE": (256, 64), "ROWS": [1], "MIXTURE": (4, 2, 128, 128), "TOKENS": [3]}.items():
         monkeypatch.setattr(gpu_linear, name, value)
+    monkeypatch.setattr("bench.gpu_timing._timed", lambda run, _: timeit.timeit(run, number=1))
     options = argparse.Namespace(device="cpu", dtype=torch.bfloat16, seconds=0, eager=True)
     cases = [gpu_attention.Case(40, 40, 4, 2, causal=True, dim=64)]
     gpu_attention.print_attention(cases, options)

@@ -149,7 +149,9 @@ def test_torch_save_of_a_whole_module_holds_only_the_versioned_form(x):
 @pytest.mark.parametrize("strict", [True, False])
 def test_a_damaged_state_dict_is_refused_and_changes_nothing(x, change, message, strict):
     block = Block()
-    state = {key: value.to(x.device) for key, value in (Block().experts.state_dict() | change).items() if value is not None}
+    state = {
+        key: value.to(x.device) for key, value in (Block().experts.state_dict() | change).items() if value is not None
+    }
     expected = block(x)
     with pytest.raises(RuntimeError, match=message):
         block.experts.load_state_dict(state, strict=strict)

@@ -158,7 +158,7 @@ def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> 
     if dtype == torch.float32:
         return LinearConfig(16 if rows <= 16 else 64, 64, 4, 2, depth=UNITS)
     if rows <= 16:  # two warps use the older matrix instructions, which wait less
-        return LinearConfig(16, 64, 2, 4, depth=SPAN if dtype == torch.int8 else UNITS)
+        return LinearConfig(16, 64, 2, 4, depth=64 if rows > 4 or dtype == torch.int8 else UNITS)
     if rows <= 96 or gpu.capability < _HOPPER:
         return LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if gpu.capability >= _HOPPER else 3)
     if dtype == torch.int8:

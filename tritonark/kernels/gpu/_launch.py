@@ -115,11 +115,16 @@ class _Constants:
 
 @triton.jit
 def await_earlier_kernels(EARLY: tl.constexpr) -> None:
-    """A kernel that was launched early must call this before it touches memory. Then the next one may start."""
+    """A kernel that was launched early must call this before it touches memory, or makes a descriptor."""
     if EARLY:
-        tl.inline_asm_elementwise(
-            "griddepcontrol.wait; griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1
-        )
+        tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def admit_next_kernel(EARLY: tl.constexpr) -> None:
+    """Once every program has called this or ended, the next kernel may start, if that is launched early."""
+    if EARLY:
+        tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 class Variant:

@@ -91,8 +91,9 @@ def _load_queries(
 class _Order(NamedTuple):
     """The turns of the loop that hold a key which some query sees.
 
-    The outer ones come first: those in which some query misses some key, and the very first, which holds INT4's sink.
-    With float16 weights, which have the least range, the diagonal's turn is one more. The inner ones follow.
+    The outer ones come first: those in which some query misses some key, and the one with INT4's sink. Before quick
+    steps, one inner turn joins them to find a level. With float16 weights, which have the least range, that is the
+    diagonal's, or if that is an outer one already, the first: the largest scores are mostly in one of the two.
     """
 
     start: tl.tensor
@@ -109,13 +110,13 @@ def _order_of(sequence: Sequence, first: tl.tensor, PLAN: tl.constexpr) -> _Orde
     last = tl.minimum(first + PLAN.block_m, sequence.queries) - 1
     start = tl.maximum(first + sequence.lowest, 0) // TURN
     total = tl.maximum(tl.cdiv(tl.maximum(tl.minimum(last + sequence.highest + 1, sequence.keys), 0), TURN) - start, 0)
-    leading = tl.minimum(tl.maximum(tl.cdiv(tl.maximum(last + sequence.lowest, 0), TURN) - start, 1), total)
+    leading = tl.cdiv(tl.maximum(last + sequence.lowest, 0), TURN) - start
+    leading = tl.minimum(tl.maximum(leading, 1 if PLAN.corrected else 0), total)
     inner = tl.maximum(tl.minimum(first + sequence.highest + 1, sequence.keys) // TURN - start - leading, 0)
     diagonal = (first + sequence.keys - sequence.queries) // TURN - start - leading
-    seeds = (diagonal >= 0) & (diagonal < inner) & (PLAN.quick and PLAN.narrow)
-    return _Order(
-        start, total, total - inner + seeds.to(tl.int32), leading, total - inner - leading, tl.where(seeds, diagonal, 0)
-    )
+    diagonal = tl.where((diagonal >= 0) & (diagonal < inner) & (PLAN.quick and PLAN.narrow), diagonal, 0)
+    outer = total - tl.maximum(inner - (1 if PLAN.quick else 0), 0)
+    return _Order(start, total, outer, leading, total - inner - leading, diagonal)
 
 
 @triton.jit
@@ -133,7 +134,10 @@ def _attend_turns(queries: Queries, keys: Keys, order: _Order, outer: tl.tensor,
     state = new_state(PLAN)
     for count in range(outer * PLAN.steps):
         first = (_turn(order, count // PLAN.steps) * PLAN.steps + count % PLAN.steps) * PLAN.block_n
-        state = attend(state, queries, keys, first, True, PLAN)
+        if PLAN.quick and PLAN.nvidia:
+            state = attend(state, queries, keys, first, count < (order.leading + order.trailing) * PLAN.steps, PLAN)
+        else:
+            state = attend(state, queries, keys, first, True, PLAN)
     if PLAN.mask == NO_MASK:
         for count in range(outer, order.total):
             inner = count - order.leading - order.trailing

@@ -272,12 +272,10 @@ def _accumulate(
 
 
 @triton.jit
-def attend(
-    state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: tl.constexpr, PLAN: tl.constexpr
-) -> State:
-    """One step of online softmax. Unless it HIDES, every query must see all the keys."""
+def attend(state: State, queries: Queries, keys: Keys, first: tl.tensor, hides: tl.tensor, PLAN: tl.constexpr) -> State:
+    """One step of online softmax. Unless it `hides`, which may be a constant, every query must see all the keys."""
     scores = scores_of(queries, keys, first, PLAN)
-    if HIDES:
+    if hides:
         scores = _visible(scores, queries, keys, first, PLAN)
     level = _raised(state.level, tl.max(scores, 1), PLAN)
     return _accumulate(state, level, power(scores - finite_level(level)[:, None], PLAN), keys, first, PLAN)

@@ -20,7 +20,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu._launch import Kernel, await_earlier_kernels
+from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._nibbles import WIDE_GAIN, weight_floats, weight_integers
 from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, multiply, open_tiles, side_by_side
 from tritonark.weights import _panels, _spans
@@ -204,7 +204,8 @@ def product(
     outputs = weights.outputs.to(tl.int32)
     split, row_tile, output_tile = _own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, PLAN.block_n))
     first_row, first_output = row_tile.to(tl.int64) * PLAN.block_m, output_tile * PLAN.block_n
-    await_earlier_kernels(PLAN.early)
+    WAITS_FIRST: tl.constexpr = PLAN.routed or PLAN.x_described
+    await_earlier_kernels(PLAN.early and WAITS_FIRST)
     if PLAN.routed:
         expert, rows = tl.load(tiles + 2 * row_tile).to(tl.int64), tl.load(tiles + 2 * row_tile + 1)
     else:
@@ -215,10 +216,13 @@ def product(
     start = split * split_spans.to(tl.int32)
     end = tl.minimum(start + split_spans, weights.spans).to(tl.int32)
 
+    await_earlier_kernels(PLAN.early and not WAITS_FIRST)
+    admit_next_kernel(PLAN.early and not PLAN.scaled)  # each place measured best for its kind
     sums = tl.zeros([PLAN.block_n, PLAN.block_m], tl.float32)
     for span in tl.range(start, end, num_stages=PLAN.stages):
         sums = _add_span(sums, sources, span, x.data.dtype.element_ty, PLAN)
 
+    admit_next_kernel(PLAN.early and PLAN.scaled)
     row, output = tl.arange(0, PLAN.block_m), first_output + tl.arange(0, PLAN.block_n)
     if PLAN.biased:
         sums += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[:, None]

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu._launch import Kernel, await_earlier_kernels
+from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._linear.product import Activations
 from tritonark.kernels.gpu._linear.routing import Routes, route_of
 from tritonark.kernels.gpu._tiles import aligned, finite, largest_magnitude, nearest_integer
@@ -70,6 +70,7 @@ def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, P
 def stage(source: Source, routes: Routes, target: Activations, padded_rows: tl.tensor, PLAN: tl.constexpr) -> None:
     ROUNDS: tl.constexpr = target.data.dtype.element_ty == tl.int8
     await_earlier_kernels(PLAN.early)
+    admit_next_kernel(PLAN.early)
     pieces = tl.cdiv(target.pitch, WIDTH).to(tl.int32)
     choice, first = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * WIDTH
     token, expert, row = choice, 0, choice

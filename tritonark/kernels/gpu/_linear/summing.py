@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._config import MOST_SPLITS
-from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels, ceil_div
+from tritonark.kernels.gpu._launch import Kernel, Options, admit_next_kernel, await_earlier_kernels, ceil_div
 from tritonark.kernels.gpu._linear.routing import Routes, route_of
 
 _WIDTH = tl.constexpr(256)
@@ -49,6 +49,7 @@ def _add_parts(
     PLAN: tl.constexpr,
 ) -> None:
     await_earlier_kernels(PLAN.early)
+    admit_next_kernel(PLAN.early)
     pieces = tl.cdiv(outputs, _WIDTH).to(tl.int32)
     token, output = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * _WIDTH + tl.arange(0, _WIDTH)
     if PLAN.routed:

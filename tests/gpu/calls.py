@@ -1,0 +1,67 @@
+"""Calls that between them launch every GPU kernel, with each branch that its plan can take."""
+
+import torch
+
+import tritonark
+from tests.oracle import random_qkv
+from tritonark import Int4Weight
+
+half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
+
+
+def attention(dtype=half, queries=256, dim=128, **options):
+    return lambda: tritonark.sageattn(*random_qkv(queries, 256, dim, dtype=dtype), **options)
+
+
+def varlen():
+    offsets = torch.tensor([0, 3, 256])
+    x = torch.zeros(256, 2, 64, dtype=bfloat)
+    tritonark.sageattn_varlen(x, x, x, offsets, offsets, 256, 256, qk_dtype=None)
+
+
+def prepacked():
+    q, k, v = random_qkv(256, 256, 128, dtype=half)
+    q, k, *scales = tritonark.quantize_qk(q, k, "int4")
+    tritonark.sage_s4(tritonark.pack_int4(tritonark.unpack_int4(q)), k, v, *scales)
+
+
+def linear(op, rows, dtype=half, group_size=128):
+    return lambda: op(
+        torch.zeros(rows, 1024, dtype=dtype), Int4Weight.quantize(torch.ones(64, 1024, dtype=dtype), group_size)
+    )
+
+
+def moe():
+    w1, w2 = (Int4Weight.quantize(torch.ones(2, *shape, dtype=half)) for shape in ((256, 128), (128, 128)))
+    tritonark.fused_moe(torch.zeros(40, 128, dtype=half), w1, w2, torch.ones(40, 2), torch.ones(40, 2).long())
+
+
+CALLS = {
+    "INT8": attention(),
+    "INT4": attention(qk_dtype="int4"),
+    "S4": prepacked,
+    "FP8": attention(pv_dtype="fp8"),
+    "Decode": attention(queries=1),
+    "Varlen, unquantized, D=64": varlen,
+    "INT8, float32, D=256, additive mask": attention(single, dim=256, attn_mask=torch.zeros(256, 256)),
+    "W4A16, M=1": linear(tritonark.w4a16_linear, 1),
+    "W4A16, M=1024, bfloat16": linear(tritonark.w4a16_linear, 1024, bfloat),
+    "W4A16, M=1, float32, group 32": linear(tritonark.w4a16_linear, 1, single, 32),
+    "W4A8, M=1": linear(tritonark.w4a8_linear, 1),
+    "W4A8, M=1024": linear(tritonark.w4a8_linear, 1024),
+    "MoE": moe,
+}
+# Only compiled on request: they take long, or are no defaults.
+MORE_CALLS = {
+    "Unquantized": attention(qk_dtype=None),
+    "Unquantized, float32, D=256, additive mask": attention(
+        single, dim=256, qk_dtype=None, attn_mask=torch.zeros(256, 256)
+    ),
+    "Decode, float32, D=256": attention(single, 16, 256),
+    "INT8, padding mask": attention(attn_mask=torch.ones(256, dtype=torch.bool)),
+    **{
+        f"{qk_dtype.upper()}, {rows}x32": attention(qk_dtype=qk_dtype, config={"block_m": rows, "block_n": 32})
+        for qk_dtype in ("int8", "int4")
+        for rows in (256, 128)
+    },
+}
