@@ -44,7 +44,8 @@ def describe(kind: str, index: int) -> Gpu | str:
         intel = torch.xpu.get_device_properties(index)
         if not intel.has_subgroup_matrix_multiply_accumulate:
             return f"{intel.name} has no XMX matrix units, which the kernels need."
-        return Gpu(kind, index, 0, intel.gpu_subslice_count, intel.local_mem_size)
+        # Older releases of torch do not tell the shared memory.
+        return Gpu(kind, index, 0, intel.gpu_subslice_count, getattr(intel, "local_mem_size", 64 << 10))
     if torch.version.hip:
         return "it has no kernels for AMD GPUs."
     nvidia: Any = torch.cuda.get_device_properties(index)

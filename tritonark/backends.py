@@ -61,10 +61,24 @@ def _gpu_obstacle(kind: str) -> str | None:
             return f"Triton is {triton.__version__}, and the GPU kernels need 3.6 or later. {fix}"
         if _TRITON_BACKENDS[kind] not in triton.backends.backends:
             return f"this Triton has no backend for {kind} devices. {fix}"
+        if obstacle := os.name == "posix" and _toolchain.obstacle(cpp=False):
+            return obstacle
         import tritonark.kernels.gpu._backend  # noqa: F401
     except Exception as error:  # a damaged Triton can fail in any way
         return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
-    return _toolchain.obstacle(cpp=False) if os.name == "posix" else None
+    return _driver_obstacle(kind)
+
+
+def _driver_obstacle(kind: str) -> str | None:
+    """Triton builds its driver's bindings on first use."""
+    import triton
+
+    try:
+        _ = triton.runtime.driver.active.utils
+    except Exception as error:
+        needs = "a C++ compiler and Level Zero's headers and loader" if kind == "xpu" else "a C compiler and libcuda"
+        return f"Triton could not start its driver ({type(error).__name__}: {error}). It needs {needs}."
+    return None
 
 
 def _is_interpreting() -> bool:

@@ -63,7 +63,7 @@ def _run(
     try:
         panels = weight._panels
         kind = (
-            (rounds, settings, weight._shape, panels.slots, panels.block, panels.words.device),
+            (rounds, settings, weight._shape, panels.slots, panels.block, panels.scales.dtype, panels.words.device),
             (x.shape, x.dtype, x.device, x.layout),
             None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
             kernels := _dispatch.kernels_for(x),

@@ -57,7 +57,7 @@ MORE_CALLS = {
     "Unquantized, float32, D=256, additive mask": attention(
         single, dim=256, qk_dtype=None, attn_mask=torch.zeros(256, 256)
     ),
-    "Decode, float32, D=256": attention(single, 16, 256),
+    "Unquantized, D=256": attention(dim=256, qk_dtype=None),
     "INT8, padding mask": attention(attn_mask=torch.ones(256, dtype=torch.bool)),
     **{
         f"{qk_dtype.upper()}, {rows}x32": attention(qk_dtype=qk_dtype, config={"block_m": rows, "block_n": 32})

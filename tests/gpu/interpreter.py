@@ -12,6 +12,7 @@ import tritonark.kernels.gpu._backend  # noqa: F401
 from tritonark.kernels.gpu import _tiles
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
+EXTENTS = []
 
 
 def widened(handle):
@@ -46,6 +47,19 @@ def counting(*bounds):
     return (tl.tensor(interpreter.TensorHandle(np.array([i], dtype), kind), kind) for i in range(*bounds))
 
 
+def bounded(access, mask_at):
+    """Wraps a load or store, so that it fails unless each address lies in the memory of one of the launch's tensors."""
+
+    def checked(builder, pointers, *rest, **options):
+        addresses = pointers.data[np.broadcast_to(rest[mask_at].data, pointers.data.shape)]
+        if addresses.size:
+            low, high = int(addresses.min()), int(addresses.max())
+            assert any(start <= low and high < end for start, end in EXTENTS), "a kernel strayed from its tensors"
+        return access(builder, pointers, *rest, **options)
+
+    return checked
+
+
 def install():
     builder = interpreter.InterpreterBuilder
     plain_binary_op = builder.binary_op
@@ -69,11 +83,11 @@ def install():
             module.range = counting
     builder.create_fp_to_fp = builder.create_fp_ext = builder.create_fp_trunc = converted
     builder.create_dot = dot
+    builder.create_masked_load = bounded(builder.create_masked_load, 0)
+    builder.create_masked_store = bounded(builder.create_masked_store, 1)
     # Each call of a jitted function would patch the language again, which takes most of the time.
     interpreter._patch_lang(tl.zeros.fn)
     interpreter.InterpretedFunction.__call__ = lambda self, *arguments, **options: self.rewrite()(*arguments, **options)
-    options = interpreter.interpreter_builder.options
-    object.__setattr__(options, "allowed_dot_input_precisions", (*options.allowed_dot_input_precisions, "bf16x6"))
 
 
 def as_launched(value):
@@ -81,12 +95,15 @@ def as_launched(value):
     if isinstance(value, tuple):
         return type(value)(*map(as_launched, value))
     if isinstance(value, torch.Tensor):
+        memory = value.untyped_storage()
+        EXTENTS.append((memory.data_ptr(), memory.data_ptr() + memory.nbytes()))
         return interpreter._implicit_cvt(value)
     dtype, kind = (np.float32, tl.float32) if isinstance(value, float) else (np.int64, tl.int64)
     return tl.tensor(interpreter.TensorHandle(np.array([value], dtype), kind), kind)
 
 
 def launch(variant, programs, *arguments):
+    EXTENTS.clear()
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
         variant.function[(programs,)](*map(as_launched, arguments), variant.plan)

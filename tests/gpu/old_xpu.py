@@ -19,7 +19,7 @@ FEATURES = {
 TARGET = GPUTarget("xpu", {"sub_group_sizes": [16, 32], **FEATURES}, 16)
 
 
-_trans, _dot = tl.trans, tl.dot
+_trans = tl.trans
 
 
 @core.builtin
@@ -58,14 +58,8 @@ def install():
     scope = triton.backends.backends["intel"].compiler.__init__.__globals__
     scope["compile_module_from_src"] = lambda *_: types.SimpleNamespace(parse_device_arch=lambda _: "")
     tl.make_tensor_descriptor, tl.load_tensor_descriptor = make_tensor_descriptor, load_tensor_descriptor
-    tl.store_tensor_descriptor, tl.trans, tl.dot = store_tensor_descriptor, trans, dot
+    tl.store_tensor_descriptor, tl.trans = store_tensor_descriptor, trans
     core.constexpr.__getattr__ = lambda self, name: getattr(self.__dict__["value"], name)
-
-
-@core.builtin
-def dot(*operands, input_precision=None, _builder=None, **options):
-    precision = "tf32x3" if input_precision == "bf16x6" else input_precision
-    return _dot(*operands, input_precision=precision, _builder=_builder, **options)
 
 
 def translated(options):

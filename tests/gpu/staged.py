@@ -13,7 +13,7 @@ def at_own_keys(staged, sequences, keys):
 
 def quantized_dots(q, k, launch):
     """Q.K as docs/accuracy.md defines it, from the integers, scales and means that the quantizer wrote."""
-    plan, (sequences, _, _, statistics, result) = launch
+    plan, (sequences, *_, statistics, result) = launch
     (_, heads, queries, dim), keys = q.shape, k.shape[2]
     scale, shift, sink_score = result.q_scales.data[:, :, :queries].double().unbind(3)
     rounded_k, cut = at_own_keys(oracle.integers(result.k.data) * result.k_scales.data[..., None], sequences, keys)

@@ -1,5 +1,8 @@
 """What only the GPU's attention kernels do."""
 
+from functools import partial
+from unittest import mock
+
 import pytest
 import torch
 from hypothesis import given
@@ -86,6 +89,31 @@ def test_every_kind_of_turn(qk_dtype, options, config):
 def test_int4_takes_long_sequences_in_slabs():
     q, k, v = random_qkv(2048 + 70, 40, heads=1, dtype=torch.float16)
     check_sageattn(q + torch.randn(34, 64).repeat_interleave(64, 0)[:2118].half(), k, v, qk_dtype="int4")
+
+
+@pytest.mark.parametrize("config", [{"block_m": 128, "block_n": 64}, {"block_n": 128, "step": 64}], ids=str)
+def test_tiles_larger_than_a_packed_sequence_read_nothing_unwritten(config):
+    q, k, v, *rest = packed([40, 130], [300, 64])
+    call = partial(tritonark.sageattn_varlen, q.half(), k.half(), v.half(), *rest, qk_dtype="int4", config=config)
+    with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+        expected = call()
+    assert torch.equal(call(), expected)
+
+
+@pytest.mark.hardware
+@pytest.mark.parametrize("pv_dtype", [None, "fp8"])
+def test_long_packed_sequences_among_short_ones(pv_dtype):
+    lengths = [0, 2500, 3, 17, 4200, 64]
+    arguments = q, k, v, starts, *_ = packed(lengths, lengths)
+    options = {"is_causal": True, "qk_dtype": "int4", "pv_dtype": pv_dtype if devices.has_fp8() else None}
+    out = tritonark.sageattn_varlen(*arguments, **options)
+    for i in range(len(lengths)):
+        alone = tritonark.sageattn(*[dense(x, starts, i) for x in (q, k, v)], **options)
+        torch.testing.assert_close(dense(out, starts, i), alone, rtol=0, atol=1e-5)
+
+
+def test_fp8_beside_unquantized_float32_at_the_largest_head_dim(fp8):
+    check_sageattn(*random_qkv(20, 40, 256, heads=1), qk_dtype=None, pv_dtype="fp8")
 
 
 @pytest.mark.parametrize("mask_dtype", [torch.bool, torch.float16])

@@ -37,6 +37,7 @@ def xpu(monkeypatch):
         state.current = before
 
     monkeypatch.setitem(triton.backends.backends, "intel", None)
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(utils=None)))
     caches = (_gpus.describe, backends._gpu_obstacle, _dispatch._kernels_on)
     runtime = {"is_available": lambda: True, "device_count": lambda: 2, "current_device": lambda: state.current}
     with mock.patch.multiple(torch.xpu, **runtime, device=device, get_device_properties=lambda _: state.properties):
@@ -55,6 +56,9 @@ def test_an_intel_gpu_gets_the_gpu_kernels(xpu, capsys):
 
 def test_each_obstacle_is_named(xpu, monkeypatch):
     assert "torch finds no xpu:2 device" in tritonark.backend_for("xpu:2").reason
+    del triton.runtime.driver.active.utils
+    assert "Level Zero's headers" in tritonark.backend_for("xpu:0").reason
+    backends._gpu_obstacle.cache_clear()
     monkeypatch.delitem(triton.backends.backends, "intel")
     assert "this Triton has no backend for xpu devices. Reinstall" in tritonark.backend_for("xpu:0").reason
     backends._gpu_obstacle.cache_clear()
@@ -145,6 +149,13 @@ def test_200_lengths_need_few_variants(gpu):
 
     sources = {(repr(v.plan), v.options, v.source(arguments).hash()) for v, arguments in recorded(GPUS[gpu], calls)}
     assert len(sources) <= 12
+
+
+def test_programs_follow_the_rows_of_packed_sequences_and_not_the_longest():
+    x, offsets, programs = torch.zeros(9000, 1, 64), torch.tensor([0, *range(8000, 9001)]), []
+    with pretending(GPUS["sm_90"], lambda _, count, *__: programs.append(count)):
+        tritonark.sageattn_varlen(x, x, x, offsets, offsets, 10**9, 10**9, qk_dtype="int4", pv_dtype="fp8")
+    assert max(programs) <= 16 * 1001
 
 
 @given(truth=truths())

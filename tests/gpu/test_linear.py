@@ -48,6 +48,21 @@ def test_mixtures_at_every_default_tile(act_dtype, dtype, tokens):
     check_moe(x, first, second, *random_routing(tokens, 4, 2), act_dtype)
 
 
+def test_a_remembered_call_does_not_prescale_wider_scales():
+    x, truth = 1000 * torch.randn(100, 128).half(), Truth.random(32, 128)
+    check_linear(x, truth, None)
+    with devices.gpu_launches("product") as launches:
+        check_linear(x, truth._replace(scales=truth.scales.float() * 1e-6), None)
+    assert not launches[0][0].prescaled
+
+
+@pytest.mark.hardware
+def test_a_mixture_whose_weights_differ_in_their_scales_dtype():
+    first, second = random_experts(1, 128, 128, dtype=torch.bfloat16, spread=0.3)
+    first = first._replace(scales=first.scales.float())
+    check_moe(torch.randn(200, 128).bfloat16(), first, second, *random_routing(200, 1, 1), None)
+
+
 def test_a_float16_mixture_may_pass_its_range_on_the_way():
     first, second = random_experts(2, 64, 32, dtype=torch.float32, spread=0.0)
     x, second = torch.randn(9, 64).half() * 5e3, second._replace(scales=second.scales * 1e-5)

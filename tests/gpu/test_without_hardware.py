@@ -56,12 +56,11 @@ def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
             assert row["dots"] and row["block reads"] and row["prefetches"] and row["stages"] == 2, row
 
 
-# The interpreter is slow, so these are the tests that cover most for their time. It can run all that lack a mark.
+# The interpreter is slow, so these are the tests that cover most for their time.
+COMMON = "causal_alignments or any_problem or an_empty_sequence or every_kind and default and window or unwritten"
 INTERPRETED = {
-    "interpreter": "causal_alignments or hidden_keys_change_nothing and 3e or fp8_stays or far_above and 20 or in_slabs "
-    "or any_problem or an_empty_sequence or refuses_give_nan and int4 or every_kind and default and window",
-    "interpreter-xpu": "causal_alignments or half_precision_values or every_kind and default and window or low_nibble "
-    "or any_problem or an_empty_sequence or follow_the_recipe or nan_query and bfloat16",
+    "interpreter": f"{COMMON} or hidden_keys and 3e or fp8_stays or far_above and 20 or in_slabs or give_nan and int4",
+    "interpreter-xpu": f"{COMMON} or half_precision_values or low_nibble or the_recipe or nan_query and bfloat16",
 }
 
 

@@ -39,10 +39,10 @@ def weight_floats(
 ) -> tl.tensor:
     """One nibble of int16 `units`, less its zero point, exactly.
 
-    Unless DTYPE is float16, that is times WIDE_GAIN, so that a sum of 128 products with finite inputs stays finite.
+    In bfloat16 that is times WIDE_GAIN, so that a sum of 128 products with finite inputs stays finite.
     NVIDIA's form makes the nibble the last bits of a power of two, and subtracts the like for the zero point.
     """
-    if PTX and DTYPE != tl.float32:
+    if PTX:
         NAME: tl.constexpr = "f16x2" if DTYPE == tl.float16 else "bf16x2"
         POWER: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x3D80  # 2 ** 10 and 2 ** -4
         ONE: tl.constexpr = 0x3C00 if DTYPE == tl.float16 else 0x3F80

@@ -20,11 +20,13 @@ from tritonark.kernels.gpu._attention.problem import (
     STAGE,
     Rows,
     Sequences,
+    Tiling,
     key_offset,
     load_rows,
-    locate,
+    locate_keys,
     rows_of,
     staged_shape,
+    tiling_of,
 )
 from tritonark.kernels.gpu._attention.quantize import block_mean
 from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
@@ -32,7 +34,7 @@ from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
 from tritonark.kernels.gpu._tiles import multiply
 
 SLAB_BLOCKS = tl.constexpr(32)
-SLAB_QUERIES = SLAB_BLOCKS.value * MEAN_BLOCK.value
+SLAB_QUERIES = tl.constexpr(SLAB_BLOCKS.value * MEAN_BLOCK.value)
 _DEPTH = tl.constexpr(32)
 
 
@@ -44,11 +46,15 @@ class _Plan:
 @Kernel
 @triton.jit
 def _correct(
-    sequences: Sequences, means: Rows, k: Rows, first_query: tl.tensor, corrections: Rows, PLAN: tl.constexpr
+    sequences: Sequences,
+    tiling: Tiling,
+    means: Rows,
+    k: Rows,
+    first_query: tl.tensor,
+    corrections: Rows,
+    PLAN: tl.constexpr,
 ) -> None:
-    tiles, heads = tl.cdiv(sequences.max_keys, STAGE), sequences.kv_heads * sequences.group
-    head, first_key = tl.program_id(0) // tiles % heads, tl.program_id(0) % tiles * STAGE
-    sequence = locate(sequences, tl.program_id(0) // tiles // heads)
+    sequence, head, first_key = locate_keys(sequences, tiling, STAGE)
     if (sequence.queries > tl.maximum(first_query, DECODE_QUERIES)) & (first_key < sequence.keys):
         key, place = first_key + tl.arange(0, STAGE), tl.arange(0, SLAB_BLOCKS)
         block = first_query // MEAN_BLOCK + place
@@ -72,6 +78,6 @@ def new_corrections(call: AttentionCall, sequences: Sequences) -> Rows:
 def correct_slab(
     call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
 ) -> None:
-    programs = sequences.total * call.q.shape[1] * ceil_div(sequences.max_keys, STAGE.value)
+    tiling = tiling_of(sequences, call.k.shape[2], sequences.max_keys, STAGE.value)
     launch = _correct.on(gpu, _Plan(means.width), Options(16, registers=256) if gpu.intel else Options())
-    launch(programs, sequences, means, rows_of(call.k), first_query, corrections)
+    launch(call.q.shape[1] * tiling.total, sequences, tiling, means, rows_of(call.k), first_query, corrections)

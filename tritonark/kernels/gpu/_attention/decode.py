@@ -86,7 +86,7 @@ def _decode(
         mask_offsets = query_offset(mask, sequence, heads) + positions * mask.row_stride
     low, high = signed_halves(tile_of_q, PLAN.nvidia) if PLAN.nibbles else (tile_of_q, tile_of_q)
     queries = make_queries(operands, low, high, scales, positions, mask_offsets, scales, PLAN)
-    keys = open_keys(operands, sequence, 0, kv_head, 0, 0, PLAN)
+    keys = open_keys(operands, sequence, 0, kv_head, 0, 0, 0, PLAN)
 
     state, steps = new_state(PLAN), tl.cdiv(sequence.keys, PLAN.block_n)
     for step in range((split * steps // splits).to(tl.int32), ((split + 1) * steps // splits).to(tl.int32)):

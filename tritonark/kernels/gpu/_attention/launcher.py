@@ -19,7 +19,7 @@ from tritonark.kernels.gpu._attention.decode import decode_rows, launch_decode
 from tritonark.kernels.gpu._attention.offsets import check_offsets
 from tritonark.kernels.gpu._attention.prefill import prefill
 from tritonark.kernels.gpu._attention.prepacked import key_scales, transposed_keys
-from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, Rows, Sequences, rows_of, sequences_of
+from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, Rows, Sequences, rows_of, sequences_of, tiling_of
 from tritonark.kernels.gpu._attention.quantize import quantize
 from tritonark.kernels.gpu._attention.smoothing import measure_statistics, seen_keys
 from tritonark.kernels.gpu._attention.softmax import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Operands, Plan
@@ -32,7 +32,7 @@ from tritonark.kernels.gpu._config import (
     decode_config,
     prefill_config,
 )
-from tritonark.kernels.gpu._launch import ceil_div, power_of_two
+from tritonark.kernels.gpu._launch import power_of_two
 from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
 
 _MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
@@ -179,9 +179,10 @@ def _prefill(
     config = prefill_config(_shape(call, operands, width, mask), settings, gpu)
     plan = _plan(call, operands, width, mask, config, gpu)
     launch, scratch = prefill.on(gpu, plan, config.options), _scratch(out, plan)
-    slab = SLAB_QUERIES if plan.corrected else sequences.max_queries
+    slab = SLAB_QUERIES.value if plan.corrected else sequences.max_queries
     for first in range(0, sequences.max_queries, slab):
         if plan.corrected:
             correct_slab(call, sequences, means, first, operands.corrections, gpu)
-        tiles = ceil_div(min(slab, sequences.max_queries - first), config.block_m)
-        launch(sequences.total * call.q.shape[1] * tiles, sequences, operands, first, tiles, out, scratch, lse)
+        longest = sequences.max_queries if sequences.packed else min(slab, sequences.max_queries - first)
+        tiling = tiling_of(sequences, call.q.shape[2], longest, config.block_m)
+        launch(call.q.shape[1] * tiling.total, sequences, operands, first, tiling, out, scratch, lse)

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritonark.kernels.gpu._attention.corrections import SLAB_QUERIES
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
     Rows,
     Sequence,
     Sequences,
-    locate,
+    Tiling,
+    locate_tile,
     query_matrix,
     query_offset,
 )
@@ -170,31 +172,34 @@ def prefill(
     sequences: Sequences,
     operands: Operands,
     first_query: tl.tensor,
-    tiles: tl.tensor,
+    tiling: Tiling,
     out: Rows,
     scratch: Rows,
     lse: Rows,
     PLAN: tl.constexpr,
 ) -> None:
-    """Takes `tiles` tiles of each sequence from `first_query`, last first, since causal ones are longest.
+    """Takes tiles last first, since causal ones are longest. With INT4, only those of the slab from `first_query`.
 
     `scratch` has room for each query's nibbles as int8. It may be the same memory as `out`.
     """
-    tiles, heads = tiles.to(tl.int32), (sequences.kv_heads * sequences.group).to(tl.int32)
-    item, tile = tl.program_id(0) // tiles, tiles - 1 - tl.program_id(0) % tiles
-    sequence, head = locate(sequences, item // heads), item % heads
-    first, group = first_query.to(tl.int32) + tile * PLAN.block_m, sequences.group.to(tl.int32)
-    if sequence.queries <= tl.maximum(first, DECODE_QUERIES):
+    tiles, group, slab = tiling.total.to(tl.int32), sequences.group.to(tl.int32), first_query.to(tl.int32)
+    kv_head, index = tl.program_id(0) // group // tiles, tiles - 1 - tl.program_id(0) // group % tiles
+    sequence, first = locate_tile(sequences, tiling, index, PLAN.block_m, False)
+    head, item = kv_head * group + tl.program_id(0) % group, sequence.number * sequences.kv_heads + kv_head
+    first += tl.where(sequences.packed != 0, 0, slab)
+    elsewhere = ((first < slab) | (first - slab >= SLAB_QUERIES)) & PLAN.corrected
+    if elsewhere | (sequence.queries <= tl.maximum(first, DECODE_QUERIES)):
         return
 
     queries = _load_queries(operands, scratch, sequence, head, first, PLAN)
-    sink = tl.load(operands.sinks + item // group) if PLAN.corrected else 0
-    keys = open_keys(operands, sequence, head, head // group, tile * PLAN.block_m // MEAN_BLOCK, sink, PLAN)
+    sink = tl.load(operands.sinks + item) if PLAN.corrected else 0
+    blocks = tl.cdiv(sequence.queries - first, MEAN_BLOCK)
+    keys = open_keys(operands, sequence, head, kv_head, (first - slab) // MEAN_BLOCK, blocks, sink, PLAN)
     state = _attend_all(queries, keys, first, PLAN)
 
     sums, lses = state.sums, log_sum_exp(state.level, state.total, PLAN)
     if PLAN.fp8:
-        sums *= fp8_scales(operands.value_peaks, item // group, PLAN.value_dim)[None, :]
+        sums *= fp8_scales(operands.value_peaks, item, PLAN.value_dim)[None, :]
     if PLAN.smoothed:
         shifts = _query_terms(operands, sequence, head, queries.positions, LSE_SHIFT) * operands.scale
         lses = tl.where(state.total == 0, lses, lses + shifts)

@@ -17,7 +17,7 @@ import triton.language as tl
 
 from tritonark import _calls
 from tritonark._calls import AttentionCall
-from tritonark.kernels.gpu._launch import ALIGNMENT, round_up
+from tritonark.kernels.gpu._launch import ALIGNMENT, ceil_div, round_up
 from tritonark.kernels.gpu._tiles import Matrix, aligned
 
 DECODE_QUERIES = tl.constexpr(_calls.DECODE_QUERIES)
@@ -63,6 +63,19 @@ class Sequence(NamedTuple):
     first_key: tl.tensor
     staged_query: tl.tensor
     staged_key: tl.tensor
+
+
+class Tiling(NamedTuple):
+    """One head's tiles of queries or keys, over all sequences."""
+
+    total: tl.tensor
+    each: tl.tensor  # of a dense sequence
+
+
+def tiling_of(sequences: Sequences, rows: int, longest: int, size: int) -> Tiling:
+    """For a tensor of `rows` rows. Packed sequences get their own tiles and at most one more, whatever is longest."""
+    each = max(ceil_div(longest, size), 1)
+    return Tiling(rows // size + sequences.total if sequences.packed else sequences.total * each, each)
 
 
 def rows_of(x: torch.Tensor, staged: bool = False) -> Rows:
@@ -117,6 +130,35 @@ def locate(sequences: Sequences, number: tl.tensor) -> Sequence:
         (first_query // STAGE + gap) * STAGE,
         (first_key // STAGE + gap) * STAGE,
     )
+
+
+@triton.jit
+def locate_tile(
+    sequences: Sequences, tiling: Tiling, index: tl.tensor, SIZE: tl.constexpr, KEYS: tl.constexpr
+) -> tuple[Sequence, tl.tensor]:
+    """A tile's sequence and its first row there, which may be past the end.
+
+    The tiles of packed sequence s start at index `offsets[s] // SIZE + s`.
+    """
+    number, tile = index // tiling.each.to(tl.int32), index % tiling.each.to(tl.int32)
+    if sequences.packed != 0:
+        starts = sequences.offsets + (sequences.total + 1) * (1 if KEYS else 0)
+        number, end = tl.zeros([], tl.int32), sequences.total.to(tl.int32)
+        while end - number > 1:
+            middle = (number + end) // 2
+            passed = tl.load(starts + middle) // SIZE + middle <= index
+            number, end = tl.where(passed, middle, number), tl.where(passed, end, middle)
+        place = index - tl.load(starts + number) // SIZE - number
+        tile = tl.where(place < 0, tiling.each, tl.minimum(place, tiling.each)).to(tl.int32)
+    return locate(sequences, number), tile * SIZE
+
+
+@triton.jit
+def locate_keys(sequences: Sequences, tiling: Tiling, SIZE: tl.constexpr) -> tuple[Sequence, tl.tensor, tl.tensor]:
+    """For a kernel with a program for each head and tile of keys: the sequence, the head and the first key."""
+    total = tiling.total.to(tl.int32)
+    sequence, first = locate_tile(sequences, tiling, tl.program_id(0) % total, SIZE, True)
+    return sequence, tl.program_id(0) // total, first
 
 
 @triton.jit

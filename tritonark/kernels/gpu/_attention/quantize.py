@@ -24,12 +24,15 @@ from tritonark.kernels.gpu._attention.problem import (
     Rows,
     Sequence,
     Sequences,
+    Tiling,
     key_offset,
     load_rows,
-    locate,
+    locate_keys,
+    locate_tile,
     query_offset,
     rows_of,
     staged_shape,
+    tiling_of,
 )
 from tritonark.kernels.gpu._attention.smoothing import (
     KEY_FACTORS,
@@ -41,7 +44,7 @@ from tritonark.kernels.gpu._attention.smoothing import (
     mean_of,
     typical_rows,
 )
-from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
+from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import pack_pairs
 from tritonark.kernels.gpu._tiles import aligned, finite, largest_magnitude, nearest_integer, padded_width
 
@@ -132,59 +135,87 @@ def _store_tile(rows: Rows, offset: tl.tensor, x: tl.tensor, TRANSPOSED: tl.cons
         tl.store(corner + row * aligned(rows.row_stride, rows.data) + channel, x)
 
 
+@triton.jit
+def _quantize_keys(
+    k: Rows,
+    statistics: Statistics,
+    result: Quantized,
+    sequence: Sequence,
+    item: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    x = _load_tile(k, key_offset(k, sequence, head) + first * k.row_stride, sequence.keys - first, PLAN)
+    x -= tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :]
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, KEY_FACTORS, PLAN.dim)), PLAN.nibbles)
+    _store_tile(
+        result.k, key_offset(result.k, sequence, head) + first * result.k.row_stride, integers, PLAN.transposes_keys
+    )
+    tl.store(result.k_scales.data + key_offset(result.k_scales, sequence, head) + first + tl.arange(0, STAGE), scales)
+
+
+@triton.jit
+def _quantize_queries(
+    q: Rows,
+    sink_row: tl.tensor,
+    statistics: Statistics,
+    result: Quantized,
+    sequence: Sequence,
+    item: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    query, q_scales = first + tl.arange(0, STAGE), result.q_scales
+    terms = q_scales.data + query_offset(q_scales, sequence, head) + query * q_scales.row_stride
+    x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, PLAN)
+    if PLAN.nibbles:
+        sink_scores, mean = tl.sum(x * sink_row, 1), mean_of(x, typical_rows(x, query < sequence.queries))
+        offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
+        tl.store(result.means.data + offset + tl.arange(0, PLAN.dim), mean)
+        x -= mean[None, :]
+    shifts = tl.sum(x * tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :], 1)
+    tl.store(terms + LSE_SHIFT, shifts)
+    if PLAN.nibbles:
+        tl.store(terms + SINK_SCORE, sink_scores - shifts)
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, QUERY_FACTORS, PLAN.dim)), PLAN.nibbles)
+    _store_tile(result.q, query_offset(result.q, sequence, head) + first * result.q.row_stride, integers, False)
+    tl.store(terms + SCALE, scales)
+
+
 @Kernel
 @triton.jit
 def _quantize(
-    sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, result: Quantized, PLAN: tl.constexpr
+    sequences: Sequences,
+    of_queries: Tiling,
+    of_keys: Tiling,
+    q: Rows,
+    k: Rows,
+    statistics: Statistics,
+    result: Quantized,
+    PLAN: tl.constexpr,
 ) -> None:
-    query_tiles, key_tiles = tl.cdiv(sequences.max_queries, STAGE), tl.cdiv(sequences.max_keys, STAGE)
-    tiles = (sequences.group * query_tiles + key_tiles).to(tl.int32)  # of one key head and its query heads
-    item, tile = tl.program_id(0) // tiles, tl.program_id(0) % tiles - key_tiles.to(tl.int32)
-    kv_heads = sequences.kv_heads.to(tl.int32)
-    sequence, kv_head = locate(sequences, item // kv_heads), item % kv_heads
-    if sequence.queries <= DECODE_QUERIES:
-        return
-    key_mean = tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :]
-    keys = key_offset(k, sequence, kv_head)
-
-    if tile < 0:
-        first = (tile + key_tiles.to(tl.int32)) * STAGE
-        if first < sequence.keys:
-            key = first + tl.arange(0, STAGE)
-            x = _load_tile(k, keys + first * k.row_stride, sequence.keys - first, PLAN)
-            factors = tl.load(channels_at(statistics, item, KEY_FACTORS, PLAN.dim))
-            integers, scales = _round(x - key_mean, factors, PLAN.nibbles)
-            corner = key_offset(result.k, sequence, kv_head) + first * result.k.row_stride
-            _store_tile(result.k, corner, integers, PLAN.transposes_keys)
-            tl.store(result.k_scales.data + key_offset(result.k_scales, sequence, kv_head) + key, scales)
-    else:
-        head = kv_head * sequences.group + tile // query_tiles.to(tl.int32)
-        first = tile % query_tiles.to(tl.int32) * STAGE
-        if first < sequence.queries:
-            query = first + tl.arange(0, STAGE)
-            wanted = query < sequence.queries
-            x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, PLAN)
-            terms = (
-                result.q_scales.data
-                + query_offset(result.q_scales, sequence, head)
-                + query * result.q_scales.row_stride
+    """The first programs take K, and the rest Q."""
+    index = tl.program_id(0) - (sequences.kv_heads * of_keys.total).to(tl.int32)
+    if index < 0:
+        sequence, head, first = locate_keys(sequences, of_keys, STAGE)
+        if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
+            _quantize_keys(
+                k, statistics, result, sequence, sequence.number * sequences.kv_heads + head, head, first, PLAN
             )
-            centered = x
-            if PLAN.nibbles:
-                mean = mean_of(x, typical_rows(x, wanted))
-                centered -= mean[None, :]
-                offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
-                tl.store(result.means.data + offset + tl.arange(0, PLAN.dim), mean)
-            shifts = tl.sum(centered * key_mean, 1)
-            tl.store(terms + LSE_SHIFT, shifts)
-            if PLAN.nibbles:
-                sink = tl.load(statistics.sinks + item + tl.arange(0, 1))
-                sink_row = load_rows(k, keys + sink * k.row_stride, sink < sequence.keys, PLAN.dim).to(tl.float32)
-                tl.store(terms + SINK_SCORE, tl.sum(x * sink_row, 1) - shifts)
-            factors = tl.load(channels_at(statistics, item, QUERY_FACTORS, PLAN.dim))
-            integers, scales = _round(centered, factors, PLAN.nibbles)
-            _store_tile(result.q, query_offset(result.q, sequence, head) + first * result.q.row_stride, integers, False)
-            tl.store(terms + SCALE, scales)
+    else:
+        tiles = of_queries.total.to(tl.int32)
+        sequence, first = locate_tile(sequences, of_queries, index % tiles, STAGE, False)
+        head = index // tiles
+        if sequence.queries > tl.maximum(first, DECODE_QUERIES):
+            kv_head = head // sequences.group.to(tl.int32)
+            item = sequence.number * sequences.kv_heads + kv_head
+            sink = tl.load(statistics.sinks + item + tl.arange(0, 1))
+            sink_row = load_rows(
+                k, key_offset(k, sequence, kv_head) + sink * k.row_stride, sink < sequence.keys, PLAN.dim
+            )
+            _quantize_queries(q, sink_row.to(tl.float32), statistics, result, sequence, item, head, first, PLAN)
 
 
 def quantize(
@@ -201,8 +232,10 @@ def quantize(
         new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, dim, dtype=torch.float32),
     )
     result = Quantized(*(rows_of(x, staged=True) for x in tensors))
-    tiles = sequences.group * ceil_div(sequences.max_queries, STAGE.value) + ceil_div(sequences.max_keys, STAGE.value)
+    of_queries = tiling_of(sequences, call.q.shape[2], sequences.max_queries, STAGE.value)
+    of_keys = tiling_of(sequences, call.k.shape[2], sequences.max_keys, STAGE.value)
+    programs = queries[1] * of_queries.total + keys[1] * of_keys.total
     options = Options.for_tile(STAGE.value * dim, 32 if nibbles else 64, gpu)
     launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel, gpu.nvidia), options)
-    launch(sequences.total * sequences.kv_heads * tiles, sequences, q, k, statistics, result)
+    launch(programs, sequences, of_queries, of_keys, q, k, statistics, result)
     return result

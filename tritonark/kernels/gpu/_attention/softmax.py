@@ -126,7 +126,8 @@ def open_keys(
     sequence: Sequence,
     head: tl.tensor,
     kv_head: tl.tensor,
-    first_block: tl.tensor,
+    first_block: tl.tensor,  # of the corrections
+    blocks: tl.tensor,
     sink: tl.tensor,
     PLAN: tl.constexpr,
 ) -> Keys:
@@ -135,7 +136,7 @@ def open_keys(
     scales = operands.k_scales.data + aligned(key_offset(operands.k_scales, sequence, kv_head), operands.k_scales.data)
     lines = operands.corrections
     corrections = lines.data + aligned(key_offset(lines, sequence, head), lines.data) + first_block * lines.pitch
-    return Keys(k, v, scales, corrections, lines.pitch, lines.width - first_block, sink, sequence, operands.mask)
+    return Keys(k, v, scales, corrections, lines.pitch, blocks, sink, sequence, operands.mask)
 
 
 @triton.jit
@@ -180,7 +181,7 @@ def _products(queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr
 def _of_keys(start: tl.tensor, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """[1, block_n] of a staged value for each key."""
     key = first + tl.arange(0, PLAN.block_n)
-    if PLAN.block_n <= STAGE:
+    if PLAN.block_n * PLAN.steps <= STAGE:
         return tl.load(start + key)[None, :]
     else:
         return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, STAGE) * STAGE, 0.0)[None, :]

@@ -21,15 +21,17 @@ from tritonark.kernels.gpu._attention.problem import (
     STAGE,
     Rows,
     Sequences,
+    Tiling,
     key_offset,
     load_rows,
-    locate,
+    locate_keys,
     rows_of,
     staged_shape,
     store_rows,
+    tiling_of,
 )
 from tritonark.kernels.gpu._attention.smoothing import is_seen
-from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
+from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._tiles import aligned, finite, padded_width
 
 FP8_MAX = tl.constexpr(448.0)
@@ -60,10 +62,11 @@ def fp8_scales(peaks: tl.tensor, item: tl.tensor, DIM: tl.constexpr) -> tl.tenso
 
 @Kernel
 @triton.jit
-def _find_peaks(sequences: Sequences, v: Rows, seen: Rows, peaks: tl.tensor, PLAN: tl.constexpr) -> None:
-    parts = tl.cdiv(sequences.max_keys, _PEAK_TILES * STAGE)
-    item, start = tl.program_id(0) // parts, tl.program_id(0) % parts * _PEAK_TILES * STAGE
-    sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
+def _find_peaks(
+    sequences: Sequences, tiling: Tiling, v: Rows, seen: Rows, peaks: tl.tensor, PLAN: tl.constexpr
+) -> None:
+    sequence, kv_head, start = locate_keys(sequences, tiling, _PEAK_TILES * STAGE)
+    item = sequence.number * sequences.kv_heads + kv_head
     largest = tl.zeros([STAGE, PLAN.dim], tl.float32)
     for first in range(start, tl.minimum(start + _PEAK_TILES * STAGE, sequence.keys), STAGE):
         key = first + tl.arange(0, STAGE)
@@ -76,11 +79,9 @@ def _find_peaks(sequences: Sequences, v: Rows, seen: Rows, peaks: tl.tensor, PLA
 
 @Kernel
 @triton.jit
-def _narrow(sequences: Sequences, v: Rows, peaks: tl.tensor, result: Rows, PLAN: tl.constexpr) -> None:
-    tiles = tl.cdiv(sequences.max_keys, STAGE).to(tl.int32)
-    item, first = tl.program_id(0) // tiles, tl.program_id(0) % tiles * STAGE
-    kv_heads = sequences.kv_heads.to(tl.int32)
-    sequence, kv_head = locate(sequences, item // kv_heads), item % kv_heads
+def _narrow(sequences: Sequences, tiling: Tiling, v: Rows, peaks: tl.tensor, result: Rows, PLAN: tl.constexpr) -> None:
+    sequence, kv_head, first = locate_keys(sequences, tiling, STAGE)
+    item = sequence.number * sequences.kv_heads + kv_head
     if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
         key = first + tl.arange(0, STAGE)
         wanted = key < sequence.keys
@@ -103,17 +104,16 @@ def narrow_values(
 ) -> tuple[Rows, torch.Tensor]:
     """V in `dtype`, and the peaks."""
     v, (batch, heads, keys) = rows_of(call.v), staged_shape(call.v, sequences)
-    items, options = sequences.total * heads, Options.for_tile(STAGE.value * dim, 64, gpu)
+    options = Options.for_tile(STAGE.value * dim, 64, gpu)
     if dtype == torch.bfloat16:
         peaks = call.v.new_empty(1, dtype=torch.int32)
         result = call.v.new_empty(batch, heads, keys, padded_width(v.width, 2, gpu), dtype=dtype)
     else:
         peaks = call.v.new_zeros(sequences.total, heads, dim, dtype=torch.int32)
         result = call.v.new_empty(batch, heads, dim, keys, dtype=dtype).mT
-        parts = ceil_div(sequences.max_keys, _PEAK_TILES.value * STAGE.value)
-        _find_peaks.on(gpu, _Plan(dim, call.mask is not None), options)(items * parts, sequences, v, seen, peaks)
-    rows = rows_of(result, staged=True)
-    _narrow.on(gpu, _Plan(dim, False), options)(
-        items * ceil_div(sequences.max_keys, STAGE.value), sequences, v, peaks, rows
-    )
+        tiling = tiling_of(sequences, call.v.shape[2], sequences.max_keys, _PEAK_TILES.value * STAGE.value)
+        find = _find_peaks.on(gpu, _Plan(dim, call.mask is not None), options)
+        find(heads * tiling.total, sequences, tiling, v, seen, peaks)
+    rows, tiling = rows_of(result, staged=True), tiling_of(sequences, call.v.shape[2], sequences.max_keys, STAGE.value)
+    _narrow.on(gpu, _Plan(dim, False), options)(heads * tiling.total, sequences, tiling, v, peaks, rows)
     return rows, peaks

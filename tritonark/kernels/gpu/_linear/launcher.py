@@ -67,7 +67,9 @@ class _Product:
             nvidia=gpu.nvidia,
             early=gpu.launches_early,
         )
-        options = Options(config.warps, config.stages, config.registers, gpu.launches_early)
+        # Started beside a busy staging kernel, programs crowd onto the multiprocessors that are free.
+        early = gpu.launches_early and not (scaled and choices > 4)
+        options = Options(config.warps, config.stages, config.registers, early)
         self._plain = product.product.on(gpu, self.plan, options)
         self._biased = product.product.on(gpu, dataclasses.replace(self.plan, biased=True), options)
 
@@ -150,8 +152,9 @@ def launch_moe(call: MoeCall, settings: Mapping[str, int], out: torch.Tensor, gp
 def _mix(call: MoeCall, settings: Mapping[str, int], out: torch.Tensor, gpu: Gpu) -> None:
     x, topk_weights, topk_ids, rounds, w1, w2 = call
     choices, dtype = topk_ids.numel(), torch.int8 if rounds else x.dtype
-    second = _config(choices, w2, dtype, settings, gpu, gated=True)
-    first = _config(choices, w1, dtype, {"block_m": second.block_m, **settings}, gpu)  # they share their tiles
+    products = ((w1, False), (w2, True))
+    block_m = min(_config(choices, w, dtype, settings, gpu, gated).block_m for w, gated in products)  # they share tiles
+    first, second = (_config(choices, w, dtype, {**settings, "block_m": block_m}, gpu, gated) for w, gated in products)
     up = _Product(w1, choices, dtype, first, gpu, routed=True)
     down = _Product(w2, choices, dtype, second, gpu, routed=True, gated=True)
 

@@ -132,7 +132,9 @@ def _unpack(
         if DTYPE == tl.int8:
             pieces += (weight_integers(units, zeros, nibble, PLAN.nvidia),)
         else:
-            pieces += (weight_floats(units, zeros, nibble, DTYPE, PLAN.nvidia),)
+            pieces += (
+                weight_floats(units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, PLAN.nvidia),
+            )
     if len(pieces) == 4:
         pieces = (side_by_side(pieces[0], pieces[1]), side_by_side(pieces[2], pieces[3]))
     if len(pieces) == 2:
