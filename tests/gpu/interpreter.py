@@ -9,7 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 import tritonark.kernels.gpu._backend  # noqa: F401
-from tritonark.kernels.gpu import _tiles
+from tritonark.kernels.gpu import _arithmetic
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
 EXTENTS = []
@@ -73,7 +73,7 @@ def install():
 
     def reduce(self, operands):
         """Any function of our own would be called on each element."""
-        assert self.combine_fn is _tiles._larger
+        assert self.combine_fn is _arithmetic._larger
         return self.min_max(operands[0], np.max)
 
     builder.binary_op, interpreter.ReduceOps.generic_reduce = binary_op, reduce

@@ -24,19 +24,14 @@ from tritonark.kernels.gpu._attention.problem import (
     query_offset,
     store_rows,
 )
+from tritonark.kernels.gpu._attention.scores import HIDDEN, KEY_MASK, Operands, Plan, make_queries, open_keys
 from tritonark.kernels.gpu._attention.softmax import (
-    HIDDEN,
-    KEY_MASK,
-    Operands,
-    Plan,
     State,
     attend,
     finite_level,
     log_sum_exp,
-    make_queries,
     new_state,
     normalized,
-    open_keys,
     power,
 )
 from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div

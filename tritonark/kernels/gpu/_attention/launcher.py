@@ -21,8 +21,8 @@ from tritonark.kernels.gpu._attention.prefill import prefill
 from tritonark.kernels.gpu._attention.prepacked import key_scales, transposed_keys
 from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, Rows, Sequences, rows_of, sequences_of, tiling_of
 from tritonark.kernels.gpu._attention.quantize import quantize
+from tritonark.kernels.gpu._attention.scores import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Operands, Plan
 from tritonark.kernels.gpu._attention.smoothing import measure_statistics, seen_keys
-from tritonark.kernels.gpu._attention.softmax import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Operands, Plan
 from tritonark.kernels.gpu._attention.values import narrow_values
 from tritonark.kernels.gpu._config import (
     ATTENTION_SETTINGS,

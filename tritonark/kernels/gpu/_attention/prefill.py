@@ -19,22 +19,16 @@ from tritonark.kernels.gpu._attention.problem import (
     query_offset,
 )
 from tritonark.kernels.gpu._attention.quantize import LSE_SHIFT, SCALE, SINK_SCORE
+from tritonark.kernels.gpu._attention.scores import KEY_MASK, NO_MASK, Keys, Operands, Queries, make_queries, open_keys
 from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
 from tritonark.kernels.gpu._attention.softmax import (
-    KEY_MASK,
-    NO_MASK,
-    Keys,
-    Operands,
-    Queries,
     State,
     attend,
     attend_quickly,
     is_sound,
     log_sum_exp,
-    make_queries,
     new_state,
     normalized,
-    open_keys,
 )
 from tritonark.kernels.gpu._attention.values import fp8_scales
 from tritonark.kernels.gpu._launch import Kernel

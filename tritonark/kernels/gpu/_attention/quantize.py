@@ -18,6 +18,7 @@ import triton.language as tl
 
 from tritonark._calls import AttentionCall
 from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
     STAGE,
@@ -46,7 +47,7 @@ from tritonark.kernels.gpu._attention.smoothing import (
 )
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import pack_pairs
-from tritonark.kernels.gpu._tiles import aligned, finite, largest_magnitude, nearest_integer, padded_width
+from tritonark.kernels.gpu._tiles import aligned, padded_width
 
 SCALE = tl.constexpr(0)
 LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores

@@ -20,6 +20,7 @@ import triton.language as tl
 
 from tritonark._calls import AttentionCall
 from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._arithmetic import finite
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
     Rows,
@@ -32,7 +33,6 @@ from tritonark.kernels.gpu._attention.problem import (
     rows_of,
 )
 from tritonark.kernels.gpu._launch import Kernel, Options
-from tritonark.kernels.gpu._tiles import finite
 
 KEY_MEAN, QUERY_FACTORS, KEY_FACTORS = map(tl.constexpr, range(3))
 MEAN_BLOCK = tl.constexpr(64)  # INT4: queries that share a mean

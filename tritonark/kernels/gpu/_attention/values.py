@@ -16,6 +16,7 @@ import triton.language as tl
 
 from tritonark._calls import AttentionCall
 from tritonark._gpus import Gpu
+from tritonark.kernels.gpu._arithmetic import finite
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
     STAGE,
@@ -32,7 +33,7 @@ from tritonark.kernels.gpu._attention.problem import (
 )
 from tritonark.kernels.gpu._attention.smoothing import is_seen
 from tritonark.kernels.gpu._launch import Kernel, Options
-from tritonark.kernels.gpu._tiles import aligned, finite, padded_width
+from tritonark.kernels.gpu._tiles import aligned, padded_width
 
 FP8_MAX = tl.constexpr(448.0)
 _BFLOAT16_MAX = tl.constexpr(torch.finfo(torch.bfloat16).max)

@@ -20,9 +20,10 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritonark.kernels.gpu._arithmetic import multiply, side_by_side
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._nibbles import WIDE_GAIN, weight_floats, weight_integers
-from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, multiply, open_tiles, side_by_side
+from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, open_tiles
 from tritonark.weights import _panels, _spans
 
 SPAN = tl.constexpr(_spans.SPAN)

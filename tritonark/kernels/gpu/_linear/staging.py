@@ -13,10 +13,11 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._linear.product import Activations
 from tritonark.kernels.gpu._linear.routing import Routes, route_of
-from tritonark.kernels.gpu._tiles import aligned, finite, largest_magnitude, nearest_integer
+from tritonark.kernels.gpu._tiles import aligned
 
 WIDTH = tl.constexpr(1024)
 _LEAST_SCALE = tl.constexpr(2.0**-126)
