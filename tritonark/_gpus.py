@@ -3,18 +3,16 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 GPU_TYPES = ("cuda", "xpu")
 
 
-@dataclass(frozen=True)
-class Gpu:
+class Gpu(NamedTuple):
     kind: str  # "cuda" or "xpu"; any other kind runs the portable twin of each vendor's trick
-    index: int
+    number: int  # among its kind
     capability: int  # NVIDIA's, such as 90; else 0
     processors: int  # multiprocessors, or Xe cores
     shared_bytes: int  # the most shared memory that a program may use

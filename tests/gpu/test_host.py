@@ -37,7 +37,11 @@ def xpu(monkeypatch):
         state.current = before
 
     monkeypatch.setitem(triton.backends.backends, "intel", None)
-    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=SimpleNamespace(utils=None)))
+    monkeypatch.setattr(
+        triton.runtime,
+        "driver",
+        SimpleNamespace(active=SimpleNamespace(utils=None, get_current_stream="stream of {}".format)),
+    )
     caches = (_gpus.describe, backends._gpu_obstacle, _dispatch._kernels_on)
     runtime = {"is_available": lambda: True, "device_count": lambda: 2, "current_device": lambda: state.current}
     with mock.patch.multiple(torch.xpu, **runtime, device=device, get_device_properties=lambda _: state.properties):
@@ -71,17 +75,21 @@ def test_each_obstacle_is_named(xpu, monkeypatch):
 
 
 class FakeCompiler:
-    """Records the options of each compile, and the current device at each compile and launch."""
+    """Records the options of each compile, the current device at each compile and launch, and the streams."""
 
     def __init__(self, xpu, shared=0):
-        self.xpu, self.shared, self.options, self.devices = xpu, shared, [], set()
+        self.xpu, self.shared, self.options, self.devices, self.streams = xpu, shared, [], set(), set()
 
     def __call__(self, source, options):
         self.options.append((source.name, options))
         self.devices.add(self.xpu.current)
-        kernel = mock.MagicMock(metadata=SimpleNamespace(shared=self.shared))
-        kernel.__getitem__.return_value = lambda *_: self.devices.add(self.xpu.current)
-        return kernel
+        return SimpleNamespace(
+            metadata=SimpleNamespace(shared=self.shared), function=0, packed_metadata=0, run=self.run
+        )
+
+    def run(self, _x, _y, _z, stream, *_):
+        self.devices.add(self.xpu.current)
+        self.streams.add(stream)
 
 
 @pytest.fixture
@@ -99,7 +107,7 @@ def test_launches_take_intels_options_and_the_tensors_device(xpu, compiler):
     for name, call in CALLS.items():
         with pytest.raises(ValueError, match="no FP8 kernel") if name == "FP8" else contextlib.nullcontext():
             call()
-    assert compiler.devices == {0} and xpu.current == 1
+    assert compiler.devices == {0} and compiler.streams == {"stream of 0"} and xpu.current == 1
     for name, options in compiler.options:
         assert (
             set(options) <= {"num_warps", "num_stages", "enable_fp_fusion", "grf_mode"} and options["num_warps"] <= 32

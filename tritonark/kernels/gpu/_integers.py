@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -19,14 +19,12 @@ _TILE = 4096  # elements
 _PAIRS = tl.constexpr(2048)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     rows: int
     width: int
 
 
-@dataclass(frozen=True)
-class _Direction:
+class _Direction(NamedTuple):
     packs: bool
 
 

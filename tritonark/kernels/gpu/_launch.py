@@ -1,6 +1,6 @@
 """Compiles and launches GPU kernels.
 
-A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a dataclass of constants. Unlike
+A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a named tuple of constants. Unlike
 `kernel[grid](...)`, this never specializes on a number's value, so a new length compiles nothing. Every int arrives as
 int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
 """
@@ -90,15 +90,17 @@ def _divisors(values: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], int]]:
         yield (fields.index("pitch"),), ALIGNMENT // values[0].element_size()
 
 
-def _pointer_kinds(values: tuple[Any, ...], kinds: list[Any]) -> list[Any]:
-    """Adds all that a compiled kernel assumes about its arguments. This runs for every launch."""
-    for value in values:
+def _addresses(values: tuple[Any, ...], kinds: list[Any]) -> tuple[Any, ...]:
+    """The values with an address for each tensor. Adds to `kinds` all that a compiled kernel assumes about them."""
+    plain = list(values)
+    for position, value in enumerate(values):
         if type(value) is not int:
             if isinstance(value, tuple):
-                _pointer_kinds(value, kinds)
+                plain[position] = _addresses(value, kinds)
             elif type(value) is not float:
-                kinds += value.dtype, value.data_ptr() % ALIGNMENT == 0
-    return kinds
+                plain[position] = address = value.data_ptr()
+                kinds += value.dtype, address % ALIGNMENT == 0
+    return tuple(plain)
 
 
 class _Constants:
@@ -106,7 +108,7 @@ class _Constants:
 
     def __init__(self, plan: Hashable | None) -> None:
         self._name = repr(plan)
-        self.__dict__.update({name: tl.constexpr(value) for name, value in getattr(plan, "__dict__", {}).items()})
+        self.__dict__.update({name: tl.constexpr(value) for name, value in getattr(plan, "_asdict", dict)().items()})
 
     def __repr__(self) -> str:
         """Triton's cache goes by this."""
@@ -132,6 +134,7 @@ class Variant:
 
     def __init__(self, function: Any, gpu: Gpu, plan: Hashable, options: Options) -> None:
         self.function, self.gpu, self.plan, self.options = function, gpu, _Constants(plan), options
+        self._runtime: Any = getattr(torch, gpu.kind, None)
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, programs: int, *arguments: Any) -> None:
@@ -139,11 +142,10 @@ class Variant:
             return
         if programs >= 1 << 31:
             raise ValueError(f"this call needs {programs} programs, more than a GPU can launch; split its batch")
-        runtime = getattr(torch, self.gpu.kind)
-        if runtime.current_device() == self.gpu.index:
+        if self._runtime.current_device() == self.gpu.number:
             self._launch(programs, arguments)
         else:
-            with runtime.device(self.gpu.index):
+            with self._runtime.device(self.gpu.number):
                 self._launch(programs, arguments)
 
     def source(self, arguments: tuple[Any, ...]) -> Any:
@@ -153,14 +155,29 @@ class Variant:
 
     def _launch(self, programs: int, arguments: tuple[Any, ...]) -> None:
         """On the current device's current stream."""
-        kinds = tuple(_pointer_kinds(arguments, []))
-        if (compiled := self._compiled.get(kinds)) is None:
-            compiled = self._compiled[kinds] = self._compile(arguments)
-        run = compiled[programs, 1, 1]
-        if getattr(compiled.metadata, "global_scratch_size", 0):
-            contextvars.Context().run(self._run_with_allocator, run, arguments)
+        kinds: list[Any] = []
+        addresses = _addresses(arguments, kinds)
+        if (kernel := self._compiled.get(key := tuple(kinds))) is None:
+            kernel = self._compiled[key] = self._compile(arguments)
+        # As `kernel[grid](...)` does, less its hooks and its checks of pointers, which are slow.
+        run, stream = kernel.run, triton.runtime.driver.active.get_current_stream(self.gpu.number)
+        launch = (
+            programs,
+            1,
+            1,
+            stream,
+            kernel.function,
+            kernel.packed_metadata,
+            None,
+            None,
+            None,
+            *addresses,
+            self.plan,
+        )
+        if getattr(kernel.metadata, "global_scratch_size", 0):
+            contextvars.Context().run(self._run_with_allocator, run, launch)
         else:
-            run(*arguments, self.plan)
+            run(*launch)
 
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
         compiled = triton.compile(self.source(arguments), options=self.options.for_compiler(self.gpu))
@@ -180,7 +197,7 @@ class Variant:
             return held[-1]
 
         triton.set_allocator(allocate)
-        run(*arguments, self.plan)
+        run(*arguments)
 
 
 @functools.cache

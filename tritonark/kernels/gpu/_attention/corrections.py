@@ -7,7 +7,7 @@ All of them would take memory quadratic in the length. So attention runs in slab
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -38,8 +38,7 @@ SLAB_QUERIES = tl.constexpr(SLAB_BLOCKS.value * MEAN_BLOCK.value)
 _DEPTH = tl.constexpr(32)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     dim: int
 
 

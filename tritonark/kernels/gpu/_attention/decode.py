@@ -8,7 +8,7 @@ kernel joins the parts in a fixed order.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -42,8 +42,7 @@ _LEAST_SPLIT_KEYS = 256
 _PROGRAMS_PER_PROCESSOR = 2
 
 
-@dataclass(frozen=True)
-class _JoinPlan:
+class _JoinPlan(NamedTuple):
     value_dim: int
     additive: bool
 

@@ -6,7 +6,7 @@ outside all sequences are written, as seeing no key.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -21,8 +21,7 @@ _ROWS = tl.constexpr(8)
 _STEP = tl.constexpr(512)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     width: int
 
 

@@ -9,7 +9,6 @@ One program takes STAGE rows of one head of Q or K. All results are staged.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
@@ -66,8 +65,7 @@ class Quantized(NamedTuple):
     means: Rows
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     dim: int
     nibbles: bool
     transposes_keys: bool

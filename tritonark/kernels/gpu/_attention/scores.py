@@ -6,7 +6,6 @@ Scores are in powers of two, except beside an additive mask, whose lowest finite
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -23,8 +22,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 HIDDEN = tl.constexpr(-math.inf)
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     block_m: int  # queries
     block_n: int  # keys in one step of softmax
     steps: int  # of those in one turn of the loop

@@ -11,7 +11,6 @@ count.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple, cast
 
 import torch
@@ -48,8 +47,7 @@ class Statistics(NamedTuple):
     sinks: tl.tensor
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     dim: int
     centers_queries: bool
     masked: bool

@@ -8,7 +8,7 @@ transposed, and each 16 keys lie in the order in which a thread holds their scor
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -41,8 +41,7 @@ _TINY = tl.constexpr(1e-35)  # the least peak whose reciprocal, times FP8_MAX, i
 _PEAK_TILES = tl.constexpr(8)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     dim: int
     masked: bool
 

@@ -6,7 +6,6 @@ MoE: `routing.py`, then staging and product for gate and up, the same for down, 
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Mapping
 
 import torch
@@ -71,7 +70,7 @@ class _Product:
         early = gpu.launches_early and not (scaled and choices > 4)
         options = Options(config.warps, config.stages, config.registers, early)
         self._plain = product.product.on(gpu, self.plan, options)
-        self._biased = product.product.on(gpu, dataclasses.replace(self.plan, biased=True), options)
+        self._biased = product.product.on(gpu, self.plan._replace(biased=True), options)
 
     def stage(self, x: torch.Tensor, weight: Panels, routes: Routes) -> Activations:
         """From [token, input], or if gated from the parts of an earlier product."""

@@ -14,7 +14,6 @@ With few rows there are too few tiles to fill a GPU, so the spans are *split* am
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -32,8 +31,7 @@ _PANEL = tl.constexpr(_panels.PANEL)
 _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they share weights in the cache
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     block_m: int  # rows
     block_n: int  # outputs
     stages: int

@@ -7,7 +7,6 @@ A program takes WIDTH slots of one *choice*: a row of a linear layer, or one of 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import triton
@@ -24,8 +23,7 @@ _LEAST_SCALE = tl.constexpr(2.0**-126)
 _FLOAT16_PEAK = tl.constexpr(2.0**15)
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     block: int  # slots that share a scale
     scaled: bool
     ordered: bool

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 import triton
@@ -17,8 +17,7 @@ _WIDTH = tl.constexpr(256)
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 
 
-@dataclass(frozen=True)
-class _Plan:
+class _Plan(NamedTuple):
     routed: bool  # `extra` is each choice's weight
     biased: bool  # `extra` is the bias
     early: bool
