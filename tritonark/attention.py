@@ -86,7 +86,8 @@ def sageattn_varlen(
 
     Returns:
         The output, [total queries, heads, head dim], or (output, lse) with lse as float32 [heads, total queries].
-        Rows that belong to no sequence are zero, with LSE -inf.
+        Rows that belong to no sequence are zero, with LSE -inf. Bad offsets are refused on a CPU. On a GPU, where
+        looking at them would wait for it, they make every result NaN.
     """
     _check_floats(q, k, v)
     for name, x in (("q", q), ("k", k), ("v", v)):
