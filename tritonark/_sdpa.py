@@ -28,8 +28,8 @@ def scaled_dot_product_attention(
     """PyTorch's function of this name, with Q.K in `qk_dtype`. It is safe to assign this over PyTorch's.
 
     What `sageattn` does not serve goes to PyTorch unchanged: dropout, gradients, head dims above 256, float64,
-    broadcast batches, more than four axes, nested tensors, tensor subclasses, other devices that have no kernels, and calls
-    under `torch.func` or `torch.jit.trace`.
+    broadcast batches, more than four axes, nested tensors, tensor subclasses, other devices that have no kernels, and
+    calls under `torch.func` or `torch.jit.trace`.
     """
     _checks.bits_of(qk_dtype)
     if _are_served(attn_mask, dropout_p, is_causal, scale) and _are_plain(query, key, value, attn_mask):
