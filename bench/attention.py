@@ -16,7 +16,7 @@ import torch
 import torch.nn.functional as F
 
 import tritonark
-from bench.measure import Call, median_seconds, relative_error, require_native
+from bench.measure import Call, median_seconds, print_row, relative_error, require_native
 
 # The most that each call may differ from float32 SDPA on Gaussian inputs. s8 is given s4's integers.
 BUDGETS = {"torch": 0.01, "unquantized": 0.01, "int8": 0.02, "int4": 0.2, "s8": 0.35, "s4": 0.35}
@@ -86,12 +86,12 @@ def calls_of(case: Case, prepacked: bool) -> dict[str, Call]:
 
 def print_table(cases: Sequence[Case], seconds: float, prepacked: bool) -> None:
     columns = ["Case", "SDPA, ms", "INT8", "INT4", "Unquantized", *["S4 over S8"] * prepacked]
-    print(f"| {' | '.join(columns)} |\n|{'---|' * len(columns)}")
+    print_row(*columns, header=True)
     for case in cases:
         times = median_seconds(calls_of(case, prepacked), seconds)
         ratios = [times["torch"] / times[name] for name in ("int8", "int4", "unquantized")]
         ratios += [times["s8"] / times["s4"]] if prepacked else []
-        print(f"| {case} | {times['torch'] * 1e3:.3g} | {' | '.join(f'{x:.2f}x' for x in ratios)} |", flush=True)
+        print_row(case, f"{times['torch'] * 1e3:.3g}", *(f"{x:.2f}x" for x in ratios))
 
 
 FIRST_CALL = """

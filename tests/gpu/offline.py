@@ -14,6 +14,7 @@ from pathlib import Path
 import triton
 from triton.backends.compiler import GPUTarget
 
+from bench.measure import print_row
 from tests.gpu.calls import CALLS, MORE_CALLS
 from tests.gpu.models import GPUS, pretending
 
@@ -100,8 +101,8 @@ def main():
             print(json.dumps(row))
             continue
         if not count:
-            print(f"| {' | '.join(row)} |\n|{'---|' * len(row)}")
-        print(f"| {' | '.join('no ocloc' if cell is None else str(cell) for cell in row.values())} |", flush=True)
+            print_row(*row, header=True)
+        print_row(*("no ocloc" if cell is None else cell for cell in row.values()))
 
 
 if __name__ == "__main__":

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from tritonark._sizes import round_up
 from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs
 
 LAYOUT = 1  # a changed layout takes a new number: exported graphs do hold these tensors, and must then be refused
@@ -52,10 +53,6 @@ def forms_of(weight: Panels) -> Forms:
     )
 
 
-def _round_up(value: int, step: int) -> int:
-    return -(-value // step) * step
-
-
 def _tile(rows: torch.Tensor, width: int) -> torch.Tensor:
     """[E, N, W] to [E, panels, width, PANEL], padded with zeros. It may be a view."""
     padding = (0, width - rows.shape[2], 0, -rows.shape[1] % PANEL)
@@ -79,7 +76,7 @@ def _arrange(groups: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tens
         return (padded.cumsum(1) - padded).gather(1, sorted_groups) + ranks
 
     def slot_count(block: int) -> int:
-        return _round_up(int(slots_of_inputs(block).max()) + 1, CHUNK)
+        return round_up(int(slots_of_inputs(block).max()) + 1, CHUNK)
 
     block = min(BLOCKS, key=slot_count)  # of those that pad least, the largest
     order = groups.new_full((len(groups), slot_count(block)), -1).scatter_(1, slots_of_inputs(block), inputs)
@@ -90,7 +87,7 @@ def to_panels(integers: Integers) -> Panels:
     words, scales, zeros, groups, inputs, group_size = integers
     experts, outputs, count = scales.shape
     if groups is None:
-        order, slots = None, _round_up(inputs, CHUNK)
+        order, slots = None, round_up(inputs, CHUNK)
         block = BLOCKS[0] if group_size == WHOLE_ROW else min(group_size, BLOCKS[0])
         block_groups = regular_groups(inputs, group_size, words.device)[::block].expand(experts, -1)
     else:

@@ -15,6 +15,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
+from tritonark._sizes import ceil_div, round_up
 from tritonark.weights import _panels
 from tritonark.weights._panels import CHUNK, PANEL, PLANES, Forms, Panels
 
@@ -25,7 +26,7 @@ SPAN = _NIBBLES * UNITS
 
 
 def forms_of(weight: Panels) -> Forms:
-    spans, outputs = -(-weight.slots // SPAN), -(-weight.outputs // PANEL) * PANEL
+    spans, outputs = ceil_div(weight.slots, SPAN), round_up(weight.outputs, PANEL)
     blocks, dtype = spans * SPAN // weight.block, weight.scales.dtype
     return (
         (torch.int16, (spans, outputs, UNITS)),

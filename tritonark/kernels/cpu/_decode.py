@@ -16,16 +16,15 @@ import triton
 import triton.language as tl
 
 from tritonark._isa import Isa
+from tritonark._sizes import ceil_div, round_up
 from tritonark.kernels.cpu._launch import (
     Kernel,
     Scratch,
     allocate_scratch,
-    ceil_div,
     empty,
     next_item,
     own_areas,
     program_count,
-    round_up,
     tally,
 )
 from tritonark.kernels.cpu._problem import (

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from tritonark._calls import head_dim
 from tritonark._isa import Isa
-from tritonark.kernels.cpu._launch import Kernel, ceil_div, next_item, program_count
+from tritonark._sizes import ceil_div
+from tritonark.kernels.cpu._launch import Kernel, next_item, program_count
 from tritonark.kernels.cpu._rows import Rows, contiguous_rows, load_padded, row_at, rows_of, store_clipped
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, larger, largest_lane, nearest_integer
 

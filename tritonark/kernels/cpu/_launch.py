@@ -21,6 +21,7 @@ from triton.backends.cpu.driver import CPULauncher, CPUUtils
 from triton.compiler import CompiledKernel
 
 from tritonark._isa import Isa
+from tritonark._sizes import round_up
 from tritonark.kernels.cpu._compiler import compile_kernel
 
 _NUMBER_TYPES = {int: "i64", float: "fp32"}
@@ -207,11 +208,3 @@ def borrow_scratch(words: int) -> torch.Tensor:
 def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
     """Uninitialized CPU memory, whatever torch's default dtype and device are."""
     return torch.empty(*shape, dtype=dtype, device=_CPU)
-
-
-def ceil_div(value: int, step: int) -> int:
-    return -(-value // step)
-
-
-def round_up(value: int, step: int) -> int:
-    return ceil_div(value, step) * step

@@ -16,17 +16,8 @@ import triton
 import triton.language as tl
 
 from tritonark._isa import Isa
-from tritonark.kernels.cpu._launch import (
-    Kernel,
-    Scratch,
-    allocate_scratch,
-    ceil_div,
-    empty,
-    next_item,
-    own_areas,
-    program_count,
-    round_up,
-)
+from tritonark._sizes import ceil_div, round_up
+from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
 from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_MASK, Problem, Sequence, key_row, locate, query_row
 from tritonark.kernels.cpu._rows import PITCH, Rows, load_padded, row_at, rows_of, store_clipped
 from tritonark.kernels.cpu._smoothing import (

@@ -21,16 +21,8 @@ import triton
 import triton.language as tl
 
 from tritonark._isa import Isa
-from tritonark.kernels.cpu._launch import (
-    Kernel,
-    Scratch,
-    allocate_scratch,
-    empty,
-    next_item,
-    own_areas,
-    program_count,
-    round_up,
-)
+from tritonark._sizes import round_up
+from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
 from tritonark.kernels.cpu._problem import (
     DECODE_QUERIES,
     NO_MASK,

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import torch
 
 from tritonark._gpus import Gpu
-from tritonark.kernels.gpu._launch import Options, ceil_div, power_of_two
+from tritonark._sizes import ceil_div
+from tritonark.kernels.gpu._launch import Options, power_of_two
 from tritonark.weights._panels import Panels
 from tritonark.weights._spans import SPAN, UNITS
 

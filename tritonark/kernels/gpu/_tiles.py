@@ -14,7 +14,8 @@ import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
-from tritonark.kernels.gpu._launch import ALIGNMENT, round_up
+from tritonark._sizes import round_up
+from tritonark.kernels.gpu._launch import ALIGNMENT
 
 _INTEL_LEAST_WIDTH = 64  # bytes
 _INTEL_LIMIT = 1 << 24  # of a block read's pitch in bytes, and of its height

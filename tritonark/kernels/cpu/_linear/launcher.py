@@ -10,8 +10,9 @@ import torch
 
 from tritonark._calls import LinearRun
 from tritonark._isa import Isa
+from tritonark._sizes import ceil_div, round_up
 from tritonark.kernels.cpu._config import LinearConfig
-from tritonark.kernels.cpu._launch import Launch, borrow_scratch, ceil_div, program_count, round_up
+from tritonark.kernels.cpu._launch import Launch, borrow_scratch, program_count
 from tritonark.kernels.cpu._linear import layout
 from tritonark.kernels.cpu._linear.kernel import linear
 from tritonark.kernels.cpu._linear.layout import KINDS, Plan, Routing, Sizes

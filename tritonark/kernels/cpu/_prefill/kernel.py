@@ -6,15 +6,8 @@ import triton
 import triton.language as tl
 
 from tritonark._isa import Isa
-from tritonark.kernels.cpu._launch import (
-    Kernel,
-    Scratch,
-    allocate_scratch,
-    ceil_div,
-    next_item,
-    own_areas,
-    program_count,
-)
+from tritonark._sizes import ceil_div
+from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._prefill.layout import Areas, Block, Exact, Plan, area_sizes
 from tritonark.kernels.cpu._prefill.panel import attend_panel
 from tritonark.kernels.cpu._prefill.staging import (

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.cpu._launch import round_up
+from tritonark._sizes import round_up
 from tritonark.kernels.cpu._problem import Sequence
 from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, BFLOATS, FLOATS, per_word
 from tritonark.kernels.cpu._rows import PITCH, Rows

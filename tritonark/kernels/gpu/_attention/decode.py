@@ -15,6 +15,7 @@ import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
+from tritonark._sizes import ceil_div
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
     Rows,
@@ -34,7 +35,7 @@ from tritonark.kernels.gpu._attention.softmax import (
     normalized,
     power,
 )
-from tritonark.kernels.gpu._launch import Kernel, Options, ceil_div
+from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import signed_halves
 
 _MOST_SPLITS = tl.constexpr(64)

@@ -7,8 +7,9 @@ import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
+from tritonark._sizes import ceil_div
 from tritonark.kernels.gpu._attention.problem import Rows, Sequences, key_offset, locate, rows_of, staged_shape
-from tritonark.kernels.gpu._launch import Kernel, ceil_div
+from tritonark.kernels.gpu._launch import Kernel
 
 _KEYS = tl.constexpr(1024)
 

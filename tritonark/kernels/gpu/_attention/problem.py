@@ -17,7 +17,8 @@ import triton.language as tl
 
 from tritonark import _calls
 from tritonark._calls import AttentionCall
-from tritonark.kernels.gpu._launch import ALIGNMENT, ceil_div, round_up
+from tritonark._sizes import ceil_div, round_up
+from tritonark.kernels.gpu._launch import ALIGNMENT
 from tritonark.kernels.gpu._tiles import Matrix, aligned
 
 DECODE_QUERIES = tl.constexpr(_calls.DECODE_QUERIES)

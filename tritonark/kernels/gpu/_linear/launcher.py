@@ -12,8 +12,9 @@ import torch
 
 from tritonark._calls import LinearRun, MoeCall
 from tritonark._gpus import Gpu
+from tritonark._sizes import ceil_div
 from tritonark.kernels.gpu._config import LinearConfig, linear_config
-from tritonark.kernels.gpu._launch import ALIGNMENT, Options, ceil_div
+from tritonark.kernels.gpu._launch import ALIGNMENT, Options
 from tritonark.kernels.gpu._linear import product, routing, staging, summing
 from tritonark.kernels.gpu._linear.product import Activations
 from tritonark.kernels.gpu._linear.routing import Routes

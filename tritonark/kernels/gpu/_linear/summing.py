@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
+from tritonark._sizes import ceil_div
 from tritonark.kernels.gpu._config import MOST_SPLITS
-from tritonark.kernels.gpu._launch import Kernel, Options, admit_next_kernel, await_earlier_kernels, ceil_div
+from tritonark.kernels.gpu._launch import Kernel, Options, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._linear.routing import Routes, route_of
 
 _WIDTH = tl.constexpr(256)

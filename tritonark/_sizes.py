@@ -1,0 +1,11 @@
+"""Arithmetic on sizes."""
+
+from __future__ import annotations
+
+
+def ceil_div(value: int, step: int) -> int:
+    return -(-value // step)
+
+
+def round_up(value: int, step: int) -> int:
+    return ceil_div(value, step) * step
