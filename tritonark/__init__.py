@@ -1,6 +1,6 @@
 """Low-bit inference kernels in Triton, for PyTorch. The names exported here are the public API; the rest is private."""
 
-from tritonark import nn
+from tritonark import _tunables, autotune, nn  # noqa: F401
 from tritonark._integers import pack_int4, quantize_qk, unpack_int4
 from tritonark._merge import merge_attention
 from tritonark._sdpa import scaled_dot_product_attention
@@ -14,6 +14,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Int4Weight",
+    "autotune",
     "backend_for",
     "fused_moe",
     "merge_attention",

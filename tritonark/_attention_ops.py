@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -10,6 +11,8 @@ from tritonark import _attention_checks
 from tritonark._calls import AttentionCall
 from tritonark._dispatch import kernels_for, register
 from tritonark._gradients import for_inference
+from tritonark._shapes import AttentionShape
+from tritonark.autotune._lookup import launch_tuned
 
 # Later fields of a call come last in the op and have defaults, so that graphs exported without them still run.
 _FIELDS = AttentionCall._fields.index("fp8")
@@ -43,7 +46,8 @@ def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
         if (first, end) != (0, out.shape[2]):
             out.zero_()
             lse.fill_(-torch.inf)
-    kernels.attention(call, dict(zip(keys, values, strict=True)), out, lse)
+    launch = functools.partial(kernels.attention, call, out=out, lse=lse)
+    launch_tuned(launch, dict(zip(keys, values, strict=True)), AttentionShape.of(call), kernels, out.device)
     return out, lse
 
 

@@ -13,6 +13,7 @@ from tritonark._calls import AttentionCall, LinearRun, MoeCall
 from tritonark._gradients import in_transform
 from tritonark._isa import LEVELS
 from tritonark.backends import Backend, _cpu_backend_now, _usable_gpu, backend_for
+from tritonark.kernels._space import Space
 from tritonark.reference._backend import TorchKernels
 from tritonark.weights._panels import Panels
 
@@ -26,6 +27,10 @@ class Kernels(Protocol):
     layout: int  # of the weights that it takes
     fp8: bool  # for P.V
     waits: bool  # the host may read a tensor's values to check them
+
+    @property
+    def space(self) -> Space | None:
+        """For the tuner. The fallback has none."""
 
     def attention(
         self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor

@@ -16,6 +16,7 @@ class Gpu(NamedTuple):
     capability: int  # NVIDIA's, such as 90; else 0
     processors: int  # multiprocessors, or Xe cores
     shared_bytes: int  # the most shared memory that a program may use
+    name: str = ""
 
     @property
     def nvidia(self) -> bool:
@@ -43,11 +44,12 @@ def describe(kind: str, index: int) -> Gpu | str:
         if not intel.has_subgroup_matrix_multiply_accumulate:
             return f"{intel.name} has no XMX matrix units, which the kernels need."
         # Older releases of torch do not tell the shared memory.
-        return Gpu(kind, index, 0, intel.gpu_subslice_count, getattr(intel, "local_mem_size", 64 << 10))
+        cores, shared_bytes = intel.gpu_subslice_count, getattr(intel, "local_mem_size", 64 << 10)
+        return Gpu(kind, index, 0, cores, shared_bytes, f"{intel.name}, {cores} Xe cores")  # models share names
     if torch.version.hip:
         return "it has no kernels for AMD GPUs."
     nvidia: Any = torch.cuda.get_device_properties(index)
     if nvidia.major < 8:
         return f"{nvidia.name} has compute capability {nvidia.major}.{nvidia.minor}, and the kernels need 8.0."
     capability = 10 * nvidia.major + nvidia.minor
-    return Gpu(kind, index, capability, nvidia.multi_processor_count, nvidia.shared_memory_per_block_optin)
+    return Gpu(kind, index, capability, nvidia.multi_processor_count, nvidia.shared_memory_per_block_optin, nvidia.name)

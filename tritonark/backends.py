@@ -8,13 +8,11 @@ from dataclasses import dataclass
 
 import torch
 
-from tritonark import _checks, _gpus, _install, _isa, _toolchain
+from tritonark import _checks, _environment, _gpus, _install, _isa, _toolchain
 
 __all__ = ["Backend", "backend_for"]
 
-# `os.environ.get` raises and catches two exceptions for an unset name: a tenth of the time of a small layer's call.
-_RAW_ENVIRONMENT = getattr(os.environ, "_data", os.environ)
-_RAW_NAME = _isa.VARIABLE if _RAW_ENVIRONMENT is os.environ else os.environ.encodekey(_isa.VARIABLE)
+_isa_setting = _environment.watch(_isa.VARIABLE)
 
 _OLDEST_GPU_TRITON = (3, 6)
 _TRITON_BACKENDS = {"cuda": "nvidia", "xpu": "intel"}
@@ -86,7 +84,7 @@ def _is_interpreting() -> bool:
 
 
 def _cpu_backend_now() -> Backend:
-    return _cpu_backend(_RAW_ENVIRONMENT.get(_RAW_NAME))
+    return _cpu_backend(_isa_setting())
 
 
 @functools.cache

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,9 @@ import torch
 from tritonark import _checks, _dispatch, _linear_checks
 from tritonark._calls import PANELS_SCHEMA, LinearRun
 from tritonark._gradients import for_inference
+from tritonark._shapes import LinearShape
+from tritonark.autotune import _policy
+from tritonark.autotune._lookup import launch_tuned
 from tritonark.weights import Int4Weight
 from tritonark.weights._layouts import arranged
 from tritonark.weights._panels import Panels
@@ -68,6 +72,7 @@ def _run(
             None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
             kernels := _dispatch.kernels_for(x),
             torch.get_num_threads(),
+            _policy.stamp(),
         )
     except (AttributeError, RuntimeError):  # not a weight, or not a dense tensor: the checks say so
         _linear_checks.check_linear(x, weight, bias)
@@ -77,14 +82,31 @@ def _run(
         panels = arranged(panels, kernels.layout)
     if (warm := _warm_calls.get(kind)) is None:
         _linear_checks.check_linear(x, weight, bias)
-        if len(_warm_calls) >= _MOST_WARM_CALLS:
-            _warm_calls.clear()
-        run = kernels.bind_linear(x, panels, rounds, dict(settings))
-        warm = _warm_calls[kind] = run, (*x.shape[:-1], panels.outputs)
+        out = x.new_empty(*x.shape[:-1], panels.outputs)
+        launch = functools.partial(_first_run, kind, kernels, x, panels, bias, rounds, out)
+        launch_tuned(launch, dict(settings), LinearShape.of(x, panels, rounds), kernels, x.device)
+        return out
     run, shape = warm
     out = x.new_empty(*shape)
     run(x, panels, bias, out)
     return out
+
+
+def _first_run(
+    kind: object,
+    kernels: _dispatch.Kernels,
+    x: torch.Tensor,
+    weight: Panels,
+    bias: torch.Tensor | None,
+    rounds: bool,
+    out: torch.Tensor,
+    settings: Mapping[str, int],
+) -> None:
+    run = kernels.bind_linear(x, weight, rounds, settings)
+    run(x, weight, bias, out)
+    if len(_warm_calls) >= _MOST_WARM_CALLS:
+        _warm_calls.clear()
+    _warm_calls[kind] = run, tuple(out.shape)
 
 
 def _run_op(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,6 +11,8 @@ import torch
 from tritonark import _checks, _dispatch, _linear_checks
 from tritonark._calls import PANELS_SCHEMA, MoeCall
 from tritonark._gradients import for_inference
+from tritonark._shapes import MoeShape
+from tritonark.autotune._lookup import launch_tuned
 from tritonark.weights import Int4Weight
 from tritonark.weights._layouts import arranged
 
@@ -49,8 +52,9 @@ def fused_moe(
 def _run(call: MoeCall, settings: Mapping[str, int]) -> torch.Tensor:
     out = call.x.new_empty(call.x.shape)
     kernels = _dispatch.kernels_for(out)
-    call = MoeCall(*call[:4], arranged(call.w1, kernels.layout), arranged(call.w2, kernels.layout))
-    kernels.moe(call.flattened(), settings, out.view(-1, out.shape[-1]))
+    call = MoeCall(*call[:4], arranged(call.w1, kernels.layout), arranged(call.w2, kernels.layout)).flattened()
+    launch = functools.partial(kernels.moe, call, out=out.view(-1, out.shape[-1]))
+    launch_tuned(launch, settings, MoeShape.of(call), kernels, out.device)
     return out
 
 

@@ -11,7 +11,7 @@ GPUS = {
     "sm_89": Gpu("cuda", 0, 89, 128, 101376),
     "sm_90": Gpu("cuda", 0, 90, 132, 232448),
     "sm_120": Gpu("cuda", 0, 120, 170, 101376),
-    "bmg": Gpu("xpu", 0, 0, 20, 131072),
+    "bmg": Gpu("xpu", 0, 0, 20, 131072, "Arc Pro B60, 20 Xe cores"),
     "portable": Gpu("portable", 0, 90, 4, 232448),  # Hopper's plans, without its instructions
 }
 

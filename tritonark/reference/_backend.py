@@ -16,6 +16,7 @@ class TorchKernels:
     layout = LAYOUT
     fp8 = False
     waits = True
+    space = None
 
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""

@@ -20,6 +20,7 @@ from tritonark.kernels.cpu._products import BFLOATS, FLOATS, integer_encoding
 from tritonark.kernels.cpu._quantize import quantize_problem
 from tritonark.kernels.cpu._rows import NO_ROWS
 from tritonark.kernels.cpu._smoothing import Statistics, measure_statistics
+from tritonark.kernels.cpu._space import CpuSpace
 from tritonark.weights._panels import LAYOUT, Panels
 
 _NOTHING_EXACT = Exact(NO_ROWS, 0, Statistics(NO_ROWS, NO_ROWS, NO_INDICES))
@@ -35,6 +36,7 @@ class CpuKernels:
 
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
+        self.space = CpuSpace(isa)
 
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
         check_settings(settings, ATTENTION_SETTINGS)

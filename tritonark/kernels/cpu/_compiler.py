@@ -25,6 +25,7 @@ from triton.backends.cpu.driver import CPUDriver
 from triton.compiler import ASTSource, CompiledKernel
 
 from tritonark._isa import LEVELS, Isa
+from tritonark.kernels._space import source_digest
 from tritonark.kernels.cpu._instructions import DEFINITIONS, ORDERED
 
 _TARGET = "tritonark"
@@ -46,9 +47,8 @@ def host_name() -> str:
 @functools.cache
 def _source_digest() -> str:
     """Covers what Triton's own cache key cannot see: instruction definitions, tuple layouts, level features."""
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py")))
     levels = repr([(level.lanes, sorted(level.features)) for level in LEVELS.values()])
-    return hashlib.sha256(sources + levels.encode()).hexdigest()
+    return hashlib.sha256((source_digest(Path(__file__).parent) + levels).encode()).hexdigest()
 
 
 def _declare_ordered(module: ir.module) -> ir.module:

@@ -15,7 +15,7 @@ ATTENTION_SETTINGS = {
     "block_n": range(32, 257, 32),
     "bfloat16_pv": range(2),
 }
-_LINEAR_SETTINGS = {
+LINEAR_SETTINGS = {
     "block_m": range(1, 2049),
     "block_n": range(32, 1025, 32),
     "stream_rows": range(2049),
@@ -44,7 +44,7 @@ class LinearConfig(NamedTuple):
     @classmethod
     def of(cls, settings: Mapping[str, int], isa: Isa, rounds: bool) -> LinearConfig:
         """The default, overridden by the user's `settings`."""
-        check_settings(settings, _LINEAR_SETTINGS)
+        check_settings(settings, LINEAR_SETTINGS)
         return cls(**{"stream_rows": _default_stream_rows(isa, rounds), **settings})
 
 

@@ -11,6 +11,7 @@ from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._attention.launcher import launch_attention
 from tritonark.kernels.gpu._integers import launch_convert, launch_quantize_blocks
 from tritonark.kernels.gpu._linear.launcher import bind_linear, launch_moe
+from tritonark.kernels.gpu._space import GpuSpace
 from tritonark.weights._panels import Panels
 from tritonark.weights._spans import LAYOUT
 
@@ -24,6 +25,7 @@ class GpuKernels:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self.fp8 = gpu.fp8
+        self.space = GpuSpace(gpu)
 
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
         launch_attention(call, settings, out, lse, self._gpu)

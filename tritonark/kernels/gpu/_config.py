@@ -8,12 +8,13 @@ from typing import NamedTuple
 import torch
 
 from tritonark._gpus import Gpu
-from tritonark._sizes import ceil_div
-from tritonark.kernels.gpu._launch import Options, power_of_two
+from tritonark._sizes import ceil_div, power_of_two
+from tritonark.kernels.gpu._launch import Options
 from tritonark.weights._panels import Panels
 from tritonark.weights._spans import SPAN, UNITS
 
 MOST_SPLITS = 8
+PRESCALES_ABOVE = 96  # rows
 _FLAG = (0, 1)
 _COMMON_SETTINGS = {
     "warps": (1, 2, 4, 8, 16, 32),
@@ -28,8 +29,12 @@ ATTENTION_SETTINGS = {
     **_COMMON_SETTINGS,
     "quick": _FLAG,
     "bfloat16_pv": _FLAG,
+    "decode_block_n": (16, 32, 64, 128),
+    "decode_warps": _COMMON_SETTINGS["warps"],
+    "decode_stages": _COMMON_SETTINGS["stages"],
+    "decode_programs": tuple(range(1, 9)),
 }
-_LINEAR_SETTINGS = {
+LINEAR_SETTINGS = {
     "block_m": (16, 32, 64, 128, 256),
     "block_n": (32, 64, 128, 256),
     "depth": (32, 64, 128),
@@ -48,6 +53,7 @@ class AttentionConfig(NamedTuple):
     registers: int = 0
     descriptors: int = 0
     quick: int = 1  # 0 tracks each row's maximum through all its keys
+    programs: int = 2  # decoding splits the keys until each processor has this many
 
     @property
     def options(self) -> Options:
@@ -120,7 +126,13 @@ def _nvidia_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
     return AttentionConfig(64, block_n, 4, 3 if block_n * row_bytes <= 32 << 10 else 2, descriptors=1)
 
 
-def decode_config(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
+def decode_config(shape: Shape, rows: int, settings: Mapping[str, int], gpu: Gpu) -> AttentionConfig:
+    """The default, overridden by the user's checked `settings`."""
+    own = {key.removeprefix("decode_"): value for key, value in settings.items() if key.startswith("decode_")}
+    return _default_decode(shape, rows, gpu)._replace(**own)
+
+
+def _default_decode(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
     row_bytes = shape.key_bytes + shape.value_bytes
     block_m = 16 if rows <= 16 or shape.float32 or row_bytes > 512 else 64
     if gpu.intel:
@@ -140,7 +152,7 @@ def linear_config(
     gpu: Gpu,
 ) -> LinearConfig:
     """For `choices` rows in `dtype`, shared among `experts`. `prescales` is whether the weight allows that."""
-    check_settings(settings, _LINEAR_SETTINGS)
+    check_settings(settings, LINEAR_SETTINGS)
     used = max(min(choices, experts), 1)
     rows = ceil_div(choices, used)
     prescales = prescales and bool(settings.get("prescale", 1))
@@ -164,7 +176,7 @@ def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> 
         return LinearConfig(16 if rows <= 16 else 64, 64, 4, 2, depth=UNITS)
     if rows <= 16:  # two warps use the older matrix instructions, which wait less
         return LinearConfig(16, 64, 2, 4, depth=SPAN if rows > 4 or dtype == torch.int8 else UNITS)
-    if rows <= 96 or not _is_like_hopper(gpu):
+    if rows <= PRESCALES_ABOVE or not _is_like_hopper(gpu):
         return LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if _is_like_hopper(gpu) else 3)
     if dtype == torch.int8:
         return LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
-from tritonark._sizes import ceil_div
+from tritonark._sizes import ceil_div, power_of_two
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._attention.problem import Rows, load_rows, rows_of
-from tritonark.kernels.gpu._launch import Kernel, Options, power_of_two
+from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import pack_pairs, signed_halves
 from tritonark.kernels.gpu._tiles import readable
 

@@ -17,6 +17,7 @@ import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
+from tritonark.kernels._space import UnfitConfigError
 
 ALIGNMENT = 16  # bytes
 
@@ -57,10 +58,6 @@ class Options(NamedTuple):
         if self.early:
             options["launch_pdl"] = True
         return options
-
-
-def power_of_two(least: int) -> int:
-    return 1 << max(least - 1, 0).bit_length()
 
 
 def _type_of(value: Any) -> Any:
@@ -174,7 +171,7 @@ class Variant:
     def _compile(self, arguments: tuple[Any, ...]) -> Any:
         compiled = triton.compile(self.source(arguments), options=self.options.for_compiler(self.gpu))
         if compiled.metadata.shared > self.gpu.shared_bytes:
-            raise ValueError(
+            raise UnfitConfigError(
                 f"this config needs {compiled.metadata.shared} bytes of shared memory and the GPU has "
                 f"{self.gpu.shared_bytes}; use smaller blocks or fewer stages"
             )

@@ -35,12 +35,12 @@ from tritonark.kernels.gpu._attention.softmax import (
     normalized,
     power,
 )
+from tritonark.kernels.gpu._config import AttentionConfig
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import signed_halves
 
 _MOST_SPLITS = tl.constexpr(64)
 _LEAST_SPLIT_KEYS = 256
-_PROGRAMS_PER_PROCESSOR = 2
 
 
 class _JoinPlan(NamedTuple):
@@ -127,18 +127,16 @@ def decode_rows(sequences: Sequences) -> int:
 
 
 def launch_decode(
-    sequences: Sequences, operands: Operands, plan: Plan, options: Options, out: Rows, lse: Rows, gpu: Gpu
+    sequences: Sequences, operands: Operands, plan: Plan, config: AttentionConfig, out: Rows, lse: Rows, gpu: Gpu
 ) -> None:
     items, rows = sequences.total * sequences.kv_heads, decode_rows(sequences)
     programs = items * ceil_div(rows, plan.block_m)
     keys = min(sequences.max_keys, sequences.left + sequences.right + DECODE_QUERIES.value)
-    splits = (
-        min(_PROGRAMS_PER_PROCESSOR * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS.value) or 1
-    )
+    splits = min(config.programs * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS.value) or 1
     parts = State(
         *(lse.data.new_empty(items * rows * splits * width, dtype=torch.float32) for width in (1, 1, plan.value_dim))
     )
-    _decode.on(gpu, plan, options)(programs * splits, sequences, operands, rows, splits, parts)
+    _decode.on(gpu, plan, config.options)(programs * splits, sequences, operands, rows, splits, parts)
     join = _join.on(
         gpu, _JoinPlan(plan.value_dim, plan.additive), Options.for_tile(_MOST_SPLITS.value * plan.value_dim, 32, gpu)
     )

@@ -14,6 +14,7 @@ import torch
 
 from tritonark._calls import AttentionCall
 from tritonark._gpus import Gpu
+from tritonark._sizes import power_of_two
 from tritonark.kernels.gpu._attention.corrections import SLAB_QUERIES, correct_slab, new_corrections
 from tritonark.kernels.gpu._attention.decode import decode_rows, launch_decode
 from tritonark.kernels.gpu._attention.offsets import check_offsets
@@ -32,7 +33,6 @@ from tritonark.kernels.gpu._config import (
     decode_config,
     prefill_config,
 )
-from tritonark.kernels.gpu._launch import power_of_two
 from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
 
 _MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
@@ -60,7 +60,7 @@ def launch_attention(
     operands, results = _operands(call, sequences, gpu), (rows_of(written), rows_of(lse))
     if sequences.total and sequences.max_queries:
         if sequences.packed or sequences.max_queries <= DECODE_QUERIES.value:
-            _decode(call, sequences, operands, *results, gpu)
+            _decode(call, sequences, operands, settings, *results, gpu)
         if sequences.max_queries > DECODE_QUERIES.value:
             _prefill(call, sequences, operands, settings, *results, gpu)
     if written is not out:
@@ -128,10 +128,18 @@ def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config
     )
 
 
-def _decode(call: AttentionCall, sequences: Sequences, operands: Operands, out: Rows, lse: Rows, gpu: Gpu) -> None:
+def _decode(
+    call: AttentionCall,
+    sequences: Sequences,
+    operands: Operands,
+    settings: Mapping[str, int],
+    out: Rows,
+    lse: Rows,
+    gpu: Gpu,
+) -> None:
     width, mask = _padded(operands.q.width), _mask_kind(call, sequences, operands.mask, True, gpu)
-    config = decode_config(_shape(call, operands, width, mask), decode_rows(sequences), gpu)
-    launch_decode(sequences, operands, _plan(call, operands, width, mask, config, gpu), config.options, out, lse, gpu)
+    config = decode_config(_shape(call, operands, width, mask), decode_rows(sequences), settings, gpu)
+    launch_decode(sequences, operands, _plan(call, operands, width, mask, config, gpu), config, out, lse, gpu)
 
 
 def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[str, int]) -> torch.dtype:

@@ -14,9 +14,9 @@ import triton.language as tl
 
 from tritonark._calls import UNLIMITED, AttentionCall
 from tritonark._gpus import Gpu
-from tritonark._sizes import ceil_div
+from tritonark._sizes import ceil_div, power_of_two
 from tritonark.kernels.gpu._attention.problem import Rows, Sequences, rows_of, store_rows
-from tritonark.kernels.gpu._launch import Kernel, power_of_two
+from tritonark.kernels.gpu._launch import Kernel
 
 _ROWS = tl.constexpr(8)
 _STEP = tl.constexpr(512)

@@ -1,0 +1,95 @@
+"""What the tuner tries on a GPU. Each candidate is a compile, so the likeliest winners come first."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+import triton
+
+from tritonark._gpus import Gpu
+from tritonark._shapes import AttentionShape, LinearShape, MoeShape, Shape, bucket_ends
+from tritonark._sizes import power_of_two
+from tritonark.kernels._space import DEFAULT, REFERENCE_TILE, Machine, Settings, distinct, grid, source_digest
+from tritonark.kernels.gpu._config import ATTENTION_SETTINGS, LINEAR_SETTINGS, PRESCALES_ABOVE, check_settings
+
+
+class GpuSpace:
+    compiles_configs = True
+
+    def __init__(self, gpu: Gpu) -> None:
+        self._gpu = gpu
+
+    def machine(self) -> Machine:
+        source = source_digest(Path(__file__).parent)
+        return Machine(f"triton-{self._gpu.kind}", self._gpu.name, 0, f"triton {triton.__version__}", source)
+
+    def bucket(self, shape: Shape) -> Shape:
+        return shape.bucket()
+
+    def check(self, shape: Shape, settings: Settings) -> None:
+        check_settings(settings, ATTENTION_SETTINGS if isinstance(shape, AttentionShape) else LINEAR_SETTINGS)
+
+    def stand_in(self, shape: Shape) -> Shape:
+        """How programs fill the GPU depends on every size."""
+        return shape
+
+    def candidates(self, shape: Shape) -> list[Settings]:
+        if not isinstance(shape, AttentionShape):
+            return distinct([DEFAULT, *(_intel_linear(shape) if self._gpu.intel else _nvidia_linear(shape))])
+        if shape.decodes:
+            return distinct([DEFAULT, *_decode(self._gpu)])
+        reference, *others = _intel_prefill() if self._gpu.intel else _nvidia_prefill(self._gpu)
+        return distinct([reference, DEFAULT, *others])
+
+
+def _tiles(keys: str, *rows: tuple[int, ...], **shared: int) -> list[Settings]:
+    return [{**dict(zip(keys.split(), row, strict=True)), **shared} for row in rows]
+
+
+def _decode(gpu: Gpu) -> list[Settings]:
+    if gpu.intel:
+        return grid(decode_block_n=(32, 16, 64), decode_warps=(8, 4, 16), decode_programs=(2, 4, 8))
+    return grid(decode_block_n=(64, 128, 32), decode_stages=(3, 2, 4), decode_warps=(4, 2), decode_programs=(2, 1, 4))
+
+
+def _intel_prefill() -> list[Settings]:
+    """Nothing is measured here, so these vary the reference tile one way at a time."""
+    reference = {**REFERENCE_TILE, "step": 32, "warps": 32, "stages": 2}
+    changes = [
+        *_tiles("block_m block_n warps", (256, 32, 32), (128, 32, 16), (128, 64, 16), (64, 32, 8), (64, 64, 8)),
+        *_tiles("block_m warps step", (256, 32, 64), (256, 16, 32), (256, 16, 64), (128, 16, 64), (128, 8, 64)),
+        *grid(stages=(3, 1)),
+        {"quick": 0},
+        {"descriptors": 0},
+        {"registers": 128},
+    ]
+    return [reference, *({**reference, **change} for change in changes)]
+
+
+def _nvidia_prefill(gpu: Gpu) -> list[Settings]:
+    tiles = _tiles(
+        "block_m block_n warps stages",
+        *[(64, 128, 4, 2), (64, 64, 4, 3), (128, 128, 8, 2), (128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 2)],
+        *[(64, 128, 4, 3), (128, 64, 8, 2), (128, 64, 4, 2), (64, 32, 4, 2), (128, 32, 4, 2), (64, 32, 4, 1)],
+    )
+    pointers = [{**tile, "descriptors": 0} for tile in tiles[:6]] if gpu.capability >= 90 else []
+    return [{**REFERENCE_TILE, "warps": 16, "stages": 2}, *tiles, *pointers]
+
+
+def _intel_linear(shape: LinearShape | MoeShape) -> list[Settings]:
+    tallest = min(max(power_of_two(shape.rows), 16), 256)
+    heights = [height for height in (64, 128, 32, 256, 16) if min(tallest // 2, 32) <= height <= tallest]
+    widths = _tiles("block_n warps", (128, 16), (256, 32), (64, 8), (256, 16), (128, 8), (64, 4))
+    tiles = [{"block_m": height, **width} for width in widths for height in heights]
+    changes = [*grid(depth=(128, 64)), *grid(stages=(3, 1)), {"descriptors": 0}, {"registers": 128}]
+    return [*grid(splits=(1, 2, 4, 8)), *tiles[: len(heights)], *changes, *tiles]
+
+
+def _nvidia_linear(shape: LinearShape | MoeShape) -> list[Settings]:
+    return grid(splits=(1, 2, 4, 8))
+
+
+def _may_prescale(shape: LinearShape | MoeShape) -> bool:
+    """Tuning must not round weights for a call whose default does not."""
+    fewest = shape._replace(tokens=bucket_ends(shape.tokens)[0]).rows
+    return fewest > PRESCALES_ABOVE and not shape.act_dtype and shape.dtype == shape.scale_dtype != "float32"
