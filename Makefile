@@ -40,7 +40,7 @@ $(VENV)/tritons/%: | $(VENV)/.installed
 
 # torch may bring a Triton of its own. The doctor makes fbtriton the one that is left.
 setup: $(VENV)/.installed
-	@$(RUN) -m tritonark doctor --fix
+	@$(RUN) -m tritonark doctor --fix --no-parity
 
 $(VENV)/.installed: pyproject.toml
 	@$(PYTHON) tritonark/_toolchain.py

@@ -71,6 +71,11 @@ def kernels_for(x: torch.Tensor) -> Kernels:
     return _kernels_of(_cpu_backend_now()) if x.is_cpu else _kernels_on(x.device)
 
 
+def kernels_on(device: torch.device) -> Kernels:
+    """A GPU must have its index."""
+    return _kernels_of(_cpu_backend_now()) if device.type == "cpu" else _kernels_on(device)
+
+
 def register(name: str, schema: str, run: Callable[..., Any], allocate: Callable[..., Any]) -> Callable[..., Any]:
     _LIBRARY.define(name + schema)
     _LIBRARY.impl(name, run, "CompositeExplicitAutograd")

@@ -36,6 +36,10 @@ class Gpu(NamedTuple):
         return self.nvidia and self.capability >= 90
 
 
+def gpu_names() -> list[str]:
+    return [f"{kind}:{index}" for kind in GPU_TYPES for index in range(getattr(torch, kind).device_count())]
+
+
 @functools.cache
 def describe(kind: str, index: int) -> Gpu | str:
     """The GPU, or why the kernels cannot run on it."""

@@ -95,7 +95,7 @@ def repair(folder: Path, version: str) -> None:
     try:
         if folder.exists():
             folder.rename(aside / folder.name)
-        subprocess.run(command, check=True)
+        subprocess.run(command, check=True, stdout=2)  # standard output is for the report
     except BaseException:
         if (aside / folder.name).exists():
             shutil.rmtree(folder, ignore_errors=True)

@@ -66,7 +66,7 @@ def _complete(fields: Mapping[str, Any], device: torch.device) -> AttentionShape
         raise ValueError(f"mask_dtype is {shape.mask_dtype}, but there is no mask; add one, or leave this out")
     if shape.block_size and (shape.qk_dtype is None or (shape.qk_dtype == "int4" and shape.head_dim % 2)):
         raise ValueError("with a block_size, qk_dtype must be int8, or int4 with an even head_dim")
-    if shape.pv_dtype and not _dispatch.kernels_for(torch.empty(0, device=device)).fp8:
+    if shape.pv_dtype and not _dispatch.kernels_on(device).fp8:
         raise ValueError(f"pv_dtype is fp8, but there is no FP8 kernel for {device}; leave it out")
     return shape
 

@@ -38,10 +38,11 @@ def _block(word: str) -> int:
     return BLOCKS[0] if size == WHOLE_ROW else min(size, BLOCKS[0])
 
 
+GROUP_SIZE = Kind("32, 64, 128, a larger power of two, or -1", _block)
 _SIZE = count(1 << 22)
 _TOKENS = Field("tokens", count(1 << 31), "rows of x, over all its leading axes", True, ("m",))
 _NUMERICS = (
-    Field("group_size", Kind("32, 64, 128, a larger power of two, or -1", _block), "of the weights (default: 128)"),
+    Field("group_size", GROUP_SIZE, "of the weights (default: 128)"),
     DTYPE,
     Field("act_dtype", choice("int8", optional=True), "int8 for W4A8, or none (default) for W4A16"),
     Field("scale_dtype", FLOAT, "of the weights' scales, often float16 in checkpoints (default: as dtype)"),

@@ -121,6 +121,10 @@ def store_or_warn(entry: Entry) -> None:
 ADVICE = f"Point {_policy.FOLDER_VARIABLE} at a folder that can be written"
 
 
+def has_unsaved() -> bool:
+    return any(path.parent == folder() for path in _unsaved)
+
+
 def our_files() -> list[Path]:
     """With any that an interrupted writer left."""
     if not folder().is_dir():

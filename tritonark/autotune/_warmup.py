@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from tritonark import _checks, _dispatch
-from tritonark._gpus import GPU_TYPES
+from tritonark._gpus import gpu_names
 from tritonark._shapes import Shape
 from tritonark.autotune import _policy
 from tritonark.autotune._lookup import find
@@ -37,7 +37,7 @@ class Warmed:
 def usable_device(device: torch.device | str | None) -> torch.device:
     """By default, the current GPU if there is one."""
     if device is None:
-        device = next((kind for kind in GPU_TYPES if getattr(torch, kind).is_available()), "cpu")
+        device = [*gpu_names(), "cpu"][0].partition(":")[0]
     device = _checks.device(device)
     if reason := backend_for(device).reason:
         raise ValueError(f"device is '{device}', which has no kernels to warm up: {reason}")
@@ -45,7 +45,7 @@ def usable_device(device: torch.device | str | None) -> torch.device:
 
 
 def _warm(shape: Shape, device: torch.device, budget: float, again: bool, progress: Progress) -> Warmed:
-    kernels = _dispatch.kernels_for(torch.empty(0, device=device))
+    kernels = _dispatch.kernels_on(device)
     assert kernels.space is not None
     trial = trial_of(shape, kernels, kernels.space, device)
     if not kernels.space.candidates(shape):
@@ -67,7 +67,7 @@ def warm_each(
     """A shape that cannot be warmed up is "failed", and does not stop the others."""
     from tqdm import tqdm
 
-    space, tuned = _dispatch.kernels_for(torch.empty(0, device=device)).space, set()
+    space, tuned = _dispatch.kernels_on(device).space, set()
     assert space is not None
     form = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     with tqdm(total=len(shapes), disable=not progress, bar_format=form, mininterval=1, miniters=0, smoothing=0) as bar:

@@ -49,7 +49,9 @@ def _tiles(keys: str, *rows: tuple[int, ...], **shared: int) -> list[Settings]:
 def _decode(gpu: Gpu) -> list[Settings]:
     if gpu.intel:
         return grid(decode_block_n=(32, 16, 64), decode_warps=(8, 4, 16), decode_programs=(2, 4, 8))
-    return grid(decode_block_n=(64, 128, 32), decode_stages=(3, 2, 4), decode_warps=(4, 2), decode_programs=(2, 1, 4))
+    sizes = [(64, 4, 3), (64, 8, 3), (128, 8, 3), (32, 2, 2), (128, 4, 2), (64, 4, 2), (32, 4, 3), (64, 4, 4)]
+    tiles = _tiles("decode_block_n decode_warps decode_stages", *sizes)
+    return [{**tile, "decode_programs": count} for count in (2, 1, 3, 4, 8) for tile in tiles]
 
 
 def _intel_prefill() -> list[Settings]:
@@ -69,11 +71,11 @@ def _intel_prefill() -> list[Settings]:
 def _nvidia_prefill(gpu: Gpu) -> list[Settings]:
     tiles = _tiles(
         "block_m block_n warps stages",
-        *[(64, 128, 4, 2), (64, 64, 4, 3), (128, 128, 8, 2), (128, 64, 8, 3), (128, 128, 8, 3), (64, 64, 4, 2)],
-        *[(64, 128, 4, 3), (128, 64, 8, 2), (128, 64, 4, 2), (64, 32, 4, 2), (128, 32, 4, 2), (64, 32, 4, 1)],
+        *[(64, 128, 4, 3), (128, 64, 4, 3), (128, 64, 4, 2), (64, 64, 4, 3), (128, 32, 4, 3), (64, 128, 4, 2)],
+        *[(64, 64, 4, 2), (128, 128, 8, 2), (128, 64, 8, 3), (128, 64, 8, 2), (64, 32, 4, 2), (64, 32, 4, 1)],
     )
-    pointers = [{**tile, "descriptors": 0} for tile in tiles[:6]] if gpu.capability >= 90 else []
-    return [{**REFERENCE_TILE, "warps": 16, "stages": 2}, *tiles, *pointers]
+    pointers = [{**tile, "descriptors": 0} for tile in tiles[:4]] if gpu.capability >= 90 else []
+    return [{**REFERENCE_TILE, "warps": 16, "stages": 2}, *tiles[:6], *pointers, *tiles[6:]]
 
 
 def _intel_linear(shape: LinearShape | MoeShape) -> list[Settings]:
@@ -86,7 +88,26 @@ def _intel_linear(shape: LinearShape | MoeShape) -> list[Settings]:
 
 
 def _nvidia_linear(shape: LinearShape | MoeShape) -> list[Settings]:
-    return grid(splits=(1, 2, 4, 8))
+    """Between them, these tiles come within 2% of the best of `bench/tuning.py`'s grid on Hopper."""
+    height = max(power_of_two(shape.rows), 16)
+    if height <= 32:
+        widths = [(64, 2, 3), (64, 2, 5), (64, 4, 4), (64, 4, 5), (128, 4, 4), (64, 2, 4), (32, 2, 3), (32, 4, 3)]
+        tiles = _tiles("block_n warps stages", *widths, (128, 4, 5), block_m=height, depth=128)
+        if height == 16 and not shape.act_dtype:
+            shallow = [(64, 2, 3), (64, 2, 5), (128, 4, 3), (128, 2, 4), (128, 4, 4)]
+            tiles = [*_tiles("block_n warps stages", *shallow, block_m=height, depth=32), *tiles]
+    else:
+        sizes = [(128, 64, 4, 3), (64, 64, 4, 4), (64, 128, 4, 4), (128, 64, 4, 4), (256, 128, 8, 3), (128, 64, 8, 3)]
+        sizes += [(64, 64, 8, 4)] if height > 128 else [(64, 128, 4, 3), (32, 64, 4, 4), (32, 128, 4, 3), (64, 64, 8, 4)]
+        tiles = [
+            {**tile, "descriptors": described, "registers": 0, "prescale": int(_may_prescale(shape))}
+            for tile in _tiles("block_m block_n warps stages", *sizes)
+            for described in (1, 0)
+            if tile["block_m"] <= height
+        ]
+    # One split needs a kernel of its own, and all other numbers share one.
+    splits = (1, 2) if height > 512 else (4, 1, 2, 3) if height > 64 else (4, 1, 8, 2, 3, 6)
+    return [{**tile, "splits": count} for count in splits for tile in tiles]
 
 
 def _may_prescale(shape: LinearShape | MoeShape) -> bool:

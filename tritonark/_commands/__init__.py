@@ -1,0 +1,1 @@
+"""Private: the subcommands of `tritonark`."""
