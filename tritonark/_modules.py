@@ -23,6 +23,8 @@ class _Held(NamedTuple):
 
 
 class WeightHolder(torch.nn.Module):
+    _dtype: torch.dtype | None = None  # of the last cast
+
     def __init__(self, **weights: Int4Weight) -> None:
         super().__init__()
         self._held: dict[str, _Held] = {}
@@ -55,6 +57,12 @@ class WeightHolder(torch.nn.Module):
             panels = _layouts.checked(Panels(*fields))
         return Int4Weight._around(panels, shape, group_size)
 
+    def _shown(self, name: str) -> Int4Weight:
+        """As model code sees it."""
+        weight = self._weight(name)
+        weight._dtype = self._dtype
+        return weight
+
     def _buffer_keys(self) -> set[str]:
         return {key for held in self._held.values() for key in held.keys}
 
@@ -70,7 +78,8 @@ class WeightHolder(torch.nn.Module):
 
         super()._apply(convert, recurse)
         for name in self._held:
-            self._hold(name, self._weight(name)._settled())
+            self._hold(name, (weight := self._shown(name))._settled())
+        self._dtype = fn(torch.empty(0, dtype=weight.dtype, device=weight.device)).dtype
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

@@ -33,7 +33,7 @@ class Int4Linear(WeightHolder):
 
     @property
     def weight(self) -> Int4Weight:
-        return self._weight("weight")
+        return self._shown("weight")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rounds = self.act_dtype == "int8" or (self.act_dtype is not None and _linear_checks.rounds(self.act_dtype))
@@ -57,18 +57,18 @@ class Int4Experts(WeightHolder):
 
     @property
     def w1(self) -> Int4Weight:
-        return self._weight("w1")
+        return self._shown("w1")
 
     @property
     def w2(self) -> Int4Weight:
-        return self._weight("w2")
+        return self._shown("w2")
 
     def forward(self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> torch.Tensor:
         """The routing tensors may also come as transformers passes them, ids first: their dtypes tell them apart."""
         pair = (topk_weights, topk_ids)
         if all(isinstance(each, torch.Tensor) for each in pair) and topk_ids.is_floating_point():
             topk_weights, topk_ids = pair if topk_weights.is_floating_point() else pair[::-1]
-        return fused_moe(x, self.w1, self.w2, topk_weights, topk_ids, act_dtype=self.act_dtype)
+        return fused_moe(x, self._weight("w1"), self._weight("w2"), topk_weights, topk_ids, act_dtype=self.act_dtype)
 
     def extra_repr(self) -> str:
         experts, hidden, inner = self.w2.shape

@@ -25,6 +25,7 @@ class Int4Weight:
     _panels: Panels
     _shape: tuple[int, ...]
     _group_size: int
+    _dtype: torch.dtype | None = None
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make an Int4Weight with Int4Weight.quantize, from_awq, from_gptq or from_compressed_tensors")
@@ -102,6 +103,14 @@ class Int4Weight:
     @property
     def device(self) -> torch.device:
         return self._panels.words.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The dtype of the float weight that this stands for: its scales', or the one that its module was cast to.
+
+        Model code reads it to cast a layer's input.
+        """
+        return self._dtype or self._panels.scales.dtype
 
     @property
     def nbytes(self) -> int:

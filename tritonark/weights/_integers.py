@@ -7,6 +7,7 @@ A plain matrix has one expert. Nibble p of a word is its bits 4p to 4p + 3.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -60,6 +61,18 @@ def with_groups(words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor, 
         return Integers(words, scales, zeros, None, inputs, size)
     largest = max(int(row.bincount().max()) for row in groups.cpu())
     return Integers(words, scales, zeros, groups.int(), inputs, largest)
+
+
+def joined(experts: Sequence[Sequence[Integers]]) -> Integers:
+    """Stacks experts, each made of parts whose outputs lie end to end. An expert's parts have the same groups."""
+    first = experts[0][0]
+    words, scales, zeros = (
+        torch.cat([torch.cat([part[field] for part in parts], 1) for parts in experts])  # type: ignore[misc]
+        for field in range(3)
+    )
+    if all(parts[0].groups is None and parts[0].group_size == first.group_size for parts in experts):
+        return Integers(words, scales, zeros, None, first.inputs, first.group_size)
+    return with_groups(words, scales, zeros, torch.cat([parts[0].input_groups() for parts in experts]))
 
 
 def unpack(words: torch.Tensor) -> torch.Tensor:

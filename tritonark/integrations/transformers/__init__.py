@@ -1,0 +1,18 @@
+"""Importing this teaches transformers two attention implementations, and the folders that tritonark's models save.
+
+`attn_implementation="tritonark"` is SageAttention with Q.K in INT8, and "tritonark_int4" in INT4.
+"""
+
+try:
+    import transformers as _transformers
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError(f"this needs transformers: pip install 'tritonark[transformers]' ({error})") from error
+
+from tritonark.integrations.transformers import _attention, _quantizer
+
+__all__: list[str] = []
+
+for _name, _qk_dtype in {"tritonark": "int8", "tritonark_int4": "int4"}.items():
+    _transformers.AttentionInterface.register(_name, _attention.attention_in(_qk_dtype))
+    _transformers.AttentionMaskInterface.register(_name, _attention.mask)
+_quantizer.register()

@@ -1,0 +1,105 @@
+"""`tritonark.from_pretrained`: checks a checkpoint, then has transformers load it with our quantizer."""
+
+from __future__ import annotations
+
+import copy
+import os
+from typing import Any
+
+import transformers
+
+from tritonark.integrations.transformers._files import HUB_OPTIONS, Folder, Tensors
+from tritonark.integrations.transformers._quantizer import FORMAT_VERSION, METHOD, Config
+from tritonark.integrations.transformers._schemes import find_settings, scheme_of
+from tritonark.nn import Int4Experts, Int4Linear
+
+_REFUSED = {
+    **dict.fromkeys(("quantization_config", "gguf_file", "state_dict"), "the checkpoint's own files decide that"),
+    **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "see Int4Weight.shard instead"),
+    **dict.fromkeys(("experts_implementation", "fusion_config"), "quantized layers run on tritonark's kernels"),
+    "ignore_mismatched_sizes": "it would leave random weights",
+}
+_FOR_THE_MODEL = ("dtype", "torch_dtype", "attn_implementation", "trust_remote_code", "generation_config")
+_SHOWN_KEYS = 8
+
+
+def _check_options(options: dict[str, Any]) -> None:
+    for key, reason in _REFUSED.items():
+        if options.pop(key, None) not in (None, False):
+            raise ValueError(f"{key} cannot be passed to tritonark.from_pretrained: {reason}")
+    if options.pop("use_safetensors", None) is False:
+        raise ValueError("use_safetensors is False; it must be True, since pickled weights are never loaded")
+
+
+def _config_of(folder: Folder, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    """The model's config with the caller's overrides, and the options that were not overrides."""
+    given = options.pop("config", None)
+    if isinstance(given, transformers.PreTrainedConfig):
+        return copy.deepcopy(given), options
+    if given is None and folder.read_json("config.json") is None:
+        raise FileNotFoundError(f"{folder.name} has no config.json; it must be the folder of a transformers model")
+    kept = {key: options.pop(key) for key in _FOR_THE_MODEL if key in options}
+    config, rest = transformers.AutoConfig.from_pretrained(
+        given or folder.name,
+        return_unused_kwargs=True,
+        trust_remote_code=kept.get("trust_remote_code"),
+        **folder.options,
+        **options,
+    )
+    return config, {**{key: value for key, value in options.items() if key in rest or key == "code_revision"}, **kept}
+
+
+def _take_settings(config: Any) -> Any:
+    """Removes the quantization settings from `config`. A multimodal model may keep them with its text config."""
+    holders = (config, config.get_text_config(decoder=True))
+    found = [vars(holder).pop(key, None) for key in ("quantization_config", "compression_config") for holder in holders]
+    return next((each.to_dict() if hasattr(each, "to_dict") else each for each in found if each is not None), None)
+
+
+def _class_of(config: Any) -> Any:
+    """The class that saved the checkpoint."""
+    if type(config).__module__.startswith("transformers_modules."):  # the checkpoint's own code, which was trusted
+        names = sorted(config.auto_map, key=lambda name: (name != "AutoModelForCausalLM", name == "AutoModel"))
+        return getattr(transformers, next(name for name in names if name.startswith("AutoModel")))
+    for name in config.architectures or ():
+        found = getattr(transformers, str(name), None)
+        if isinstance(found, type) and issubclass(found, transformers.PreTrainedModel):
+            return found
+    return transformers.AutoModelForSeq2SeqLM if config.is_encoder_decoder else transformers.AutoModelForCausalLM
+
+
+def load(name: str, act_dtype: str | None, options: dict[str, Any]) -> Any:
+    _check_options(options)
+    if not os.path.isdir(name) and (os.path.exists(name) or os.path.isabs(name) or name.startswith((".", "~"))):
+        raise FileNotFoundError(f"name_or_dir is {name!r}, which is not a folder; pass the one that holds config.json")
+    folder, wants_info = Folder(name, options), options.pop("output_loading_info", False)
+    config, options = _config_of(folder, {key: value for key, value in options.items() if key not in HUB_OPTIONS})
+    if getattr(config, "transformers_weights", None):
+        raise ValueError(
+            "config.json sets transformers_weights; the weights must be in model.safetensors or its shards"
+        )
+
+    stated = _take_settings(config)
+    if isinstance(stated, dict) and stated.get("quant_method") == METHOD:
+        config.quantization_config = Config(stated.get("format_version")).to_dict()
+        if options.get("key_mapping"):
+            raise ValueError("key_mapping cannot be passed for a folder that tritonark saved: it has the model's names")
+    else:
+        scheme_of(source := find_settings(folder, stated))  # refuses before any weights are fetched
+        config.quantization_config = Config(FORMAT_VERSION, source).to_dict()
+    Tensors(folder.weight_files(options.get("variant")))  # names a broken file, as transformers would not
+    # transformers would pass over one that it cannot read.
+    if options.get("generation_config") is None and (generation := folder.read_json("generation_config.json")):
+        options["generation_config"] = transformers.GenerationConfig.from_dict(generation)
+
+    fetched = {**folder.options, "force_download": False}
+    model, info = _class_of(config).from_pretrained(
+        name, config=config, use_safetensors=True, output_loading_info=True, **fetched, **options
+    )
+    if missing := sorted(info["missing_keys"]):
+        more = f" and {len(missing) - _SHOWN_KEYS} more" * (len(missing) > _SHOWN_KEYS)
+        raise ValueError(f"the checkpoint lacks {', '.join(missing[:_SHOWN_KEYS])}{more}")
+    for layer in model.modules():
+        if isinstance(layer, (Int4Linear, Int4Experts)):
+            layer.act_dtype = act_dtype
+    return (model, info) if wants_info else model

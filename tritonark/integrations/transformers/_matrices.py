@@ -1,0 +1,99 @@
+"""Turns the tensors that a checkpoint has for one matrix, or for a layer's experts, into an Int4Weight."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tritonark.integrations.transformers._schemes import Rule, Scheme
+from tritonark.weights import Int4Weight, _formats, _saved
+from tritonark.weights._integers import SYMMETRIC_ZERO, WHOLE_ROW, Integers, group_count, joined, unpack
+
+_GPTQ = (("qweight", "qzeros", "scales"), ("g_idx",))
+# For each layout, the tensors that a matrix must have and those that it may have. None is tritonark's own.
+_FIELDS: dict[str | None, tuple[tuple[str, ...], tuple[str, ...]]] = {
+    "awq": (_GPTQ[0], ()),
+    "gptq": _GPTQ,
+    "gptq_v2": _GPTQ,
+    "compressed-tensors": (("weight_packed", "weight_scale", "weight_shape"), ("weight_zero_point", "weight_g_idx")),
+    None: (_saved.REQUIRED, ("groups",)),
+}
+
+
+class Matrix(NamedTuple):
+    stem: str  # a tensor's key is the stem, a dot and a field
+    shape: tuple[int, ...]  # that the model needs
+
+
+def fields_of(scheme: Scheme | None) -> tuple[str, ...]:
+    required, optional = _FIELDS[scheme.layout if scheme else None]
+    return required + optional
+
+
+def required_fields(scheme: Scheme | None, stem: str) -> list[str]:
+    """Without its optional tensors, a matrix whose settings call for them would load and be wrong."""
+    if scheme is None:
+        return list(_FIELDS[None][0])
+    (required, optional), rule = _FIELDS[scheme.layout], scheme.rule_for(stem)
+    needed = {"weight_zero_point": not rule.symmetric}
+    return [*required, *(field for field in optional if needed.get(field, rule.act_order and rule.group_size != -1))]
+
+
+def _gptq_version(layout: str, rule: Rule, qzeros: torch.Tensor, outputs: int) -> int:
+    """Labels can be wrong. Symmetric zero points are all 8, so what is stored shows the version."""
+    stored = unpack(qzeros)[..., :outputs].unique().tolist() if qzeros.dtype == torch.int32 and qzeros.ndim else []
+    if stored == [SYMMETRIC_ZERO]:
+        return 2
+    return 1 if layout == "gptq" or (rule.symmetric and stored == [SYMMETRIC_ZERO - 1]) else 2
+
+
+def _decoded(matrix: Matrix, found: Mapping[str, torch.Tensor], scheme: Scheme) -> Integers:
+    (*_, outputs, inputs), rule, fields = matrix.shape, scheme.rule_for(matrix.stem), fields_of(scheme)
+    by_rows = scheme.layout == "compressed-tensors"
+    words, scales = found[fields[0]], found["weight_scale" if by_rows else "scales"]
+    if abs(8 * words.numel() / torch.Size(matrix.shape).numel() - 1) > 8 / min(inputs, outputs):
+        raise ValueError(
+            f"{fields[0]} has shape {list(words.shape)}, which does not hold {list(matrix.shape)} values of 4 bits"
+        )
+    size = rule.group_size or WHOLE_ROW
+    fits = size >= WHOLE_ROW and scales.ndim > 1 and group_count(inputs, size) == scales.shape[-1 if by_rows else -2]
+    group_size = size if fits else None  # the tensors overrule the settings
+    if by_rows:
+        optional = found.get("weight_zero_point"), found.get("weight_g_idx")
+        return _formats.from_compressed_tensors(words, scales, found["weight_shape"], *optional, group_size)
+    if scheme.layout == "awq":
+        return _formats.from_awq(words, found["qzeros"], scales, group_size)
+    version = _gptq_version(scheme.layout, rule, found["qzeros"], outputs)
+    return _formats.from_gptq(words, found["qzeros"], scales, found.get("g_idx"), version, group_size)
+
+
+def _integers(matrix: Matrix, tensors: Mapping[str, torch.Tensor], scheme: Scheme | None) -> Integers:
+    found = {field: tensors[key] for field in fields_of(scheme) if (key := f"{matrix.stem}.{field}") in tensors}
+    try:
+        integers = _decoded(matrix, found, scheme) if scheme else _saved.load(found)[0]
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{matrix.stem} cannot be loaded: {error}") from error
+    shape = (*integers.words.shape[:2], integers.inputs)
+    if shape not in (matrix.shape, (1, *matrix.shape)):
+        raise ValueError(
+            f"{matrix.stem} has shape {list(shape[shape[0] == 1 :])}; the model needs {list(matrix.shape)}"
+        )
+    return integers
+
+
+def weight_of(
+    experts: Sequence[Sequence[Matrix]], tensors: Mapping[str, torch.Tensor], scheme: Scheme | None, stacked: bool
+) -> Int4Weight:
+    """`experts` has the parts of each expert, such as gate and up. A whole matrix or stack is one part of one."""
+    decoded = [[_integers(matrix, tensors, scheme) for matrix in parts] for parts in experts]
+    for matrices, parts in zip(experts, decoded, strict=True):
+        for matrix, part in zip(matrices, parts, strict=True):
+            same_count = part.scales.shape[2] == decoded[0][0].scales.shape[2]
+            if not (same_count and torch.equal(part.input_groups(), parts[0].input_groups())):
+                raise ValueError(
+                    f"{matrix.stem} groups its inputs unlike {(matrices if same_count else experts[0])[0].stem}; a "
+                    "layer's experts must have one group size, and each one's gate and up the same act-order"
+                )
+    return Int4Weight._of(joined(decoded), stacked)

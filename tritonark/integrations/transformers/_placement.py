@@ -1,0 +1,138 @@
+"""Finds the layer of a model that each quantized tensor belongs to, from the names alone."""
+
+from __future__ import annotations
+
+import re
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
+from tritonark import _layers
+from tritonark.integrations.transformers._matrices import Matrix, fields_of, required_fields
+from tritonark.integrations.transformers._schemes import Scheme
+
+_GATE, _UP, _DOWN = _ROLES = ("gate_proj", "up_proj", "down_proj")
+_EXPERT_ROLES = {**{role: role for role in _ROLES}, "w1": _GATE, "w3": _UP, "w2": _DOWN}
+_SAVED_ROLES = {"weight": "weight", **dict(zip(("w1", "w2"), _layers.EXPERT_MATRICES, strict=True))}
+_ONE_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.weight")
+
+Slot = str | tuple[int, str]  # a layer's parameter, or an expert and one of _ROLES
+
+
+class Placed(NamedTuple):
+    """Where a checkpoint keeps one layer."""
+
+    weights: list[list[list[Matrix]]]  # for each of the layer's weights, each expert's parts
+    bias: str | None
+    keys: list[str]  # all that must be read
+
+
+class _Names:
+    """Translates a checkpoint's names to a model's, as transformers would."""
+
+    def __init__(self, model: Any, conversions: Sequence[Any]) -> None:
+        self.modules: dict[str, torch.nn.Module] = dict(model.named_modules(remove_duplicate=False))
+        self.tensors, self._prefix = set(model.state_dict()), f"{model.base_model_prefix}."
+        self._renamings = [each for each in conversions if isinstance(each, WeightRenaming)]
+        self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
+
+    def readings(self, key: str) -> list[str]:
+        renamed = rename_source_key(key, self._renamings, [])[0]
+        return [
+            each for name in (renamed, key) for each in (name, self._prefix + name, name.removeprefix(self._prefix))
+        ]
+
+    def slot_of(self, key: str) -> tuple[str, Slot] | None:
+        """The layer, and the place in it, of the float matrix called `key`."""
+        for name in self.readings(key):
+            if name in self.tensors and rename_source_key(key, self._renamings, self._converters)[1] is None:
+                layer, _, parameter = name.rpartition(".")
+                return layer, parameter
+            if (match := _ONE_EXPERT.fullmatch(name)) and match[3] in _EXPERT_ROLES:
+                layer = match[1]
+                if layer in self.modules and _layers.are_experts(self.modules[layer]):
+                    return layer, (int(match[2]), _EXPERT_ROLES[match[3]])
+        return None
+
+
+def _float_name(stem: str, scheme: Scheme | None) -> str:
+    layer, _, last = stem.rpartition(".")
+    if scheme is None:
+        return f"{layer}.{_SAVED_ROLES.get(last, last)}"
+    stacked = last in _layers.EXPERT_MATRICES and layer.endswith("experts")
+    return stem if stacked else f"{stem}.weight"
+
+
+def _layout_of(layer: torch.nn.Module, name: str, slots: Collection[Slot]) -> list[list[list[tuple[Slot, torch.Size]]]]:
+    """The slots that a layer needs filled and their shapes, arranged as `Placed.weights`."""
+    if not (shapes := [matrix.shape for matrix in _layers.matrices_of(layer)]):
+        if _layers.are_experts(layer):
+            raise ValueError(f"this checkpoint cannot be served: {_layers.unserved_experts(name, layer)}")
+        raise ValueError(f"{name} is quantized, but it is a {type(layer).__name__}; only linear layers can be")
+    if len(shapes) == 1:
+        return [[[("weight", shapes[0])]]]
+    if all(isinstance(slot, str) for slot in slots):
+        return [[[pair]] for pair in zip(_layers.EXPERT_MATRICES, shapes, strict=True)]
+    count, down = shapes[1][0], shapes[1][1:]
+    return [
+        [[((expert, role), down[::-1]) for role in (_GATE, _UP)] for expert in range(count)],
+        [[((expert, _DOWN), down)] for expert in range(count)],
+    ]
+
+
+def _placed(
+    name: str, layer: torch.nn.Module, stems: dict[Slot, str], fields: dict[str, set[str]], scheme: Scheme | None
+) -> Placed:
+    layout, unused = _layout_of(layer, name, stems), dict(stems)
+
+    def matrix(slot: Slot, shape: torch.Size) -> Matrix:
+        if (stem := unused.pop(slot, None)) is None:
+            what = slot if isinstance(slot, str) else f"{slot[1]} of expert {slot[0]}"
+            raise ValueError(f"the checkpoint has no quantized {what} for {name}; a layer must be quantized whole")
+        if missing := [f"{stem}.{field}" for field in required_fields(scheme, stem) if field not in fields[stem]]:
+            raise ValueError(f"the checkpoint lacks {', '.join(missing)}")
+        if others := fields[stem] - {*fields_of(scheme), "bias"}:
+            raise ValueError(f"the checkpoint has {stem}.{min(others)}, which is no part of its 4-bit format")
+        return Matrix(stem, tuple(shape))
+
+    weights = [[[matrix(*pair) for pair in parts] for parts in experts] for experts in layout]
+    if unused:
+        raise ValueError(f"the checkpoint has {min(unused.values())}, for which {name} has no place")
+    keys = [f"{stem}.{field}" for stem in stems.values() for field in fields[stem]]
+    if len(weights) > 1:
+        return Placed(weights, None, keys)
+    owner = stems["weight"] if scheme else stems["weight"].removesuffix(".weight")
+    if "bias" in fields[owner]:
+        return Placed(weights, f"{owner}.bias", [*keys, f"{owner}.bias"])
+    if layer.bias is not None:
+        raise ValueError(f"the checkpoint lacks {owner}.bias")
+    return Placed(weights, None, keys)
+
+
+def place(model: Any, keys: Collection[str], scheme: Scheme | None, conversions: Sequence[Any]) -> dict[str, Placed]:
+    """The quantized layers, by name. Each is whole, and no quantized tensor is left over."""
+    names, quantized = _Names(model, conversions), fields_of(scheme)
+    fields: dict[str, set[str]] = defaultdict(set)
+    for stem, _, field in (key.rpartition(".") for key in keys):
+        fields[stem].add(field)
+
+    layers: dict[str, dict[Slot, str]] = defaultdict(dict)
+    for stem in sorted(fields):
+        found = [f"{stem}.{field}" for field in quantized if field in fields[stem]]
+        if not found or names.tensors.intersection(names.readings(found[0])):
+            continue
+        if place := names.slot_of(_float_name(stem, scheme)):
+            if (other := layers[place[0]].setdefault(place[1], stem)) != stem:
+                raise ValueError(f"the checkpoint has both {other} and {stem}, which are the same matrix")
+        elif not any(re.search(pattern, found[0]) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
+            is_activation = found == [f"{stem}.scales"] and scheme is not None and scheme.layout == "awq"
+            raise ValueError(
+                f"the checkpoint has {found[0]}, but {type(model).__name__} has no linear layer or expert of that name"
+                + ". AWQ's scaled activations are not served" * is_activation
+            )
+    if not layers:
+        raise ValueError(f"the checkpoint is labelled as quantized, but no tensor's name ends in {quantized[0]}")
+    return {name: _placed(name, names.modules[name], stems, fields, scheme) for name, stems in layers.items()}
