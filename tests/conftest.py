@@ -2,6 +2,9 @@ import os
 
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test workers share cores, so idle threads must not spin
 
+import atexit
+import shutil
+import tempfile
 from contextlib import nullcontext
 
 import pytest
@@ -26,6 +29,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     devices.NAME = config.getoption("device")
+    os.environ.update(TRITONARK_AUTOTUNE="off", TRITONARK_CACHE_DIR=tempfile.mkdtemp())  # not the developer's own
+    atexit.register(shutil.rmtree, os.environ["TRITONARK_CACHE_DIR"], ignore_errors=True)
     settings.register_profile(
         "seeded",
         derandomize=True,

@@ -14,6 +14,7 @@ import pytest
 import tritonark
 from tritonark import _install, _toolchain, backends, cli
 
+DOCTOR = ["doctor", "--no-parity"]
 FILES = {"__init__.py": "version = 'fb'", "backends/cpu/driver.py": "cpu = 1", "_C/libtriton.so": "x" * (2 << 20)}
 
 
@@ -55,12 +56,12 @@ def triton_folder(tmp_path, monkeypatch):
     ids=["overwritten", "large file overwritten", "deleted", "left behind"],
 )
 def test_doctor_names_the_fix_and_the_fix_works(triton_folder, damage, backend, capsys):
-    assert cli.main(["doctor"]) == 0
+    assert cli.main(DOCTOR) == 0
     damage(triton_folder)
     assert tritonark.backend_for("cpu").name == backend
-    assert cli.main(["doctor"]) == 1
+    assert cli.main(DOCTOR) == 1
     assert "`python -m tritonark doctor --fix`" in capsys.readouterr().out
-    assert cli.main(["doctor", "--fix"]) == 0
+    assert cli.main([*DOCTOR, "--fix"]) == 0
     assert capsys.readouterr().out.endswith("No problems found.\n")
     assert sorted(path.name for path in triton_folder.parent.iterdir()) == ["fbtriton-9.dist-info", "triton"]
 
@@ -68,7 +69,7 @@ def test_doctor_names_the_fix_and_the_fix_works(triton_folder, damage, backend, 
 def test_a_failed_repair_puts_the_old_folder_back(triton_folder, monkeypatch, capsys):
     write(triton_folder, {"__init__.py": "stock"})
     monkeypatch.setattr(_install, "_installer", lambda: [sys.executable, "-c", "exit(3)"])
-    assert cli.main(["doctor", "--fix"]) == 1
+    assert cli.main([*DOCTOR, "--fix"]) == 1
     assert "exit status 3" in capsys.readouterr().err
     assert (triton_folder / "__init__.py").read_text() == "stock"
     assert len(list(triton_folder.parent.iterdir())) == 2
@@ -76,7 +77,7 @@ def test_a_failed_repair_puts_the_old_folder_back(triton_folder, monkeypatch, ca
 
 def test_a_sound_install_is_left_alone(triton_folder, monkeypatch):
     monkeypatch.setattr(_install, "_installer", None)
-    assert cli.main(["doctor", "--fix"]) == 0
+    assert cli.main([*DOCTOR, "--fix"]) == 0
 
 
 def test_another_triton_earlier_on_the_path_is_named(triton_folder, tmp_path, monkeypatch):

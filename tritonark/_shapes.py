@@ -84,7 +84,7 @@ class AttentionShape(NamedTuple):
         """Lengths are rounded up, and an option that has no effect takes its default."""
         seq, kv_seq = power_of_two(self.seq), power_of_two(self.kv_seq)
         window = None if self.window is None or power_of_two(self.window) >= max(seq, kv_seq) else self.window
-        causal = self.causal and (seq > 1 or self.causal_align == "top_left")
+        causal = (self.causal or self.window == 0) and (seq > 1 or self.causal_align == "top_left")
         quantizes = not self.decodes and self.block_size is None and self.qk_dtype is not None
         return self._replace(
             batch=1 if self.varlen else power_of_two(self.batch),

@@ -4,7 +4,9 @@ import torch
 
 import tritonark
 from tests.oracle import random_qkv
-from tritonark import Int4Weight
+from tritonark import Int4Weight, _dispatch
+from tritonark.autotune._shape_files import read_shape
+from tritonark.autotune._tune import trial_of
 
 half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
 
@@ -29,6 +31,19 @@ def linear(op, rows, dtype=half, group_size=128):
     return lambda: op(
         torch.zeros(rows, 1024, dtype=dtype), Int4Weight.quantize(torch.ones(64, 1024, dtype=dtype), group_size)
     )
+
+
+def every_candidate(**entry):
+    """Launches what the tuner would try."""
+
+    def call():
+        kernels, cpu = _dispatch.kernels_for(torch.empty(0)), torch.device("cpu")
+        [shape] = read_shape({"dtype": "float16", **entry}, cpu)
+        trial = trial_of(shape, kernels, kernels.space, cpu)
+        for settings in kernels.space.candidates(shape):
+            trial.launcher(settings)()
+
+    return call
 
 
 def moe():
@@ -63,5 +78,18 @@ MORE_CALLS = {
         f"{qk_dtype.upper()}, {rows}x32": attention(qk_dtype=qk_dtype, config={"block_m": rows, "block_n": 32})
         for qk_dtype in ("int8", "int4")
         for rows in (256, 128)
+    },
+}
+CANDIDATES = {
+    **{
+        f"{qk_dtype.upper()}, {seq} queries": every_candidate(
+            op="attention", heads=2, seq=seq, kv_seq=256, head_dim=128, qk_dtype=qk_dtype
+        )
+        for qk_dtype, seq in (("int8", 256), ("int4", 256), ("int8", 1))
+    },
+    **{
+        f"{name}, M={tokens}": every_candidate(op="linear", tokens=tokens, k=1024, n=256, act_dtype=act_dtype)
+        for name, act_dtype in (("W4A16", None), ("W4A8", "int8"))
+        for tokens in (1, 512)
     },
 }

@@ -15,7 +15,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from bench.measure import print_row
-from tests.gpu.calls import CALLS, MORE_CALLS
+from tests.gpu.calls import CALLS, CANDIDATES, MORE_CALLS
 from tests.gpu.models import GPUS, pretending
 
 INTEL_CALLS = {
@@ -88,15 +88,15 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gpu", choices=GPUS)
     parser.add_argument("--all", action="store_true", help="add the rarer variants")
+    parser.add_argument("--candidates", action="store_true", help="compile what the tuner tries instead")
     parser.add_argument("--json", action="store_true", help="and skip the spills")
     options = parser.parse_args()
     if GPUS[options.gpu].intel:
         from tests.gpu import old_xpu
 
         old_xpu.install()
-    for count, row in enumerate(
-        compiled(GPUS[options.gpu], CALLS | MORE_CALLS if options.all else CALLS, not options.json)
-    ):
+    calls = CANDIDATES if options.candidates else CALLS | MORE_CALLS if options.all else CALLS
+    for count, row in enumerate(compiled(GPUS[options.gpu], calls, not options.json)):
         if options.json:
             print(json.dumps(row))
             continue

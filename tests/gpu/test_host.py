@@ -54,8 +54,8 @@ def test_an_intel_gpu_gets_the_gpu_kernels(xpu, capsys):
     assert tritonark.backend_for("xpu") == backends.Backend("triton-xpu")
     kernels = _dispatch._kernels_on(torch.device("xpu:0"))
     assert isinstance(kernels, GpuKernels) and kernels._gpu == GPUS["bmg"] and not kernels.fp8
-    cli.main(["doctor"])
-    assert "xpu:1      triton-xpu" in capsys.readouterr().out
+    cli.main(["doctor", "--no-parity"])
+    assert "xpu:1      triton-xpu, Arc Pro B60, 20 Xe cores, triton 3." in capsys.readouterr().out
 
 
 def test_each_obstacle_is_named(xpu, monkeypatch):

@@ -13,7 +13,7 @@ import torch
 from tritonark import _dispatch
 from tritonark._commands import common
 from tritonark._gpus import gpu_names
-from tritonark.autotune import _cache
+from tritonark.autotune import _cache, _policy
 from tritonark.autotune._cache import Entry
 from tritonark.autotune._shape_files import read_shape
 from tritonark.backends import backend_for
@@ -117,6 +117,7 @@ def _clear(arguments: argparse.Namespace) -> int:
         paths = [Path(item["file"]) for item in _listing() if item["status"] in ("stale", "invalid")]
     for path in paths:
         path.unlink(missing_ok=True)
+    _policy.forget_lookups()
     return _report(arguments, f"Removed {len(paths)} from {_cache.folder()}", removed=len(paths))
 
 
@@ -145,7 +146,9 @@ def _import(arguments: argparse.Namespace) -> int:
     for number, (status, reason) in enumerate(statuses, 1):
         if status == "invalid":
             raise ValueError(f"{arguments.path}, entry {number}: {reason}. Nothing was imported")
-    held = {path for path, entry in _cache.cached() if isinstance(entry, Entry) and _status(entry, spaces)[0] != "invalid"}
+    held = {
+        path for path, entry in _cache.cached() if isinstance(entry, Entry) and _status(entry, spaces)[0] != "invalid"
+    }
     new = [entry for entry in entries if arguments.replace or _cache.path_of(*entry[:2]) not in held]
     for entry in new:
         _cache.store(entry)

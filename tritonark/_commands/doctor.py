@@ -28,7 +28,9 @@ def add_to(commands: common.Commands) -> None:
         "with 1. The first run compiles kernels, which takes a minute or two"
     )
     parser = common.add_command(commands, "doctor", summary, _run)
-    parser.add_argument("--fix", action="store_true", help="reinstall fbtriton if another Triton build is mixed into it")
+    parser.add_argument(
+        "--fix", action="store_true", help="reinstall fbtriton if another Triton build is mixed into it"
+    )
     parser.add_argument("--no-parity", action="store_true", help="run no op")
 
 

@@ -59,7 +59,8 @@ def _empty_model(name_or_dir: str) -> Any:
 
 def _numerics(scheme: Mapping[str, Any], saved_dtype: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """`scheme` is the config's `quantization_config`. Scales keep the dtype that they were made in."""
-    weights = next(iter(scheme.get("config_groups", {}).values()), {}).get("weights") or scheme
+    groups = [group["weights"] for group in scheme.get("config_groups", {}).values() if group.get("weights")]
+    weights = groups[0] if groups else scheme
     method = str(scheme.get("quant_method")).lower()
     return {
         "group_size": options.get("group_size") or weights.get("group_size") or weights.get("q_group_size") or 128,

@@ -37,7 +37,7 @@ def _exact(x: torch.Tensor) -> torch.Tensor:
 
 def _sdpa(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, is_causal: bool = False) -> torch.Tensor:
     q, k, v = _exact(q), _exact(k).repeat_interleave(2, 1), _exact(v).repeat_interleave(2, 1)
-    scores = q @ k.mT / q.shape[3] ** 0.5
+    scores: torch.Tensor = q @ k.mT / q.shape[3] ** 0.5
     return scores.masked_fill(torch.ones_like(scores).triu(1).bool() & is_causal, -torch.inf).softmax(3) @ v
 
 
@@ -51,16 +51,17 @@ def _drop_in(x: Inputs) -> _Results:
 
 
 def _varlen(x: Inputs) -> _Results:
-    offsets, packed = torch.tensor([0, 100, 333], device=x.device), (each[0].transpose(0, 1) for each in (x.q, x.k, x.v))
-    q, k, v = packed
+    q, k, v = (each[0].transpose(0, 1) for each in (x.q, x.k, x.v))
+    offsets = torch.tensor([0, 100, 333], device=x.device)
     out = tritonark.sageattn_varlen(q, k, v, offsets, offsets, 233, 233)
-    parts = [_sdpa(*(each[:, :, rows] for each in (x.q, x.k, x.v))) for rows in (slice(100), slice(100, None))]
+    parts = [_sdpa(x.q[:, :, rows], x.k[:, :, rows], x.v[:, :, rows]) for rows in (slice(100), slice(100, None))]
     return out.transpose(0, 1), torch.cat(parts, 2)[0]
 
 
 def _merged(x: Inputs) -> _Results:
-    halves = [tritonark.sageattn(x.q, k, v, return_lse=True) for k, v in zip(x.k.chunk(2, 2), x.v.chunk(2, 2), strict=True)]
-    return tritonark.merge_attention(*zip(*halves, strict=True))[0], _sdpa(x.q, x.k, x.v)
+    halves = zip(x.k.chunk(2, 2), x.v.chunk(2, 2), strict=True)
+    outputs, lses = zip(*(tritonark.sageattn(x.q, k, v, return_lse=True) for k, v in halves), strict=True)
+    return tritonark.merge_attention(outputs, lses)[0], _sdpa(x.q, x.k, x.v)
 
 
 def _prepacked(x: Inputs, qk_dtype: str) -> _Results:

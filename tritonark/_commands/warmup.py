@@ -51,11 +51,15 @@ def add_to(commands: common.Commands) -> None:
     _add_fields(parser, model_shapes.FIELDS)
     summary = "warm up the shapes in a JSON file. tritonark.autotune.record writes one, and a person can type one"
     parser = _add_source(sources, "file", summary, _file)
-    parser.add_argument("path", metavar="SHAPES.json", type=Path, help='a list such as [{"op": "moe", "tokens": 1, ...}]')
+    parser.add_argument(
+        "path", metavar="SHAPES.json", type=Path, help='a list such as [{"op": "moe", "tokens": 1, ...}]'
+    )
 
 
 def _add_source(sources: common.Commands, name: str, summary: str, shapes: _Source) -> argparse.ArgumentParser:
-    parser = common.add_command(sources, name, summary, functools.partial(_run, shapes), f"warmup {name} {_EXAMPLES[name]}")
+    parser = common.add_command(
+        sources, name, summary, functools.partial(_run, shapes), f"warmup {name} {_EXAMPLES[name]}"
+    )
     parser.add_argument("--device", help="such as cpu, xpu or cuda:1 (default: the first GPU, or else the CPU)")
     threads = "for a CPU; use as many as your program will (default: as torch)"
     parser.add_argument("--threads", type=int, metavar="N", help=threads)
@@ -75,8 +79,9 @@ def _add_fields(parser: argparse.ArgumentParser, fields: Iterable[Field]) -> Non
             group.add_argument(flag, action=argparse.BooleanOptionalAction, default=argparse.SUPPRESS, help=field.help)
         else:
             metavar = "N" if "number" in field.kind.wanted else field.name.rpartition("_")[2].upper()
-            options = {"nargs": "+", "action": "extend", "metavar": metavar}
-            group.add_argument(flag, required=field.required, help=field.help, **options)  # type: ignore[arg-type]
+            group.add_argument(
+                flag, nargs="+", action="extend", metavar=metavar, required=field.required, help=field.help
+            )
         names.append(field.name)
     parser.set_defaults(fields=names)
 

@@ -57,15 +57,18 @@ def search(
     runners: list[_Runner] = []
     failed: list[tuple[Settings, str]] = []
     wrong: list[Settings] = []
+    once = 0.0  # about what a launch takes
     for number, settings in enumerate(candidates):
         if number % compilers == 0:
-            if number >= 2 and runners and time.monotonic() - start > _ADMISSION_SHARE * budget:
+            race = max(_LEAST_ROUNDS * once * (len(runners) + 1), (1 - _ADMISSION_SHARE) * budget)
+            if number >= 2 and runners and time.monotonic() + race > start + budget:
                 break
             if compilers > 1:
                 _compile_together(trial, candidates[number : number + compilers], clock)
         try:
             if trial.is_right(settings):
                 runners.append(_Runner(settings, trial.launcher(settings)))
+                once = once or clock.seconds(runners[0].launch, 1)
             else:
                 wrong.append(settings)
         except Exception as error:  # compilers fail in many ways

@@ -98,7 +98,9 @@ def _nvidia_linear(shape: LinearShape | MoeShape) -> list[Settings]:
             tiles = [*_tiles("block_n warps stages", *shallow, block_m=height, depth=32), *tiles]
     else:
         sizes = [(128, 64, 4, 3), (64, 64, 4, 4), (64, 128, 4, 4), (128, 64, 4, 4), (256, 128, 8, 3), (128, 64, 8, 3)]
-        sizes += [(64, 64, 8, 4)] if height > 128 else [(64, 128, 4, 3), (32, 64, 4, 4), (32, 128, 4, 3), (64, 64, 8, 4)]
+        sizes += (
+            [(64, 64, 8, 4)] if height > 128 else [(64, 128, 4, 3), (32, 64, 4, 4), (32, 128, 4, 3), (64, 64, 8, 4)]
+        )
         tiles = [
             {**tile, "descriptors": described, "registers": 0, "prescale": int(_may_prescale(shape))}
             for tile in _tiles("block_m block_n warps stages", *sizes)

@@ -1,0 +1,73 @@
+"""A small call of each op, its shape, and ways to see and to plant its config."""
+
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+import tritonark
+from tests.oracle import random_qkv
+from tritonark import Int4Weight, _dispatch
+from tritonark.autotune import _cache
+from tritonark.autotune._ops import written
+from tritonark.autotune._shape_files import read_shape
+
+SHAPES = {
+    "attention": {"op": "attention", "heads": 2, "seq": 100, "head_dim": 64, "dtype": "float16"},
+    "linear": {"op": "linear", "tokens": 20, "in_features": 256, "out_features": 96, "dtype": "float16"},
+    "moe": {"op": "moe", "tokens": 20, "experts": 4, "top_k": 2, "hidden": 128, "intermediate": 64, "dtype": "float16"},
+}
+
+
+def call_of(op, length=None):
+    def weight(*shape):
+        return Int4Weight.quantize(torch.randn(shape).half() / 8)
+
+    torch.manual_seed(0)
+    if op == "attention":
+        function, arguments = tritonark.sageattn, random_qkv(length or 100, length or 100, dtype=torch.float16)
+    elif op == "linear":
+        function, arguments = tritonark.w4a16_linear, (torch.randn(length or 20, 256).half(), weight(96, 256))
+    else:
+        routing = torch.randn(length or 20, 4).softmax(1).topk(2)
+        tensors = torch.randn(length or 20, 128).half(), weight(4, 128, 128), weight(4, 128, 64)
+        function, arguments = tritonark.fused_moe, (*tensors, *routing)
+
+    def call(**options):
+        return function(*arguments, **options)
+
+    call.arguments = arguments
+    return call
+
+
+def shape_of(entry):
+    [shape] = read_shape(entry, torch.empty(0).device)
+    return shape
+
+
+def entry_for(op, config, **machine):
+    space = _dispatch.kernels_for(torch.empty(0)).space
+    return _cache.Entry(written(space.bucket(shape_of(SHAPES[op]))), space.machine()._replace(**machine), config, {})
+
+
+@contextmanager
+def configs_used():
+    """The settings of each launch, in order."""
+    kind, used = type(_dispatch.kernels_for(torch.empty(0))), []
+    originals = {name: getattr(kind, name) for name in ("attention", "moe", "bind_linear")}
+
+    def spy(name):
+        return lambda self, call, settings, *rest, **named: (
+            used.append(dict(settings)),
+            originals[name](self, call, settings, *rest, **named),
+        )[1]
+
+    def bind_linear(self, x, weight, rounds, settings):
+        run = originals["bind_linear"](self, x, weight, rounds, settings)
+        return lambda *arguments: (used.append(dict(settings)), run(*arguments))[1]
+
+    with (
+        mock.patch.multiple(kind, attention=spy("attention"), moe=spy("moe"), bind_linear=bind_linear),
+        mock.patch.dict(tritonark.linear._warm_calls, clear=True),
+    ):
+        yield used
