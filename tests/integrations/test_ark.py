@@ -1,0 +1,140 @@
+"""The ARK adapter against float64, and against ARK itself where that runs on a CPU."""
+
+import inspect
+import math
+
+import pytest
+import torch
+
+import tritonark
+from tests import oracle
+from tritonark.integrations import ark
+
+BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
+
+
+@pytest.fixture(scope="module")
+def real():
+    return pytest.importorskip("auto_round_kernel")
+
+
+def rows_first(*tensors):
+    return [x.transpose(1, 2).clone(memory_format=torch.contiguous_format) for x in tensors]
+
+
+def parameters(function):
+    return [(each.name, each.kind, each.default) for each in inspect.signature(function).parameters.values()]
+
+
+def assert_base_2(lse, expected, qk_dtype):
+    assert lse.dtype == torch.float32
+    oracle.assert_within_budget(lse, expected / math.log(2), qk_dtype)
+
+
+@pytest.mark.cpu_only
+def test_signatures_are_arks(real):
+    for name in set(ark.__all__) - {"sage_s4"}:
+        assert parameters(getattr(ark, name)) == parameters(getattr(real, name)), name
+    assert parameters(ark.sage_s4) == [*parameters(real.sage), parameters(real.sdpa)[-1]]  # ARK has not released it
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("queries, keys", [(70, 70), (1, 40), (30, 100), (100, 30)])
+@pytest.mark.parametrize("variant", ["plain", "causal", "masked", "rows first"])
+def test_sdpa_equals_arks_on_a_cpu(real, queries, keys, variant):
+    qkv = oracle.random_qkv(queries, keys, batch=2, heads=4, kv_heads=2)
+    mask = torch.randn(2, 1, queries, keys) if variant == "masked" else None
+    qkv, layout = (rows_first(*qkv), "nhd") if variant == "rows first" else (qkv, "HND")
+    call = *qkv, mask, 0.0, variant == "causal", 0.1, layout
+    oracle.assert_within_budget(ark.sdpa(*call), real.sdpa(*call), None)
+    unquantized = *call[:-1], False, 0, layout
+    oracle.assert_within_budget(ark.sagev1(*unquantized), real.sagev1(*unquantized), None)
+
+
+def test_sdpa_is_unquantized_and_aligns_as_ark_does_on_this_device(device):
+    q, k, v = oracle.random_qkv(30, 100, heads=4, kv_heads=2)
+    k, v = k.bfloat16(), v.bfloat16()
+    out, lse = ark.sdpa(q, k, v, None, 0.0, True, 0.1, "HND", True)
+    align = "top_left" if device == "cpu" else "bottom_right"
+    expected = oracle.attention(q, k, v, sm_scale=0.1, is_causal=True, causal_align=align)
+    assert out.dtype == torch.float32
+    oracle.assert_within_budget(out, expected.out, None)
+    assert_base_2(lse, expected.lse, None)
+    assert torch.equal(ark.sagev1(q, k, v, is_causal=True, scale=0.1, quant_block_size=0), out)
+
+
+@pytest.mark.parametrize("queries, keys", [(70, 100), (100, 70), (1, 100)])
+def test_sagev1_and_sageattn_align_bottom_right(queries, keys):
+    q, k, v = oracle.random_qkv(queries, keys, heads=4, kv_heads=2, dtype=torch.float16)
+    mask = torch.randn(1, 1, queries, keys)
+    expected = oracle.attention(q, k, v, sm_scale=0.1, attn_mask=mask, **BOTTOM_RIGHT)
+    out, lse = ark.sagev1(q, k, v, mask, 0.0, True, 0.1, False, 128, "HND", True, True)
+    oracle.assert_within_budget(out, expected.out, "int8")
+    assert_base_2(lse[..., -min(queries, keys) :], expected.lse[..., -min(queries, keys) :], "int8")
+    for kernel in ("v1_pvhalf", "v1_pvi8"):
+        same, same_lse = ark.sageattn(*rows_first(q, k, v), "NHD", True, 0.1, True, kernel, attn_mask=mask)
+        oracle.assert_within_budget(same.transpose(1, 2), expected.out, "int8")
+        torch.testing.assert_close(same_lse, lse)
+
+
+def test_smooth_k_is_honoured():
+    q, k, v = oracle.random_qkv(70, 100, dtype=torch.float16)
+    packed = *(x[0].transpose(0, 1) for x in (q, k, v)), torch.tensor([0, 70]), torch.tensor([0, 100]), 70, 100
+    for smooth_k in (False, True):
+        assert torch.equal(ark.sageattn(q, k, v, smooth_k=smooth_k), tritonark.sageattn(q, k, v, smooth_k=smooth_k))
+        expected = tritonark.sageattn_varlen(*packed, smooth_k=smooth_k)
+        assert torch.equal(ark.sageattn_varlen(*packed, smooth_k=smooth_k), expected)
+
+
+@pytest.mark.parametrize("function, qk_dtype", [(ark.sage, "int8"), (ark.sage_s4, "int4")])
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+def test_prequantized_calls_match_attention_on_the_dequantized_values(function, qk_dtype, layout):
+    q, k, v = oracle.random_qkv(70, 100, batch=2, heads=4, kv_heads=2, dtype=torch.float16)
+    q, k, qscale, kscale = tritonark.quantize_qk(q, k, qk_dtype, block_size=32)
+    mask = torch.randn(2, 1, 70, 100)
+    exact = oracle.dequantized(q, qscale, 32), oracle.dequantized(k, kscale, 32)
+    expected = oracle.attention(*exact, v, sm_scale=0.1, attn_mask=mask, **BOTTOM_RIGHT)
+    qkv = (q, k, v) if layout == "HND" else rows_first(q, k, v)
+    call = *qkv, mask, 0.0, True, 0.1, True, 32, qscale, kscale.flatten(), layout
+    out = function(*call)
+    assert out.dtype == v.dtype
+    oracle.assert_within_budget(out if layout == "HND" else out.transpose(1, 2), expected.out, None)
+    if function is ark.sage_s4:
+        assert_base_2(function(*call, True)[1], expected.lse, None)
+
+
+def test_varlen_aligns_bottom_right_and_pads_the_lse():
+    q, k, v = oracle.random_qkv(90, 160, heads=4, kv_heads=2, dtype=torch.float16)
+    queries, keys = [0, 30, 30, 90], [0, 80, 90, 160]
+    offsets = [torch.tensor(each, dtype=torch.int32) for each in (queries, keys)]
+    packed = [x[0] for x in rows_first(q, k, v)]
+    out, lse = ark.sageattn_varlen(*packed, *offsets, 64, 80, True, 0.1, "v1_pvhalf", 64, True)
+    assert lse.shape == (3, 4, 64)
+    assert (lse[1] == -torch.inf).all()
+    for i in (0, 2):
+        rows, columns = slice(*queries[i : i + 2]), slice(*keys[i : i + 2])
+        expected = oracle.attention(q[:, :, rows], k[:, :, columns], v[:, :, columns], sm_scale=0.1, **BOTTOM_RIGHT)
+        oracle.assert_within_budget(out[rows].transpose(0, 1), expected.out[0], "int8")
+        assert_base_2(lse[i, :, : rows.stop - rows.start], expected.lse[0], "int8")
+        assert (lse[i, :, rows.stop - rows.start :] == -torch.inf).all()
+
+
+def test_refusals_use_arks_names():
+    q, k, v = oracle.random_qkv(70, 100)
+    q8, k8, qscale, kscale = tritonark.quantize_qk(q, k, "int8")
+    packed = *(x[0] for x in rows_first(q, k, v)), torch.tensor([0, 70]), torch.tensor([0, 100]), 70, 100
+    for error, message, call in [
+        (ValueError, r"dropout_p is 0\.5", lambda: ark.sdpa(q, k, v, None, 0.5)),
+        (ValueError, r"dropout_p is 0\.5", lambda: ark.sageattn(q, k, v, dropout_p=0.5)),
+        (ValueError, r"dropout_p is 0\.5", lambda: ark.sageattn_varlen(*packed, dropout_p=0.5)),
+        (TypeError, "attn_mask is given", lambda: ark.sageattn_varlen(*packed, attn_mask=q)),
+        (TypeError, "softcap", lambda: ark.sageattn(q, k, v, softcap=1.0)),
+        (ValueError, "kernel is 'v2'", lambda: ark.sageattn(q, k, v, kernel="v2")),
+        (TypeError, "key is a NoneType", lambda: ark.sdpa(q, None, v)),
+        (TypeError, "kscale is a NoneType", lambda: ark.sage(q8, k8, v, qscale=qscale)),
+        (TypeError, r"query has dtype torch\.int8", lambda: ark.sage_s4(q8, k8, v, qscale=qscale, kscale=kscale)),
+        (ValueError, "quant_block_size is 0", lambda: ark.sage(q8, k8, v, quant_block_size=0)),
+        (ValueError, r"qscale has .* \[1, 2, 3, 1\]", lambda: ark.sage(q8, k8, v, quant_block_size=32, qscale=qscale)),
+    ]:
+        with pytest.raises(error, match=message):
+            call()
