@@ -140,7 +140,8 @@ def test_the_variable_selects_int4_and_a_keyword_overrides_it(monkeypatch):
     monkeypatch.setenv("TRITONARK_QK_DTYPE", "int4")
     for out in (sageattn(q, k, v, None), *(function(q, k, v, "HND") for function in DENSE)):
         assert torch.equal(out, int4)
-    assert torch.equal(sageattn(q, k, v, qk_dtype="int8"), int8)
+    for fourth in ("HND", None):
+        assert torch.equal(sageattn(q, k, v, fourth, qk_dtype="int8"), int8)
     packed = *(x[0].transpose(0, 1) for x in (q, k, v)), torch.tensor([0, 70]), torch.tensor([0, 100]), 70, 100
     assert torch.equal(sageattention.sageattn_varlen(*packed), tritonark.sageattn_varlen(*packed, qk_dtype="int4"))
     monkeypatch.setenv("TRITONARK_QK_DTYPE", "4")

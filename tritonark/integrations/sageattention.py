@@ -28,10 +28,14 @@ __all__ = [
 
 _ROUNDING = ("smooth_k", "smooth_v", "qk_quant_gran", "pv_accum_dtype", "quantization_backend")
 _SHARED = ("qk_dtype", "scale", "dropout_p", "enable_gqa", *_ROUNDING)
-_PYTORCH = frozenset(("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa"))
+_PYTORCH = frozenset(
+    ("query", "key", "value", "attn_mask", "dropout_p", "is_causal", "scale", "enable_gqa", "qk_dtype")
+)
 
 
-def _default_qk_dtype() -> str:
+def _qk_dtype(keywords: dict[str, Any]) -> Any:
+    if "qk_dtype" in keywords:
+        return keywords["qk_dtype"]
     name = os.environ.get("TRITONARK_QK_DTYPE") or "int8"
     _checks.one_of("TRITONARK_QK_DTYPE", name, ("int8", "int4"))
     return name
@@ -46,7 +50,7 @@ def _options(sm_scale: float | None, keywords: dict[str, Any], own: str) -> dict
         raise ValueError(f"scale is {scale} and sm_scale is {sm_scale}; they mean the same, so pass only one")
     return {
         "sm_scale": scale if sm_scale is None else sm_scale,
-        "qk_dtype": keywords["qk_dtype"] if "qk_dtype" in keywords else _default_qk_dtype(),
+        "qk_dtype": _qk_dtype(keywords),
         "causal_align": "top_left",
         **({own: keywords[own]} if own in keywords else {}),
     }
@@ -76,13 +80,14 @@ def _as_pytorch(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool | None = None,
+    **keywords: Any,
 ) -> torch.Tensor:
     if enable_gqa is None:  # SageAttention's callers need no flag
         enable_gqa = all(isinstance(x, torch.Tensor) and x.ndim == 4 for x in (query, key)) and (
             query.size(1) > key.size(1)
         )
     return scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, bool(enable_gqa), qk_dtype=_default_qk_dtype()
+        query, key, value, attn_mask, dropout_p, is_causal, scale, bool(enable_gqa), qk_dtype=_qk_dtype(keywords)
     )
 
 
