@@ -92,15 +92,14 @@ def test_prequantized_calls_match_attention_on_the_dequantized_values(function, 
     q, k, v = oracle.random_qkv(70, 100, batch=2, heads=4, kv_heads=2, dtype=torch.float16)
     q, k, qscale, kscale = tritonark.quantize_qk(q, k, qk_dtype, block_size=32)
     mask = torch.randn(2, 1, 70, 100)
-    exact = oracle.dequantized(q, qscale, 32), oracle.dequantized(k, kscale, 32)
-    expected = oracle.attention(*exact, v, sm_scale=0.1, attn_mask=mask, **BOTTOM_RIGHT)
+    options = {"block_size": 32, "sm_scale": 0.1, "attn_mask": mask, **BOTTOM_RIGHT}
+    expected, lse = oracle.check_prepacked(q, k, v, qscale, kscale, **options)
     qkv = (q, k, v) if layout == "HND" else rows_first(q, k, v)
     call = *qkv, mask, 0.0, True, 0.1, True, 32, qscale, kscale.flatten(), layout
     out = function(*call)
-    assert out.dtype == v.dtype
-    oracle.assert_within_budget(out if layout == "HND" else out.transpose(1, 2), expected.out, None)
+    assert torch.equal(out if layout == "HND" else out.transpose(1, 2), expected)
     if function is ark.sage_s4:
-        assert_base_2(function(*call, True)[1], expected.lse, None)
+        assert_base_2(function(*call, True)[1], lse, None)
 
 
 def test_varlen_aligns_bottom_right_and_pads_the_lse():

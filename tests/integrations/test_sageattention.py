@@ -122,7 +122,11 @@ def test_assigned_over_pytorchs_it_still_serves_the_rest_of_a_program(monkeypatc
     wide = oracle.random_qkv(40, 40, 512)
     oracle.assert_within_budget(sageattn(*wide), oracle.attention(*wide).out, None)
     q, k, v = oracle.random_qkv(40, 40)
-    assert not sageattn(q, k, v, None, 1.0).any()  # everything is dropped out
+    dropped = []
+    for sdpa in (sageattn, F.scaled_dot_product_attention):
+        torch.manual_seed(0)
+        dropped.append(sdpa(q, k, v, None, 0.5))
+    assert torch.equal(*dropped)
 
     layer, x = torch.nn.MultiheadAttention(128, 2), torch.randn(40, 1, 128)
 
