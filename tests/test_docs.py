@@ -9,11 +9,17 @@ import pytest
 pytestmark = pytest.mark.cpu_only
 
 ROOT = Path(__file__).parents[1]
+PAGES = [
+    page.relative_to(ROOT).as_posix()
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in page.read_text(encoding="utf-8")
+]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/attention.md", "docs/linear.md", "docs/checkpoints.md"])
+@pytest.mark.parametrize("page", PAGES)
 def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("TRITONARK_CACHE_DIR", str(tmp_path))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks), encoding="utf-8")
     assert runpy.run_path(str(tmp_path / "example.py"))["out"].isfinite().all()

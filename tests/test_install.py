@@ -4,12 +4,15 @@ import base64
 import hashlib
 import importlib.metadata
 import importlib.util
+import os
 import subprocess
 import sys
 import sysconfig
 from importlib.machinery import PathFinder
+from pathlib import Path
 
 import pytest
+import triton
 
 import tritonark
 from tritonark import _install, _toolchain, backends, cli
@@ -102,3 +105,15 @@ def test_the_toolchain_check_runs_before_anything_is_installed(tmp_path):
 def test_the_module_runs_as_a_command():
     printed = subprocess.check_output([sys.executable, "-m", "tritonark", "--version"], text=True)
     assert printed == f"tritonark {importlib.metadata.version('tritonark')}\n"
+
+
+def test_kernels_that_another_environment_compiled_still_load(tmp_path):
+    """Warmed caches get copied into images, and environments get moved."""
+    (tmp_path / "gone").symlink_to(Path(triton.__file__).parent / "_C")
+    move = f"from triton.backends.cpu import build; build._library_dirs[0] = {str(tmp_path / 'gone')!r}"
+    call = "import torch, tritonark; x = torch.ones(1, 1, 1, 8); assert torch.equal(tritonark.sageattn(x, x, x), x)"
+    variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
+    subprocess.run([sys.executable, "-c", f"{move}; {call}"], env=variables, check=True)
+    (tmp_path / "gone").unlink()
+    assert b"gone" in next((tmp_path / "cache").rglob("_decode.so")).read_bytes()
+    subprocess.run([sys.executable, "-c", call], env=variables, check=True)

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-
 from transformers.integrations.sdpa_attention import create_position_bias_mask
 from transformers.masking_utils import eager_mask, sdpa_mask
+
 from tritonark._sdpa import _autocast
 from tritonark.attention import sageattn
 

@@ -11,7 +11,6 @@ from typing import Any
 
 import safetensors
 import torch
-
 from transformers.utils.hub import cached_file
 
 HUB_OPTIONS = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "subfolder", "token")

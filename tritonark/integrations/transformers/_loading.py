@@ -7,6 +7,7 @@ import os
 from typing import Any
 
 import transformers
+
 from tritonark.integrations.transformers._files import HUB_OPTIONS, Folder, Tensors
 from tritonark.integrations.transformers._quantizer import FORMAT_VERSION, METHOD, Config
 from tritonark.integrations.transformers._schemes import find_settings, scheme_of

@@ -8,8 +8,8 @@ from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 import torch
-
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
+
 from tritonark import _layers
 from tritonark.integrations.transformers._matrices import Matrix, fields_of, required_fields
 from tritonark.integrations.transformers._schemes import Scheme

@@ -11,11 +11,11 @@ from collections.abc import Collection
 from typing import Any
 
 import torch
-
 from transformers import PreTrainedModel
 from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
+
 from tritonark import _checks, _layers
 from tritonark._models import module_around
 from tritonark._modules import WeightHolder

@@ -7,10 +7,12 @@ Going straight to the compiled launcher also skips Triton's per-call specializat
 from __future__ import annotations
 
 import array
+import ctypes
 import functools
 import itertools
 import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Annotated, Any, NamedTuple, get_type_hints
 
@@ -131,7 +133,14 @@ def _launcher(types: tuple[str, ...]) -> Callable[..., None]:
 Launch = Callable[[int, int, Sequence[float]], None]  # programs, extra counters, and the arguments' fields, flat
 
 
+@functools.cache
+def _math_library() -> ctypes.CDLL:
+    """A cached kernel seeks this in the environment that compiled it, which may be gone, unless it is loaded."""
+    return ctypes.CDLL(str(Path(triton.__file__).parent / "_C" / "libsleef.so"))
+
+
 def _runnable(kernel: CompiledKernel, types: tuple[str, ...]) -> Launch:
+    _math_library()
     library, address, *_ = CPUUtils().load_binary(kernel.name, kernel.kernel, 0, 0)
     start = _launcher(types)
 
