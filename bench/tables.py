@@ -5,11 +5,18 @@ from __future__ import annotations
 import argparse
 import os
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import tritonark
+import torch
+from tqdm import tqdm
+
+from tritonark import _dispatch
 from tritonark.autotune import _cache
+from tritonark.autotune._shape_files import read_shapes
+from tritonark.autotune._tune import tune
+from tritonark.autotune._warmup import usable_device
 
 LEAST_GAIN = 1.03
 KEPT_FACTS = ("date", "torch", "microseconds", "default_microseconds")
@@ -47,26 +54,26 @@ def shapes(device: str) -> list[dict[str, Any]]:
     ]
 
 
+def tuned(device: torch.device, budget: float) -> Iterator[_cache.Entry]:
+    kernels = _dispatch.kernels_on(device)
+    for shape in tqdm(read_shapes(shapes(device.type), device, __name__), mininterval=10):
+        yield tune(shape, kernels, kernels.space, device, budget)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("path", type=Path, help="such as tritonark/autotune/tables/h200.json")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--budget", type=float, default=60, help="seconds for one shape")
-    options = parser.parse_args()
+    options, kept, total, wrong = parser.parse_args(), [], 0, 0
     with tempfile.TemporaryDirectory() as folder:
         os.environ["TRITONARK_CACHE_DIR"] = folder
-        try:
-            tritonark.autotune.warmup(shapes(options.device), options.device, budget=options.budget, progress=True)
-        finally:
-            entries = [entry for _, entry in _cache.cached() if isinstance(entry, _cache.Entry)]
-            kept = [
-                entry._replace(measured={name: entry.measured[name] for name in KEPT_FACTS})
-                for entry in sorted(entries, key=lambda entry: [f"{value!s:>9}" for value in entry.shape.values()])
-                if (entry.measured["default_microseconds"] or 0) >= LEAST_GAIN * entry.measured["microseconds"]
-            ]
-            _cache.write_entries(options.path, kept)
-            wrong = sum(len(entry.measured["wrong"]) for entry in entries)
-            print(f"Kept {len(kept)} of {len(entries)} shapes. {wrong} candidates gave wrong results.")
+        for entry in tuned(usable_device(options.device), options.budget):
+            total, wrong = total + 1, wrong + len(entry.measured["wrong"])
+            if (entry.measured["default_microseconds"] or 0) >= LEAST_GAIN * entry.measured["microseconds"]:
+                kept.append(entry._replace(measured={name: entry.measured[name] for name in KEPT_FACTS}))
+                _cache.write_entries(options.path, kept)
+    print(f"Kept {len(kept)} of {total} shapes. {wrong} candidates gave wrong results.")
 
 
 if __name__ == "__main__":

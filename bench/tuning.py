@@ -185,6 +185,7 @@ def main() -> None:
     parser.add_argument("--device", choices=("cpu", "cuda", "xpu"), default="cpu")
     parser.add_argument("--seconds", type=float, default=20, help="for the last comparison of each shape")
     parser.add_argument("--jobs", type=int, default=os.cpu_count(), help="processes that compile a GPU's grid")
+    parser.add_argument("--op", choices=("attention", "linear", "moe"), help="only this op's shapes")
     options = parser.parse_args()
     print(require_native() if options.device == "cpu" else require_gpu(options.device))
     columns = "Shape", "Warm-up", "Candidates; grid", "Pick", "µs", "Over the grid's best", "Over the default"
@@ -193,7 +194,8 @@ def main() -> None:
     with pool, mock.patch("tritonark.autotune._lookup.find", return_value=None):  # so that no config means the default
         os.environ["TRITONARK_AUTOTUNE"] = "off"
         for shape in CPU_SHAPES if options.device == "cpu" else GPU_SHAPES:
-            compare(shape, options, pool)
+            if options.op in (None, shape["op"]):
+                compare(shape, options, pool)
 
 
 if __name__ == "__main__":

@@ -15,7 +15,7 @@ import tritonark
 from tests import devices
 from tests.emulator import emulating
 from tests.levels import runnable_levels
-from tritonark import _dispatch, _isa, backends
+from tritonark import _dispatch, _isa, _warm_calls, backends
 
 # Each example may compile new kernels on a GPU, and is slow in the interpreter.
 EXAMPLES = {"cpu": 40, "cuda": 16, "xpu": 16, "interpreter": 6, "interpreter-xpu": 6}
@@ -94,6 +94,7 @@ def seeded_with_poisoned_memory(monkeypatch):
     """In deterministic mode torch fills new memory with NaN, so a kernel cannot get by on what it did not write."""
     if not devices.is_gpu():
         monkeypatch.setattr("tritonark.kernels.cpu._launch._KEPT_WORDS", 0)  # so scratch memory is always new
+    _warm_calls.plans.clear()  # they hold what an earlier test patched
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
     yield

@@ -9,7 +9,7 @@ import torch
 
 from tritonark import _attention_checks
 from tritonark._calls import AttentionCall
-from tritonark._dispatch import kernels_for, register
+from tritonark._dispatch import is_unobserved, kernels_for, register
 from tritonark._gradients import for_inference
 from tritonark._shapes import AttentionShape
 from tritonark.autotune._lookup import launch_tuned
@@ -64,7 +64,8 @@ _op = for_inference(
 
 
 def attention(call: AttentionCall, rows_first: bool, settings: dict[str, int]) -> tuple[torch.Tensor, torch.Tensor]:
-    out, lse = _op(*call[:_FIELDS], rows_first, list(settings), list(settings.values()), *call[_FIELDS:])
+    run = _attention if is_unobserved(*call[:4], call.q_scale, call.k_scale, call.offsets) else _op
+    out, lse = run(*call[:_FIELDS], rows_first, list(settings), list(settings.values()), *call[_FIELDS:])
     return out, lse
 
 

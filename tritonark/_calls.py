@@ -44,6 +44,10 @@ class AttentionCall(NamedTuple):
         return self.align == "bottom_right"
 
 
+# Takes q, k, v, the mask, the output and the LSE. Only their addresses are read.
+AttentionRun = Callable[..., None]
+
+
 def head_dim(x: torch.Tensor) -> int:
     """Elements in a row, counting two to a byte of packed nibbles."""
     return x.shape[-1] * (2 if x.dtype == torch.uint8 else 1)
@@ -75,3 +79,20 @@ class MoeCall(NamedTuple):
             return self
         x, weights, ids = (rows[None].flatten(0, -2) for rows in self[:3])
         return MoeCall(x, weights, ids, *self[3:])
+
+
+# Takes the call, and a contiguous output to fill.
+MoeRun = Callable[[MoeCall, torch.Tensor], None]
+
+
+def in_pieces(call: MoeCall, step: int, bind: Callable[[MoeCall], MoeRun]) -> MoeRun:
+    """Bounds a long call's intermediate results, by taking `step` tokens at a time."""
+    if call.x.shape[0] <= step:
+        return bind(call)
+
+    def run(call: MoeCall, out: torch.Tensor) -> None:
+        for x, weights, ids, result in zip(*(whole.split(step) for whole in (*call[:3], out)), strict=True):
+            piece = MoeCall(x, weights, ids, *call[3:])
+            bind(piece)(piece, result)
+
+    return run

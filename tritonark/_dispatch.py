@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 import torch
 
-from tritonark._calls import AttentionCall, LinearRun, MoeCall
+from tritonark._calls import AttentionCall, AttentionRun, LinearRun, MoeCall, MoeRun
 from tritonark._gradients import in_transform
 from tritonark._isa import LEVELS
 from tritonark.backends import Backend, _cpu_backend_now, _usable_gpu, backend_for
@@ -36,6 +36,9 @@ class Kernels(Protocol):
         self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
     ) -> None: ...
 
+    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> AttentionRun | None:
+        """A quicker way for calls with these shapes, strides and dtypes, if there is one that needs no settings."""
+
     def quantize_blocks(
         self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor
     ) -> None: ...
@@ -45,7 +48,8 @@ class Kernels(Protocol):
     def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
         """A function for every call with these shapes and dtypes."""
 
-    def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None: ...
+    def bind_moe(self, call: MoeCall, settings: Mapping[str, int]) -> MoeRun:
+        """A function for every call with these shapes and dtypes."""
 
 
 @functools.cache

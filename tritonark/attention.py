@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import torch
 
-from tritonark import _attention_checks, _attention_ops, _checks
+from tritonark import _attention_checks, _attention_ops, _checks, _dispatch, _warm_calls
 from tritonark._attention_checks import Window
 from tritonark._calls import UNLIMITED, AttentionCall, head_dim
 
@@ -52,10 +52,22 @@ def sageattn(
     Returns:
         The output, in q's dtype and layout, or (output, lse). A query that sees no key gets zeros and LSE -inf.
     """
+    options = (tensor_layout, is_causal, sm_scale, return_lse, qk_dtype, pv_dtype, causal_align, window_size, smooth_k)
+    kind = _kind_of(q, k, v, attn_mask, options) if config is None else None
+    if kind is not None and (warm := _warm_calls.plans.get(kind)):
+        run, out_shape, lse_shape = warm
+        out, lse = q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=torch.float32)
+        run(q, k, v, attn_mask, out, lse)
+        return (out, lse) if return_lse else out
+
     _check_floats(q, k, v)
     call = _call(*_heads_first(q, k, v, tensor_layout), attn_mask, is_causal, sm_scale, causal_align, window_size)
     call = call._replace(bits=_checks.bits_of(qk_dtype), smooth_k=_checks.flag("smooth_k", smooth_k))
-    return _attend(call, tensor_layout, return_lse, pv_dtype, config)
+    return_lse = _checks.flag("return_lse", return_lse)
+    out, lse = _attend(call, tensor_layout, True, pv_dtype, config)
+    if kind is not None:
+        _remember(kind, call, tensor_layout, out, lse)
+    return (out, lse) if return_lse else out
 
 
 def sageattn_varlen(
@@ -161,6 +173,29 @@ def sage_s4(
     _check_integers(q, k, v, torch.uint8)
     call = _call(*_heads_first(q, k, v, tensor_layout), attn_mask, is_causal, sm_scale, causal_align, window_size)
     return _attend(_with_scales(call, q_scale, k_scale, block_size), tensor_layout, return_lse, pv_dtype, config)
+
+
+def _kind_of(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, options: tuple[object, ...]
+) -> object:
+    """None for a call that must go the long way. A model's layers all make the same kind at each step."""
+    try:
+        if not (_dispatch.is_unobserved(q, k, v, mask) and q.is_cpu):
+            return None
+        tensors = [(x.shape, x.stride(), x.dtype, x.is_cpu) for x in ((q, k, v) if mask is None else (q, k, v, mask))]
+        kind = (*tensors, options, *map(type, options), _warm_calls.setting_of(q))
+        hash(options)
+    except _warm_calls.UNREADABLE:
+        return None
+    return kind
+
+
+def _remember(kind: object, call: AttentionCall, tensor_layout: str, out: torch.Tensor, lse: torch.Tensor) -> None:
+    """Binding costs as much as a call, so it waits for a kind's second one."""
+    if kind not in _warm_calls.plans:
+        _warm_calls.remember(kind, None)
+    elif run := _dispatch.kernels_for(out).bind_attention(call, _checks.heads_first("out", out, tensor_layout), lse):
+        _warm_calls.remember(kind, (run, tuple(out.shape), tuple(lse.shape)))
 
 
 def _check_floats(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:

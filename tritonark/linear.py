@@ -8,21 +8,16 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks, _dispatch, _linear_checks
-from tritonark._calls import PANELS_SCHEMA, LinearRun
+from tritonark import _checks, _dispatch, _linear_checks, _warm_calls
+from tritonark._calls import PANELS_SCHEMA
 from tritonark._gradients import for_inference
 from tritonark._shapes import LinearShape
-from tritonark.autotune import _policy
 from tritonark.autotune._lookup import launch_tuned
 from tritonark.weights import Int4Weight
 from tritonark.weights._layouts import arranged
 from tritonark.weights._panels import Panels
 
 __all__ = ["w4a8_linear", "w4a16_linear"]
-
-# Small models decode at the speed of their calls, so each kind of call is checked and planned only once.
-_warm_calls: dict[object, tuple[LinearRun, tuple[int, ...]]] = {}
-_MOST_WARM_CALLS = 4096
 
 
 def w4a16_linear(
@@ -65,23 +60,21 @@ def _run(
     x: torch.Tensor, weight: Int4Weight, bias: torch.Tensor | None, rounds: bool, settings: tuple[tuple[str, int], ...]
 ) -> torch.Tensor:
     try:
-        panels = weight._panels
+        panels, setting = weight._panels, _warm_calls.setting_of(x)
         kind = (
             (rounds, settings, weight._shape, panels.slots, panels.block, panels.scales.dtype, panels.words.device),
-            (x.shape, x.dtype, x.device, x.layout),
+            (x.shape, x.dtype, x.device, x.layout, panels.order is None),
             None if bias is None else (bias.shape, bias.dtype, bias.device, bias.layout),
-            kernels := _dispatch.kernels_for(x),
-            torch.get_num_threads(),
-            _policy.stamp(),
+            setting,
         )
-    except (AttributeError, RuntimeError):  # not a weight, or not a dense tensor: the checks say so
+    except _warm_calls.UNREADABLE:
         _linear_checks.check_linear(x, weight, bias)
         raise
-    if panels.layout != kernels.layout:
+    warm, kernels = _warm_calls.plans.get(kind), setting[0]
+    if warm is None or panels.layout != kernels.layout:
         _linear_checks.check_linear(x, weight, bias)
         panels = arranged(panels, kernels.layout)
-    if (warm := _warm_calls.get(kind)) is None:
-        _linear_checks.check_linear(x, weight, bias)
+    if warm is None:
         out = x.new_empty(*x.shape[:-1], panels.outputs)
         launch = functools.partial(_first_run, kind, kernels, x, panels, bias, rounds, out)
         launch_tuned(launch, dict(settings), LinearShape.of(x, panels, rounds), kernels, x.device)
@@ -104,9 +97,7 @@ def _first_run(
 ) -> None:
     run = kernels.bind_linear(x, weight, rounds, settings)
     run(x, weight, bias, out)
-    if len(_warm_calls) >= _MOST_WARM_CALLS:
-        _warm_calls.clear()
-    _warm_calls[kind] = run, tuple(out.shape)
+    _warm_calls.remember(kind, (run, tuple(out.shape)))
 
 
 def _run_op(

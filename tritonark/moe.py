@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks, _dispatch, _linear_checks
+from tritonark import _checks, _dispatch, _linear_checks, _warm_calls
 from tritonark._calls import PANELS_SCHEMA, MoeCall
 from tritonark._gradients import for_inference
 from tritonark._shapes import MoeShape
@@ -41,31 +41,60 @@ def fused_moe(
         config: tile settings, for experts and tests. Its keys may change between releases.
     """
     rounds = _linear_checks.rounds(act_dtype)
+    if config is None and _dispatch.is_unobserved(x, topk_weights, topk_ids):
+        return _run(x, w1, w2, topk_weights, topk_ids, rounds, ())
     _linear_checks.check_moe(x, w1, w2, topk_weights, topk_ids)
     settings = _checks.settings(config)
-    if _dispatch.is_unobserved(x, topk_weights, topk_ids):
-        return _run(MoeCall(x, topk_weights, topk_ids, rounds, w1._panels, w2._panels), settings)
     arguments = (x, topk_weights, topk_ids, rounds, list(settings), list(settings.values()))
     return _op(*arguments, *w1._panels, *w2._panels)  # type: ignore[no-any-return]
 
 
-def _run(call: MoeCall, settings: Mapping[str, int]) -> torch.Tensor:
-    out = call.x.new_empty(call.x.shape)
-    kernels = _dispatch.kernels_for(out)
-    call = MoeCall(*call[:4], arranged(call.w1, kernels.layout), arranged(call.w2, kernels.layout)).flattened()
-    launch = functools.partial(kernels.moe, call, out=out.view(-1, out.shape[-1]))
-    launch_tuned(launch, settings, MoeShape.of(call), kernels, out.device)
+def _run(
+    x: torch.Tensor,
+    w1: Int4Weight,
+    w2: Int4Weight,
+    topk_weights: torch.Tensor,
+    topk_ids: torch.Tensor,
+    rounds: bool,
+    settings: tuple[tuple[str, int], ...],
+) -> torch.Tensor:
+    try:
+        setting = _warm_calls.setting_of(x)
+        weights = [
+            (w._shape, *w._panels[6:], w._panels.scales.dtype, w._panels.order is None, w.device) for w in (w1, w2)
+        ]
+        tensors = [(each.shape, each.dtype, each.device, each.layout) for each in (x, topk_weights, topk_ids)]
+        kind = (rounds, settings, *weights, *tensors, setting)
+    except _warm_calls.UNREADABLE:
+        _linear_checks.check_moe(x, w1, w2, topk_weights, topk_ids)
+        raise
+    run, kernels = _warm_calls.plans.get(kind), setting[0]
+    if run is None:
+        _linear_checks.check_moe(x, w1, w2, topk_weights, topk_ids)
+    first, second = arranged(w1._panels, kernels.layout), arranged(w2._panels, kernels.layout)
+    call, out = MoeCall(x, topk_weights, topk_ids, rounds, first, second).flattened(), x.new_empty(x.shape)
+    rows = out if out.ndim == 2 else out.view(-1, out.shape[-1])
+    if run is None:
+        launch = functools.partial(_first_run, kind, kernels, call, rows)
+        launch_tuned(launch, dict(settings), MoeShape.of(call), kernels, x.device)
+    else:
+        run(call, rows)
     return out
+
+
+def _first_run(
+    kind: object, kernels: _dispatch.Kernels, call: MoeCall, out: torch.Tensor, settings: Mapping[str, int]
+) -> None:
+    run = kernels.bind_moe(call, settings)
+    run(call, out)
+    _warm_calls.remember(kind, run)
 
 
 def _run_op(*arguments: Any) -> torch.Tensor:
     """A captured graph may be given anything, so this checks again."""
     x, topk_weights, topk_ids, rounds, keys, values, *fields = arguments
     w1, w2 = (Int4Weight._from_graph(half, True) for half in (fields[: len(fields) // 2], fields[len(fields) // 2 :]))
-    _linear_checks.check_moe(x, w1, w2, topk_weights, topk_ids)
-    return _run(
-        MoeCall(x, topk_weights, topk_ids, rounds, w1._panels, w2._panels), dict(zip(keys, values, strict=True))
-    )
+    return _run(x, w1, w2, topk_weights, topk_ids, rounds, tuple(zip(keys, values, strict=True)))
 
 
 _op = for_inference(

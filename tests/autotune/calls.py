@@ -54,20 +54,19 @@ def entry_for(op, config, **machine):
 def configs_used():
     """The settings of each launch, in order."""
     kind, used = type(_dispatch.kernels_for(torch.empty(0))), []
-    originals = {name: getattr(kind, name) for name in ("attention", "moe", "bind_linear")}
+    attend = kind.attention
 
-    def spy(name):
-        return lambda self, call, settings, *rest, **named: (
-            used.append(dict(settings)),
-            originals[name](self, call, settings, *rest, **named),
-        )[1]
+    def attention(self, call, settings, out, lse):
+        used.append(dict(settings))
+        attend(self, call, settings, out, lse)
 
-    def bind_linear(self, x, weight, rounds, settings):
-        run = originals["bind_linear"](self, x, weight, rounds, settings)
-        return lambda *arguments: (used.append(dict(settings)), run(*arguments))[1]
+    def watched(bind):
+        def binding(*arguments):
+            run = bind(*arguments)
+            return lambda *call: (used.append(dict(arguments[-1])), run(*call))
 
-    with (
-        mock.patch.multiple(kind, attention=spy("attention"), moe=spy("moe"), bind_linear=bind_linear),
-        mock.patch.dict(tritonark.linear._warm_calls, clear=True),
-    ):
+        return binding
+
+    spies = {"attention": attention, "bind_linear": watched(kind.bind_linear), "bind_moe": watched(kind.bind_moe)}
+    with mock.patch.multiple(kind, **spies):
         yield used

@@ -130,7 +130,7 @@ FAULTS = {
 def break_kernels(kernels, monkeypatch, fault):
     """All but the default are then wrong."""
     kind = type(kernels)
-    attend, mix, bind = kind.attention, kind.moe, kind.bind_linear
+    attend = kind.attention
 
     def spoiled(settings, out, launch):
         before = out.clone()
@@ -138,15 +138,15 @@ def break_kernels(kernels, monkeypatch, fault):
         if settings:
             fault(out, before)
 
-    monkeypatch.setattr(
-        kind, "attention", lambda _, call, s, out, lse: spoiled(s, out, lambda: attend(kernels, call, s, out, lse))
-    )
-    monkeypatch.setattr(kind, "moe", lambda _, call, s, out: spoiled(s, out, lambda: mix(kernels, call, s, out)))
-    monkeypatch.setattr(
-        kind,
-        "bind_linear",
-        lambda _, *how: lambda *call: spoiled(how[-1], call[-1], lambda: bind(kernels, *how)(*call)),
-    )
+    def attention(self, call, settings, out, lse):
+        spoiled(settings, out, lambda: attend(self, call, settings, out, lse))
+
+    def spoiling(bind):
+        return lambda *how: lambda *call: spoiled(how[-1], call[-1], lambda: bind(*how)(*call))
+
+    monkeypatch.setattr(kind, "attention", attention)
+    for name in ("bind_linear", "bind_moe"):
+        monkeypatch.setattr(kind, name, spoiling(getattr(kind, name)))
 
 
 @pytest.mark.parametrize("fault", FAULTS)

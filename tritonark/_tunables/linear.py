@@ -162,14 +162,15 @@ class _MoeTrial:
     @functools.cached_property
     def _exact(self) -> torch.Tensor:
         w1, w2 = (arranged(weight, _panels.LAYOUT) for weight in self._weights)
-        return _linear.moe(self._call._replace(w1=w1, w2=w2))
+        _linear.moe(self._call._replace(w1=w1, w2=w2), out := torch.empty_like(self._out, dtype=torch.float32))
+        return out
 
     def launcher(self, settings: Settings) -> Callable[[], None]:
-        turns = self._turns
-        return lambda: self._kernels.moe(next(turns), settings, self._out)
+        run, turns = self._kernels.bind_moe(self._call, settings), self._turns
+        return lambda: run(next(turns), self._out)
 
     def is_right(self, settings: Settings) -> bool:
-        self._kernels.moe(self._call, settings, self._out.fill_(torch.nan))
+        self._kernels.bind_moe(self._call, settings)(self._call, self._out.fill_(torch.nan))
         return is_close(self._out, self._exact, _TOLERANCES[self._shape.dtype] + _TWO_PRODUCTS)
 
     def compile(self, settings: Settings) -> None:
@@ -179,7 +180,7 @@ class _MoeTrial:
             routers = list(itertools.product({torch.float32, DTYPES[self._shape.dtype]}, (torch.int32, torch.int64)))
         for (call, out), (weights, ids) in itertools.product(map(self._tokens, _lengths(self._shape.tokens)), routers):
             routed = call._replace(topk_weights=call.topk_weights.to(weights), topk_ids=call.topk_ids.to(ids))
-            self._kernels.moe(routed, settings, out)
+            self._kernels.bind_moe(routed, settings)(routed, out)
 
 
 LINEAR = Op(

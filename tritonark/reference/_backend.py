@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, LinearRun, MoeCall
+from tritonark._calls import AttentionCall, LinearRun, MoeCall, MoeRun
 from tritonark.reference import _attention, _integers, _linear
 from tritonark.weights._panels import LAYOUT, Panels
 
@@ -22,6 +22,9 @@ class TorchKernels:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""
         _attention.attention(call, out, lse)
 
+    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> None:
+        return None
+
     def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
         _integers.quantize_blocks(x, block_size, integers, scales)
 
@@ -31,5 +34,5 @@ class TorchKernels:
     def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
         return functools.partial(_linear.linear, rounds=rounds)
 
-    def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None:
-        out.copy_(_linear.moe(call))
+    def bind_moe(self, call: MoeCall, settings: Mapping[str, int]) -> MoeRun:
+        return _linear.moe

@@ -39,12 +39,12 @@ def linear(x: torch.Tensor, weight: Panels, bias: torch.Tensor | None, out: torc
     out.view(-1, weight.outputs).copy_(sums if bias is None else sums + bias)
 
 
-def moe(call: MoeCall) -> torch.Tensor:
-    out = torch.zeros_like(call.x, dtype=torch.float32)
+def moe(call: MoeCall, out: torch.Tensor) -> None:
+    sums = torch.zeros_like(call.x, dtype=torch.float32)
     for expert in call.topk_ids.unique().tolist():
         if 0 <= expert < len(call.w1.words):
             tokens, choices = torch.where(call.topk_ids == expert)
             gate, up = product(call.x[tokens], call.w1, expert, call.rounds).chunk(2, 1)
             down = product(F.silu(gate) * up, call.w2, expert, call.rounds)
-            out.index_add_(0, tokens, down * call.topk_weights[tokens, choices, None])
-    return out
+            sums.index_add_(0, tokens, down * call.topk_weights[tokens, choices, None])
+    out.copy_(sums)

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, LinearRun, MoeCall
+from tritonark._calls import AttentionCall, AttentionRun, LinearRun, MoeCall, MoeRun
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._config import ATTENTION_SETTINGS, AttentionConfig, check_settings
-from tritonark.kernels.cpu._decode import launch_decode
-from tritonark.kernels.cpu._experts import launch_moe
+from tritonark.kernels.cpu._decode import bind_decode, launch_decode
+from tritonark.kernels.cpu._experts import bind_moe
 from tritonark.kernels.cpu._integers import launch_convert, launch_quantize_blocks
 from tritonark.kernels.cpu._linear.launcher import bind_linear
 from tritonark.kernels.cpu._prefill.kernel import launch_prefill
@@ -50,6 +50,13 @@ class CpuKernels:
         if call.max_queries > DECODE_QUERIES.value:
             self._prefill(call, problem, AttentionConfig.for_call(call, settings))
 
+    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> AttentionRun | None:
+        dense = call.offsets is None and call.q_scale is None and all(x.stride(3) == 1 for x in call[:3])
+        if dense and lse.numel() and call.max_queries <= DECODE_QUERIES.value:
+            apart = call._replace(q=call.q.detach(), k=call.k.detach(), v=call.v.detach())
+            return bind_decode(problem_of(apart, out, lse), self._isa)
+        return None
+
     def _prefill(self, call: AttentionCall, problem: Problem, config: AttentionConfig) -> None:
         exact = _NOTHING_EXACT
         if call.bits:
@@ -85,5 +92,5 @@ class CpuKernels:
     def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
         return bind_linear(x, weight, rounds, settings, self._isa)
 
-    def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None:
-        launch_moe(call, settings, out, self._isa)
+    def bind_moe(self, call: MoeCall, settings: Mapping[str, int]) -> MoeRun:
+        return bind_moe(call, settings, self._isa)

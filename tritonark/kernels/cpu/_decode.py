@@ -15,12 +15,14 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonark._calls import AttentionRun
 from tritonark._isa import Isa
 from tritonark._sizes import ceil_div, round_up
 from tritonark.kernels.cpu._launch import (
     Kernel,
     Scratch,
     allocate_scratch,
+    borrow_scratch,
     empty,
     next_item,
     own_areas,
@@ -222,8 +224,31 @@ def _decode(
         item = next_item(counter)
 
 
+class _Launch(NamedTuple):
+    programs: int
+    arguments: tuple[Problem, _Partials, Scratch]
+    constants: tuple[bool, int]
+    isa: Isa
+    tallies: int
+
+
 def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
     """Serves the sequences with few queries, of which the longest has `queries`."""
+    _decode.launch(*_plan(problem, queries, isa))
+
+
+def bind_decode(problem: Problem, isa: Isa) -> AttentionRun:
+    """For a dense problem whose q, k and v are three objects."""
+    launch = _plan(problem, problem.sequences.max_queries, isa)
+    _, partials, scratch = launch.arguments
+    mask = None if problem.mask is NO_MASK else problem.mask.rows.data
+    tensors = (problem.q.data, problem.k.data, problem.v.data, mask, problem.out.data, problem.lse.data)
+    repeat = _decode.repeatable(*launch, (*tensors, partials.data, scratch.memory))
+    partial_words, scratch_words = partials.data.numel(), scratch.memory.numel()
+    return lambda *tensors: repeat(*tensors, empty(partial_words), borrow_scratch(scratch_words))
+
+
+def _plan(problem: Problem, queries: int, isa: Isa) -> _Launch:
     sequences = problem.sequences
     units = sequences.total * problem.kv_heads
     tile_rows = 1 if problem.group * queries == 1 else 4
@@ -236,4 +261,4 @@ def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
     tile, pitch = _TILE.value, PITCH.value
     sizes = _Areas(rows * pitch, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
     scratch = allocate_scratch(programs, sizes)
-    _decode.launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa, units)
+    return _Launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa, units)

@@ -14,7 +14,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonark._calls import MoeCall
+from tritonark._calls import MoeCall, MoeRun, in_pieces
 from tritonark._isa import Isa
 from tritonark.kernels.cpu._launch import Int64s, Kernel, empty, next_item, program_count
 from tritonark.kernels.cpu._linear.launcher import prepare
@@ -94,33 +94,33 @@ def _combine(
         token = next_item(counter)
 
 
-def _launch_piece(call: MoeCall, settings: tuple[tuple[str, int], ...], out: torch.Tensor, isa: Isa) -> None:
-    x, ids, weights = call.x.contiguous(), call.topk_ids.long().contiguous(), call.topk_weights.float().contiguous()
-    (tokens, k), experts, hidden, inner = ids.shape, len(call.w1.words), call.w2.outputs, call.w1.outputs // 2
-    rows, threads = tokens * k, torch.get_num_threads()
+def _bind_piece(like: MoeCall, settings: tuple[tuple[str, int], ...], isa: Isa) -> MoeRun:
+    (tokens, k), experts, hidden, inner = like.topk_ids.shape, len(like.w1.words), like.w2.outputs, like.w2.inputs
+    rows, threads, kind = tokens * k, torch.get_num_threads(), KINDS[like.x.dtype]
     first, second = (
-        prepare(max(rows, 1), experts, weight[4:], x.dtype, call.rounds, settings, isa, threads)
-        for weight in (call.w1, call.w2)
+        prepare(max(rows, 1), experts, weight[4:], like.x.dtype, like.rounds, settings, isa, threads)
+        for weight in (like.w1, like.w2)
     )
-
+    route, sizes = _route.bind((), isa), (tokens, k, experts, min(first.sizes.batch_rows, second.sizes.batch_rows))
+    programs = program_count(tokens, rows * hidden)
     # One buffer holds each choice's row, the cursors, and the four arrays of a Routing.
     *offsets, end = itertools.accumulate([rows, experts, 2, 3 * rows, rows, rows], initial=0)
-    table = empty(end, dtype=torch.int64)
-    choice_rows, cursors, *arrays = (table.data_ptr() + 8 * offset for offset in offsets)
-    routing, batch_rows = Routing(*arrays), min(first.sizes.batch_rows, second.sizes.batch_rows)
-    _route.bind((), isa)(1, 0, (ids.data_ptr(), choice_rows, cursors, tokens, k, experts, batch_rows, *routing))
 
-    gates, downs = empty(rows, 2 * inner), empty(rows, hidden)
-    first.run((x.data_ptr(), KINDS[x.dtype], hidden, False), call.w1, None, gates, routing)
-    second.run((gates.data_ptr(), FLOAT32.value, inner, True), call.w2, None, downs, routing)
-    _combine.launch(program_count(tokens, downs.numel()), (out, downs, weights, table, tokens, k, hidden), (), isa)
+    def run(call: MoeCall, out: torch.Tensor) -> None:
+        x, ids, weights = call.x.contiguous(), call.topk_ids.long().contiguous(), call.topk_weights.float().contiguous()
+        table, gates, downs = empty(end, dtype=torch.int64), empty(rows, 2 * inner), empty(rows, hidden)
+        address = table.data_ptr()
+        choice_rows, cursors, *arrays = [address + 8 * offset for offset in offsets]
+        routing = Routing(*arrays)
+        route(1, 0, (ids.data_ptr(), choice_rows, cursors, *sizes, *routing))
+        first.run((x.data_ptr(), kind, hidden, False), call.w1, None, gates, routing)
+        second.run((gates.data_ptr(), FLOAT32.value, inner, True), call.w2, None, downs, routing)
+        _combine.launch(programs, (out, downs, weights, table, tokens, k, hidden), (), isa)
+
+    return run
 
 
-def launch_moe(call: MoeCall, settings: Mapping[str, int], out: torch.Tensor, isa: Isa) -> None:
+def bind_moe(call: MoeCall, settings: Mapping[str, int], isa: Isa) -> MoeRun:
     words_per_token = call.topk_ids.shape[1] * 2 * (call.w1.outputs + call.w2.outputs)
-    step = max(1, _WORDS_AT_ONCE // max(words_per_token, 1))
-    if len(out) <= step:
-        _launch_piece(call, tuple(settings.items()), out, isa)
-        return
-    for x, weights, ids, piece in zip(*(whole.split(step) for whole in (*call[:3], out)), strict=True):
-        _launch_piece(MoeCall(x, weights, ids, *call[3:]), tuple(settings.items()), piece, isa)
+    step, items = max(1, _WORDS_AT_ONCE // max(words_per_token, 1)), tuple(settings.items())
+    return in_pieces(call, step, lambda piece: _bind_piece(piece, items, isa))

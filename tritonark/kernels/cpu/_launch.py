@@ -119,8 +119,8 @@ def _declared_types(group: Any) -> Any:
     return group(*(getattr(hint, "__metadata__", ["i64"])[0] for hint in hints))
 
 
-def _leaves(types: Iterable[Any]) -> tuple[str, ...]:
-    return tuple(leaf for kind in types for leaf in ([kind] if isinstance(kind, str) else _leaves(kind)))
+def _leaves(tree: Iterable[Any]) -> tuple[Any, ...]:
+    return tuple(leaf for node in tree for leaf in (_leaves(node) if isinstance(node, tuple) else [node]))
 
 
 @functools.cache
@@ -166,12 +166,43 @@ class Kernel:
         self, programs: int, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa, tallies: int = 0
     ) -> None:
         """The kernel gets `tallies` more counters for its own use, through `tally`."""
+        launch, numbers = self._for_arguments(arguments, constants, isa)
+        launch(programs, tallies, numbers)
+
+    def repeatable(
+        self,
+        programs: int,
+        arguments: Sequence[Any],
+        constants: tuple[Hashable, ...],
+        isa: Isa,
+        tallies: int,
+        changing: Sequence[torch.Tensor | None],
+    ) -> Callable[..., None]:
+        """`launch` for later, with other tensors in place of the `changing` ones. Each of those is in `arguments` once.
+
+        All others must outlive the result.
+        """
+        launch, numbers = self._for_arguments(arguments, constants, isa)
+        leaves = _leaves(arguments)
+        places = [(place, i) for i, x in enumerate(changing) for place, leaf in enumerate(leaves) if leaf is x]
+        assert len(places) == sum(x is not None for x in changing)
+
+        def repeat(*tensors: torch.Tensor) -> None:
+            present = numbers.copy()
+            for place, i in places:
+                present[place] = tensors[i].data_ptr()
+            launch(programs, tallies, present)
+
+        return repeat
+
+    def _for_arguments(
+        self, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa
+    ) -> tuple[Launch, list[int | float]]:
         numbers: list[int | float] = []
         dtypes: list[torch.dtype] = []
         _flatten(arguments, numbers, dtypes)
         key = (isa, constants, *dtypes)
-        launch = self._loaded.get(key) or self._load(key, [_type_of(each) for each in arguments], constants, isa)
-        launch(programs, tallies, numbers)
+        return self._loaded.get(key) or self._load(key, [_type_of(each) for each in arguments], constants, isa), numbers
 
     def bind(self, constants: tuple[Hashable, ...], isa: Isa) -> Launch:
         """A quicker way to launch, if each argument is a named tuple of ints and addresses."""

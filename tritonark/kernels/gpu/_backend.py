@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, LinearRun, MoeCall
+from tritonark._calls import AttentionCall, LinearRun, MoeCall, MoeRun
 from tritonark._gpus import Gpu
 from tritonark.kernels.gpu._attention.launcher import launch_attention
 from tritonark.kernels.gpu._integers import launch_convert, launch_quantize_blocks
-from tritonark.kernels.gpu._linear.launcher import bind_linear, launch_moe
+from tritonark.kernels.gpu._linear.launcher import bind_linear, bind_moe
 from tritonark.kernels.gpu._space import GpuSpace
 from tritonark.weights._panels import Panels
 from tritonark.weights._spans import LAYOUT
@@ -30,6 +30,9 @@ class GpuKernels:
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
         launch_attention(call, settings, out, lse, self._gpu)
 
+    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> None:
+        return None
+
     def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
         launch_quantize_blocks(x, block_size, integers, scales, self._gpu)
 
@@ -39,5 +42,5 @@ class GpuKernels:
     def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
         return bind_linear(x, weight, rounds, settings, self._gpu)
 
-    def moe(self, call: MoeCall, settings: Mapping[str, int], out: torch.Tensor) -> None:
-        launch_moe(call, settings, out, self._gpu)
+    def bind_moe(self, call: MoeCall, settings: Mapping[str, int]) -> MoeRun:
+        return bind_moe(call, settings, self._gpu)

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import LinearRun, MoeCall
+from tritonark._calls import LinearRun, MoeCall, MoeRun, in_pieces
 from tritonark._gpus import Gpu
 from tritonark._sizes import ceil_div
 from tritonark.kernels.gpu._config import LinearConfig, linear_config
@@ -138,27 +138,30 @@ def _config(
     return linear_config(choices, len(weight.words), weight, dtype, prescales, settings, gpu)
 
 
-def launch_moe(call: MoeCall, settings: Mapping[str, int], out: torch.Tensor, gpu: Gpu) -> None:
-    tokens, top = call.topk_ids.shape
-    if not top:
-        out.zero_()
-        return
-    step = max(1, min(_FLOATS_AT_ONCE // max(call.w1.outputs, call.w2.outputs), _CHOICES_AT_ONCE) // top)
-    for first in range(0, tokens, step):
-        x, weights, ids, result = (rows if step >= tokens else rows[first : first + step] for rows in (*call[:3], out))
-        _mix(MoeCall(x, weights, ids, *call[3:]), settings, result, gpu)
+def bind_moe(call: MoeCall, settings: Mapping[str, int], gpu: Gpu) -> MoeRun:
+    if not call.topk_ids.numel():
+        return _choose_nothing
+    step = min(_FLOATS_AT_ONCE // max(call.w1.outputs, call.w2.outputs), _CHOICES_AT_ONCE) // call.topk_ids.shape[1]
+    return in_pieces(call, max(step, 1), lambda piece: _bind_piece(piece, settings, gpu))
 
 
-def _mix(call: MoeCall, settings: Mapping[str, int], out: torch.Tensor, gpu: Gpu) -> None:
-    x, topk_weights, topk_ids, rounds, w1, w2 = call
-    choices, dtype = topk_ids.numel(), torch.int8 if rounds else x.dtype
-    products = ((w1, False), (w2, True))
+def _choose_nothing(_call: MoeCall, out: torch.Tensor) -> None:
+    out.zero_()
+
+
+def _bind_piece(like: MoeCall, settings: Mapping[str, int], gpu: Gpu) -> MoeRun:
+    choices, experts, dtype = like.topk_ids.numel(), len(like.w1.words), torch.int8 if like.rounds else like.x.dtype
+    products = ((like.w1, False), (like.w2, True))
     block_m = min(_config(choices, w, dtype, settings, gpu, gated).block_m for w, gated in products)  # they share tiles
     first, second = (_config(choices, w, dtype, {**settings, "block_m": block_m}, gpu, gated) for w, gated in products)
-    up = _Product(w1, choices, dtype, first, gpu, routed=True)
-    down = _Product(w2, choices, dtype, second, gpu, routed=True, gated=True)
+    up = _Product(like.w1, choices, dtype, first, gpu, routed=True)
+    down = _Product(like.w2, choices, dtype, second, gpu, routed=True, gated=True)
 
-    routes, tiles = routing.launch_routing(topk_ids, len(w1.words), first.block_m, gpu)
-    gate_and_up = up.parts(up.stage(x, w1, routes), w1, tiles)
-    parts = down.parts(down.stage(gate_and_up, w2, routes), w2, tiles)
-    summing.launch_sum(parts, routes, topk_weights.contiguous(), None, out, gpu)
+    def run(call: MoeCall, out: torch.Tensor) -> None:
+        x, topk_weights, topk_ids, _, w1, w2 = call
+        routes, tiles = routing.launch_routing(topk_ids, experts, block_m, gpu)
+        gate_and_up = up.parts(up.stage(x, w1, routes), w1, tiles)
+        parts = down.parts(down.stage(gate_and_up, w2, routes), w2, tiles)
+        summing.launch_sum(parts, routes, topk_weights.contiguous(), None, out, gpu)
+
+    return run
