@@ -24,9 +24,8 @@ KEPT_FACTS = ("date", "torch", "microseconds", "default_microseconds")
 # (in, out) of Llama 3 8B, a square of twice its width, and SmolLM2-135M.
 LARGE_LAYERS = [(4096, 4096), (4096, 1024), (4096, 14336), (14336, 4096), (8192, 8192)]
 SMALL_LAYERS = [(576, 576), (576, 192), (576, 1536), (1536, 576)]
-# (experts, top k, hidden, intermediate) of Qwen3-30B-A3B, Mixtral 8x7B and Granite 3.1 1B.
-LARGE_MIXTURES = [(128, 8, 2048, 768), (8, 2, 4096, 14336)]
-SMALL_MIXTURES = [(32, 8, 1024, 512)]
+# (experts, top k, hidden, intermediate) of Granite 3.1 1B.
+MIXTURES = [(32, 8, 1024, 512)]
 
 
 def products(layers: list[Any], mixtures: list[Any], **shared: Any) -> list[dict[str, Any]]:
@@ -43,14 +42,11 @@ def shapes(device: str) -> list[dict[str, Any]]:
         attention = {"op": "attention", "heads": 8, "seq": [1024, 4096], "head_dim": [64, 128], "causal": [False, True]}
         return [
             {**attention, "qk_dtype": ["int8", "int4"]},
-            *products(LARGE_LAYERS[:1] + SMALL_LAYERS, SMALL_MIXTURES, tokens=[8, 16, 32, 64, 256]),
+            *products(LARGE_LAYERS[:1] + SMALL_LAYERS, MIXTURES, tokens=[8, 16, 32, 64, 256]),
         ]
-    tokens = [1 << shift for shift in range(11)]
     return [
+        *products(LARGE_LAYERS, [], tokens=[1 << shift for shift in range(11)]),
         {**llama, "seq": 1, "kv_seq": [1024, 4096, 16384], "batch": [1, 8, 64]},
-        {**llama, "seq": [512, 1024, 2048], "causal": True},
-        *products(LARGE_LAYERS, [], tokens=tokens),
-        *products([], LARGE_MIXTURES, tokens=tokens[::2], dtype="bfloat16"),
     ]
 
 

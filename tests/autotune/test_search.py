@@ -94,7 +94,13 @@ def test_candidates_take_turns_and_slow_ones_drop_out_early():
     turns = world.timed[2:]
     assert sorted(turns[:5]) == sorted(turns[5:10]) == [0, 1, 2, 3, 4]
     counts = Counter(turns)
-    assert counts[3] == 2 and counts[4] == 4 and counts[0] == counts[1] == counts[2] > 20
+    assert counts[3] == counts[4] == 2 and counts[0] == counts[1] == counts[2] == 9
+
+
+def test_noise_buys_more_rounds():
+    world = World(0.0101, 0.0102, 0.01, noise=0.1)
+    world.search()
+    assert world.timed.count(1) > 30
 
 
 @pytest.mark.parametrize(("seconds", "compile_seconds"), [(0.5, 0.5), (0.001, 5.0), (2.0, 2.0)])

@@ -18,11 +18,13 @@ from tritonark.kernels._space import Settings
 
 _SAMPLE_SECONDS = 0.004
 _ADMISSION_SHARE = 0.6  # of the budget
-_LEAST_ROUNDS, _MOST_ROUNDS = 3, 41
+_LEAST_ROUNDS, _QUIET_ROUNDS, _MOST_ROUNDS = 3, 9, 41
+_QUIET = 0.01  # noise below which further rounds would change nothing
 _FINALISTS = 3
 _WINS_NEEDED = 2 / 3  # of its rounds against the default
 
 # After this many rounds, a candidate stays if it is within this factor of the best, and among this share of the field.
+# A quiet machine allows a smaller factor.
 _CUTS = {2: (1.5, 1.0), 4: (1.25, 0.5), 8: (1.12, 0.5), 16: (1.06, 0.5)}
 
 Progress = Callable[[float], None]  # takes the share of the search that is done
@@ -111,10 +113,13 @@ def _race(
             runner.samples.append(clock.seconds(runner.launch, calls))
         runners = sorted(runners, key=lambda runner: runner.seconds)
         affordable = (deadline - time.monotonic()) / max(time.monotonic() - start, 1e-9)  # more rounds like this one
+        noise = statistics.median(runner.seconds / min(runner.samples) - 1 for runner in runners)
         factor, share = _CUTS.get(rounds, (math.inf, 1.0))
+        factor = min(factor, 1.05 + 20 * noise) if rounds in _CUTS else factor
         runners = _survivors(runners, default, factor, min(share, affordable / _LEAST_ROUNDS))
         progress(_ADMISSION_SHARE + (1 - _ADMISSION_SHARE) * rounds / _MOST_ROUNDS)
-        if rounds >= _LEAST_ROUNDS and (len(runners) == 1 or affordable < 1):
+        decided = len(runners) == 1 or (rounds >= _QUIET_ROUNDS and noise < _QUIET)
+        if rounds >= _LEAST_ROUNDS and (decided or affordable < 1):
             break
     return next(runner for runner in runners if default is None or runner is default or _beats(runner, default))
 
