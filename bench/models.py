@@ -14,6 +14,7 @@ import torch.nn.functional as F
 import tritonark
 
 LANGUAGE_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+MIXTURE_MODEL = "ibm-granite/granite-3.1-1b-a400m-instruct"
 TOKENS = 1024
 SAMPLE_TEXT = Path(__file__).with_name("sample.txt")  # model-written fiction
 

@@ -94,7 +94,7 @@ def _heads_and_routers(model: Module) -> set[Module]:
     spared = [child for name, child in model.named_children() if name in _HEADS]
     for module in model.modules():
         if isinstance(base := getattr(module, "base_model", None), Module) and hasattr(module, "base_model_prefix"):
-            spared += [module.get_output_embeddings()]  # type: ignore[operator, list-item]
+            spared += [module.get_output_embeddings()]  # type: ignore[operator]
             spared += [] if base is module else [x for x in module.children() if x is not base and matrices_of(x)]
         if any("expert" in name for name, _ in module.named_children()):
             spared += [x for name, x in module.named_children() if "router" in name or name.endswith("gate")]

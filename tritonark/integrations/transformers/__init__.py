@@ -9,8 +9,9 @@ except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"this needs transformers: pip install 'tritonark[transformers]' ({error})") from error
 
 from tritonark.integrations.transformers import _attention, _quantizer
+from tritonark.integrations.transformers._schemes import NotQuantizedError
 
-__all__: list[str] = []
+__all__ = ["NotQuantizedError"]
 
 for _name, _qk_dtype in {"tritonark": "int8", "tritonark_int4": "int4"}.items():
     _transformers.AttentionInterface.register(_name, _attention.attention_in(_qk_dtype))

@@ -42,6 +42,10 @@ _UNSERVED = (
 _UNQUANTIZED_BITS = 16
 
 
+class NotQuantizedError(ValueError):
+    """`from_pretrained` was given a float model, which is one for `quantize_model`."""
+
+
 class Rule(NamedTuple):
     """What the settings say of a layer."""
 
@@ -92,7 +96,7 @@ def find_settings(folder: Folder, stated: Any) -> dict[str, Any]:
             )
         settings = {"quant_method": "awq" if "zero_point" in side else method, **side, **settings}
     if not settings:
-        raise ValueError(
+        raise NotQuantizedError(
             f"{folder.name} has no quantization settings, in config.json or beside it. If it is a float model, load "
             "it with transformers and pass it to tritonark.quantize_model"
         )
@@ -194,7 +198,7 @@ def scheme_of(settings: Settings) -> Scheme:
     if (method := _METHODS.get(method, method)) not in _LAYOUTS:
         raise ValueError(f"quant_method is {settings.get('quant_method')!r}; tritonark serves {', '.join(_LAYOUTS)}")
     given, backend = settings.get("format"), settings.get("backend", "auto")
-    if (method == "awq" and backend == "llm-awq") or (method == "auto-round" and given is None and backend != "auto"):
+    if backend == "llm-awq" or (given is None and method == "auto-round" and str(backend).startswith("auto_round")):
         given = backend  # older releases name the layout here
     layout = _layout_of(method, given)
     return (_of_groups if method == "compressed-tensors" else _with_overrides)(layout, settings)

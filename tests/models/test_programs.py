@@ -1,0 +1,55 @@
+"""The example and the model benchmark, on small random models."""
+
+import argparse
+import re
+import runpy
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.models import tiny
+
+pytestmark = pytest.mark.cpu_only
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "generate.py"
+
+
+@pytest.fixture
+def float_folder(checkpoint):
+    """It has a tokenizer."""
+    folder, _ = checkpoint("awq")
+    (folder / "quantization_config.json").unlink(missing_ok=True)
+    tiny.model_of("llama", eos_token_id=None).save_pretrained(folder)
+    return folder
+
+
+def test_the_example_quantizes_saves_and_loads(float_folder, tmp_path, monkeypatch, capsys):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["generate.py", "w5 w6 w7", "--tokens", "6", *map(str, arguments)])
+        runpy.run_path(str(EXAMPLE), run_name="__main__")
+        return capsys.readouterr()
+
+    first = run("--model", float_folder, "--head", "--save", tmp_path / "saved")
+    assert len(first.out.split()) == 6
+    assert re.search(r"triton-cpu: read 3 tokens at \d+ tokens/s; decoded 5 at [\d.]+ tokens/s", first.err)
+    assert run("--model", tmp_path / "saved", "--head").out == first.out
+    with pytest.raises(SystemExit, match=r"error: .*absent.* is not a folder"):
+        run("--model", tmp_path / "absent")
+
+
+def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(float_folder, monkeypatch, capsys):
+    from bench import generation, llama_cpp
+
+    monkeypatch.setitem(generation.GROUP_SIZES, str(float_folder), 64)
+    monkeypatch.setattr(llama_cpp, "_PROGRAMS", ("llama-absent",))
+    options = argparse.Namespace(prompt=32, tokens=2, rounds=1)
+    generation.print_model(str(float_folder), options)
+    printed = capsys.readouterr().out
+    assert len(re.findall(r"\| tritonark W4A.* 0\.273x \|", printed)) == 4
+    assert "llama.cpp Q4_0 is missing: llama-absent not on PATH" in printed
+
+    forward = tiny.tritonark.nn.Int4Linear.forward
+    monkeypatch.setattr("tritonark.nn.Int4Linear.forward", lambda layer, x: 8 * forward(layer, x))
+    with pytest.raises(SystemExit, match="tritonark W4A"):
+        generation.print_model(str(float_folder), options)
