@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import random
 import statistics
 import time
@@ -32,7 +33,7 @@ LEAST_COSINE = 0.99  # between the logits of a decoding step and those of a pref
 class Contender(NamedTuple):
     speeds: Callable[[], tuple[float, float]]  # prefill and decode, in tokens per second
     prompt: int
-    perplexity: float
+    perplexity: float  # over float32's
 
 
 class Clock(transformers.generation.BaseStreamer):
@@ -59,23 +60,46 @@ def speeds(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[float, float]
     return prompt.shape[1] / (first - start), tokens / (last - first)
 
 
-def perplexity(model: Any, prompt: torch.Tensor) -> float:
+def perplexity(logits: torch.Tensor, prompt: torch.Tensor) -> float:
     """Of the tokens that llama.cpp scores."""
-    middle = prompt.shape[1] // 2
-    return float(F.cross_entropy(model(prompt).logits[0, middle:-1].float(), prompt[0, middle + 1 :]).exp())
+    middle, end = prompt.shape[1] // 2, prompt.shape[1] - 1
+    return float(F.cross_entropy(logits[0, middle:end].float(), prompt[0, middle + 1 :]).exp())
 
 
-def checked(name: str, model: Any, prompt: torch.Tensor, tokens: int) -> Contender:
-    result = generate(model, prompt[:, :SHORTEST_PROMPT], 2, output_logits=True, return_dict_in_generate=True)
-    if not (found := cosine(result.logits[-1], model(result.sequences[:, :-1]).logits[:, -1])) >= LEAST_COSINE:
+@functools.lru_cache(maxsize=2)
+def exact_perplexity(float32: Any, tokens: tuple[int, ...]) -> float:
+    return perplexity(float32(prompt := torch.tensor([tokens])).logits, prompt)
+
+
+def bounded(speeds_at: Callable[[int], tuple[float, float]], length: int) -> int:
+    """A peer that lacks the right instructions gets a shorter prompt, or it would take most of the benchmark's time."""
+    rate = max(speeds_at(SHORTEST_PROMPT)[0] for _ in range(2))
+    return min(length, max(SHORTEST_PROMPT, int(rate * LONGEST_PREFILL_SECONDS)))
+
+
+def checked(name: str, model: Any, float32: Any, prompt: torch.Tensor, tokens: int) -> Contender:
+    result = generate(model, prompt, tokens, output_logits=True, return_dict_in_generate=True)
+    logits = model(result.sequences[:, :-1]).logits
+    if not (found := cosine(result.logits[-1], logits[:, -1])) >= LEAST_COSINE:
         raise SystemExit(f"{name} decodes logits with a cosine of {found:.4f} to its own prefill's")
-    return Contender(lambda: speeds(model, prompt, tokens), prompt.shape[1], perplexity(model, prompt))
+    change = perplexity(logits, prompt) / exact_perplexity(float32, tuple(prompt[0].tolist()))
+    return Contender(lambda: speeds(model, prompt, tokens), prompt.shape[1], change)
 
 
-def bounded(model: Any, prompt: torch.Tensor) -> torch.Tensor:
-    """Without bfloat16 instructions, a whole prompt would take most of the benchmark's time."""
-    rate = max(speeds(model, prompt[:, :SHORTEST_PROMPT], 1)[0] for _ in range(2))
-    return prompt[:, : max(SHORTEST_PROMPT, int(rate * LONGEST_PREFILL_SECONDS))]
+def checked_llama_cpp(path: Path, float32: Any, prompt: torch.Tensor, tokens: int) -> tuple[Contender, str]:
+    """Also returns the instructions that it was built for."""
+    found, build = llama_cpp.perplexity_and_build(path, models.SAMPLE_TEXT, prompt.shape[1])
+    change = found / exact_perplexity(float32, tuple(prompt[0].tolist()))
+    length = bounded(lambda length: llama_cpp.speeds(path, length, 1), prompt.shape[1])
+    return Contender(lambda: llama_cpp.speeds(path, length, tokens), length, change), build
+
+
+def compiled(model: Any) -> Any:
+    """`generate` will compile its decoding step. Unasked, transformers does that only on GPUs."""
+    twin, settings = sharing_tensors(model), transformers.CompileConfig(fullgraph=True, mode="default")
+    settings._compile_all_devices = True
+    twin.generation_config.update(cache_implementation="static", compile_config=settings)
+    return twin
 
 
 def sharing_tensors(model: Any) -> Any:
@@ -110,34 +134,28 @@ def medians(contenders: dict[str, Contender], rounds: int) -> dict[str, list[flo
     return {name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in samples.items()}
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def print_model(name: str, options: argparse.Namespace) -> None:
-    tokenizer, load = (
-        transformers.AutoTokenizer.from_pretrained(name),
-        transformers.AutoModelForCausalLM.from_pretrained,
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    prompt = tokenizer(models.SAMPLE_TEXT.read_text(encoding="utf-8"), return_tensors="pt").input_ids
+    prompt = prompt[:, : options.prompt]
+    float32, bfloat16 = (
+        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for dtype in ("float32", "bfloat16")
     )
-    text = models.SAMPLE_TEXT.read_text(encoding="utf-8")
-    prompt = tokenizer(text, return_tensors="pt").input_ids[:, : options.prompt]
-    float32, bfloat16 = load(name, dtype=torch.float32), load(name, dtype=torch.bfloat16)
     ours = our_models(bfloat16, GROUP_SIZES[name])
-    contenders = {
-        label: checked(label, model, bounded(model, prompt) if model is bfloat16 else prompt, options.tokens)
-        for label, model in {FLOAT32: float32, BFLOAT16: bfloat16, **ours}.items()
-    }
+    short = prompt[:, : bounded(lambda length: speeds(bfloat16, prompt[:, :length], 1), options.prompt)]
+    runs = {FLOAT32: (float32, prompt), BFLOAT16: (bfloat16, short), **{key: (x, prompt) for key, x in ours.items()}}
+    for label in (BFLOAT16, list(ours)[-1]) if options.compile else ():
+        runs[f"{label}, compiled"] = compiled(runs[label][0]), runs[label][1]
+    contenders = {key: checked(key, model, float32, text, options.tokens) for key, (model, text) in runs.items()}
     if not (absence := llama_cpp.why_missing()):
         if not (path := options.gguf_dir / f"{Path(name).name}-Q4_0.gguf").exists():
             llama_cpp.convert(bfloat16, tokenizer, path)
-        found, build = llama_cpp.perplexity_and_build(path, models.SAMPLE_TEXT, options.prompt)
-        contenders[LLAMA_CPP] = Contender(
-            lambda: llama_cpp.speeds(path, options.prompt, options.tokens), options.prompt, found
-        )
-    exact = {
-        length: perplexity(float32, prompt[:, :length]) for length in {each.prompt for each in contenders.values()}
-    }
-    changes = {label: each.perplexity / exact[each.prompt] for label, each in contenders.items()}
-    for label, change in changes.items():
-        if not 1 / MOST_PERPLEXITY < change < MOST_PERPLEXITY:
-            raise SystemExit(f"{label} has {change:.3g} times float32's perplexity on {name}")
+        contenders[LLAMA_CPP], build = checked_llama_cpp(path, float32, prompt, options.tokens)
+    exact_perplexity.cache_clear()  # it holds the model
+    for label, each in contenders.items():
+        if not 1 / MOST_PERPLEXITY < each.perplexity < MOST_PERPLEXITY:
+            raise SystemExit(f"{label} has {each.perplexity:.3g} times float32's perplexity on {name}")
 
     rates = medians(contenders, options.rounds)
     faster = [max(pair) for pair in zip(rates[FLOAT32], rates[BFLOAT16], strict=True)]
@@ -151,7 +169,7 @@ def print_model(name: str, options: argparse.Namespace) -> None:
             cells += [f"{rate:.1f}", f"{rate / faster[phase]:.2f}x", over_llama_cpp]
         note = f" (prompt of {contenders[label].prompt})" * (contenders[label].prompt < options.prompt)
         share = f"{share_of_bfloat16(ours[label]):.3f}x" if label in ours else ""
-        print_row(label + note, *cells, f"{changes[label]:.3f}x", share)
+        print_row(label + note, *cells, f"{contenders[label].perplexity:.3f}x", share)
     print(f"\n{LLAMA_CPP} is missing: {absence}" if absence else f"\nThis build of llama.cpp uses: {build}")
 
 
@@ -160,14 +178,17 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=GROUP_SIZES, default=list(GROUP_SIZES))
     parser.add_argument("--prompt", type=int, choices=(32, 64, 128, 256, 512), default=256, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=32, help="to decode")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--compile", action="store_true", help="add two rows under torch.compile, which takes minutes")
     parser.add_argument("--gguf-dir", type=Path, default=Path("build/gguf"), help="where llama.cpp's files are kept")
     options = parser.parse_args()
     if min(options.tokens, options.rounds) < 1:
         parser.error("--tokens and --rounds must be at least 1")
     transformers.logging.disable_progress_bar()
     print(f"{require_native()}, transformers {transformers.__version__}")
-    print("Speeds are medians, and ratios are over the faster transformers run. Perplexity is over float32's.")
+    print(
+        "Speeds are medians, and ratios are over the faster uncompiled transformers run. Perplexity is over float32's."
+    )
     print("Bytes are the converted layers', over the same layers in bfloat16.")
     for name in options.models:
         print_model(name, options)

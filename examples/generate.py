@@ -54,8 +54,8 @@ def load(arguments: argparse.Namespace) -> Any:
     except NotQuantizedError:
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, **options)
         tritonark.quantize_model(model, arguments.group_size, act_dtype=act_dtype)
-    if arguments.head and isinstance(model.get_output_embeddings(), torch.nn.Linear):
-        others = [name for name, _ in model.named_children() if name != "lm_head"]
+    if arguments.head and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
+        others = [name for name, child in model.named_children() if child is not head]
         tritonark.quantize_model(model, arguments.group_size, act_dtype=act_dtype, skip=others)
     return model
 

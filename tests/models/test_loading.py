@@ -234,3 +234,34 @@ def test_the_float_model_is_never_held(tmp_path):
     config.quantization_config = {"quant_method": "awq", "bits": 4, "group_size": -1}
     config.save_pretrained(tmp_path)
     assert 0.2 < peak_bytes_of_loading(tmp_path) / sum(x.nbytes for x in model.parameters()) < 0.5
+
+
+def test_a_multimodal_model_with_older_names_and_settings_in_its_text_config(checkpoint, tmp_path):
+    folder, expected = checkpoint("gptq")
+    text = transformers.AutoConfig.from_pretrained(folder)
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision = transformers.CLIPVisionConfig(**sizes, image_size=32, patch_size=16)
+    config = transformers.LlavaConfig(vision_config=vision, text_config=text, image_token_index=0)
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(tmp_path / "llava")
+    with edited_tensors(tmp_path / "llava") as tensors, edited_tensors(folder) as quantized:
+        for key in [key for key in tensors if key.startswith("language_model.")]:
+            del tensors[key]
+        tensors.update({f"language_model.{key}": x for key, x in quantized.items()})
+    model = assert_loads(tmp_path / "llava", expected)
+    assert "model.language_model.layers.1.mlp.up_proj" in tiny.int4_layers(model)
+
+
+def test_a_checkpoints_own_code_runs_only_when_trusted(checkpoint, tmp_path, monkeypatch):
+    folder, expected = checkpoint("awq")
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "modules"))
+    monkeypatch.syspath_prepend(tmp_path / "modules")
+    (folder / "own.py").write_text(
+        "import transformers\n"
+        "class Config(transformers.LlamaConfig):\n    model_type = 'own'\n"
+        "class Model(transformers.LlamaForCausalLM):\n    config_class = Config\n"
+    )
+    with edited_json(folder / "config.json") as config:
+        config.update(model_type="own", auto_map={"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"})
+    with pytest.raises(ValueError, match="trust_remote_code"):
+        tritonark.from_pretrained(folder, trust_remote_code=False)
+    assert type(assert_loads(folder, expected, trust_remote_code=True)).__name__ == "Model"

@@ -43,7 +43,7 @@ def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(fl
 
     monkeypatch.setitem(generation.GROUP_SIZES, str(float_folder), 64)
     monkeypatch.setattr(llama_cpp, "_PROGRAMS", ("llama-absent",))
-    options = argparse.Namespace(prompt=32, tokens=2, rounds=1)
+    options = argparse.Namespace(prompt=32, tokens=2, rounds=1, compile=False)
     generation.print_model(str(float_folder), options)
     printed = capsys.readouterr().out
     assert len(re.findall(r"\| tritonark W4A.* 0\.273x \|", printed)) == 4
