@@ -73,7 +73,7 @@ def exact_perplexity(float32: Any, tokens: tuple[int, ...]) -> float:
 
 def bounded(speeds_at: Callable[[int], tuple[float, float]], length: int) -> int:
     """A peer that lacks the right instructions gets a shorter prompt, or it would take most of the benchmark's time."""
-    rate = max(speeds_at(SHORTEST_PROMPT)[0] for _ in range(2))
+    rate = speeds_at(SHORTEST_PROMPT)[0]
     return min(length, max(SHORTEST_PROMPT, int(rate * LONGEST_PREFILL_SECONDS)))
 
 
@@ -177,7 +177,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=GROUP_SIZES, default=list(GROUP_SIZES))
     parser.add_argument("--prompt", type=int, choices=(32, 64, 128, 256, 512), default=256, help="tokens to prefill")
-    parser.add_argument("--tokens", type=int, default=32, help="to decode")
+    parser.add_argument("--tokens", type=int, default=16, help="to decode")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--compile", action="store_true", help="add two rows under torch.compile, which takes minutes")
     parser.add_argument("--gguf-dir", type=Path, default=Path("build/gguf"), help="where llama.cpp's files are kept")
