@@ -24,7 +24,7 @@ from bench.measure import cosine, print_row, require_native
 GROUP_SIZES = {models.LANGUAGE_MODEL: 64, models.MIXTURE_MODEL: 128}  # SmolLM2's width is 4.5 times 128
 FLOAT32, BFLOAT16, LLAMA_CPP = "transformers float32", "transformers bfloat16", "llama.cpp Q4_0"
 SHORTEST_PROMPT = 16
-LONGEST_PREFILL_SECONDS = 2.5
+LONGEST_PREFILL_SECONDS = 4
 # Over float32's perplexity. Rounding to 4 bits costs these models tens of percent, and a fault multiplies it.
 MOST_PERPLEXITY = 2.0
 LEAST_COSINE = 0.99  # between the logits of a decoding step and those of a prefill of the same tokens
@@ -71,10 +71,9 @@ def exact_perplexity(float32: Any, tokens: tuple[int, ...]) -> float:
     return perplexity(float32(prompt := torch.tensor([tokens])).logits, prompt)
 
 
-def bounded(speeds_at: Callable[[int], tuple[float, float]], length: int) -> int:
+def bounded(prompt: torch.Tensor, rate: float, shortest: int) -> torch.Tensor:
     """A peer that lacks the right instructions gets a shorter prompt, or it would take most of the benchmark's time."""
-    rate = speeds_at(SHORTEST_PROMPT)[0]
-    return min(length, max(SHORTEST_PROMPT, int(rate * LONGEST_PREFILL_SECONDS)))
+    return prompt[:, : max(shortest, int(rate * LONGEST_PREFILL_SECONDS))]
 
 
 def checked(name: str, model: Any, float32: Any, prompt: torch.Tensor, tokens: int) -> Contender:
@@ -88,9 +87,10 @@ def checked(name: str, model: Any, float32: Any, prompt: torch.Tensor, tokens: i
 
 def checked_llama_cpp(path: Path, float32: Any, prompt: torch.Tensor, tokens: int) -> tuple[Contender, str]:
     """Also returns the instructions that it was built for."""
+    start = time.perf_counter()
     found, build = llama_cpp.perplexity_and_build(path, models.SAMPLE_TEXT, prompt.shape[1])
+    length = bounded(prompt, prompt.shape[1] / (time.perf_counter() - start), llama_cpp.SHORTEST_PROMPT).shape[1]
     change = found / exact_perplexity(float32, tuple(prompt[0].tolist()))
-    length = bounded(lambda length: llama_cpp.speeds(path, length, 1), prompt.shape[1])
     return Contender(lambda: llama_cpp.speeds(path, length, tokens), length, change), build
 
 
@@ -143,7 +143,7 @@ def print_model(name: str, options: argparse.Namespace) -> None:
         transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for dtype in ("float32", "bfloat16")
     )
     ours = our_models(bfloat16, GROUP_SIZES[name])
-    short = prompt[:, : bounded(lambda length: speeds(bfloat16, prompt[:, :length], 1), options.prompt)]
+    short = bounded(prompt, speeds(bfloat16, prompt[:, :SHORTEST_PROMPT], 1)[0], SHORTEST_PROMPT)
     runs = {FLOAT32: (float32, prompt), BFLOAT16: (bfloat16, short), **{key: (x, prompt) for key, x in ours.items()}}
     for label in (BFLOAT16, list(ours)[-1]) if options.compile else ():
         runs[f"{label}, compiled"] = compiled(runs[label][0]), runs[label][1]

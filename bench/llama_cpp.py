@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+SHORTEST_PROMPT = 64  # well past the batch size at which it turns to BLAS, which is many times faster
 _PROGRAMS = ("llama-quantize", "llama-bench", "llama-perplexity")
 _PRETOKENIZERS = {"llama": "smollm", "granitemoe": "refact"}  # those of the two models that the benchmark runs
 
@@ -103,7 +104,7 @@ def convert(model: Any, tokenizer: Any, path: Path) -> None:
 
 def perplexity_and_build(path: Path, text: Path, length: int) -> tuple[float, str]:
     """Of the second half of the text's first `length` tokens; and the instructions that this build uses."""
-    result = _run("llama-perplexity", "-m", path, "-f", text, "-c", length, "-b", length, "--chunks", 1)
+    result = _run("llama-perplexity", "-m", path, "-f", text, "-c", length, "-b", length, "--chunks", 1, "-fa", "on")
     printed = result.stdout + result.stderr
     features = re.findall(r"(\w+) = 1\b", re.findall(r"system_info:.*?CPU :(.*)", printed)[0])
     return float(re.findall(r"PPL = (\S+)", printed)[0]), ", ".join(features)
