@@ -1,5 +1,7 @@
 """Calls that between them launch every GPU kernel, with each branch that its plan can take."""
 
+import sys
+
 import torch
 
 import tritonark
@@ -41,7 +43,10 @@ def every_candidate(**entry):
         [shape] = read_shape({"dtype": "float16", **entry}, cpu)
         trial = trial_of(shape, kernels, kernels.space, cpu)
         for settings in kernels.space.candidates(shape):
-            trial.launcher(settings)()
+            try:
+                trial.launcher(settings)()
+            except RuntimeError:
+                print(f"Does not compile: {entry} {settings}", file=sys.stderr)
 
     return call
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import functools
+import json
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,9 @@ import torch
 from tritonark import _dispatch
 from tritonark._commands import common
 from tritonark._gpus import gpu_names
-from tritonark.autotune import _cache, _policy
+from tritonark.autotune import _cache, _files, _policy
 from tritonark.autotune._cache import Entry
+from tritonark.autotune._ops import written
 from tritonark.autotune._shape_files import read_shape
 from tritonark.backends import backend_for
 from tritonark.kernels._space import Space
@@ -31,7 +33,12 @@ def add_to(commands: common.Commands) -> None:
     add("list", summary, _list).add_argument("--shipped", action="store_true", help="show the shipped tables instead")
     clear = add("clear", "remove the entries. Other files in their folder stay, as do compiled kernels", _clear)
     clear.add_argument("--stale", action="store_true", help="remove only stale and invalid ones")
-    export = add("export", "write all entries to one file", _export, "cache export tuned.json")
+    export = add(
+        "export",
+        "write all entries to one file. An earlier export there keeps its other entries",
+        _export,
+        "cache export tuned.json",
+    )
     export.add_argument("path", metavar="FILE", type=Path, nargs="?", help="default: standard output")
     summary = "add an exported file's entries. Then warm up the same shapes, to compile them"
     load = add("import", summary, _import, "cache import tuned.json")
@@ -58,6 +65,8 @@ def _status(entry: Entry, spaces: _Spaces) -> tuple[str, str]:
     try:
         for shape in read_shape(entry.shape, device):
             space.check(shape, entry.config)
+            if (bucket := written(space.bucket(shape))) != entry.shape:
+                raise ValueError(f"no call has its key; its shape must be {json.dumps(bucket)}")
     except ValueError as error:
         return "invalid", str(error)
     return "current", "" if entry.machine.threads == here.threads else f"with {entry.machine.threads} threads"
@@ -131,13 +140,15 @@ def _export(arguments: argparse.Namespace) -> int:
     if (path := arguments.path) is None or str(path) == "-":
         print(_cache.FORMAT.text(entry.to_json() for entry in entries), end="")
         return 0
-    if path.exists() and not (path.is_file() and path.stat().st_size == 0):
-        try:
-            _cache.read_entries(path)
-        except ValueError:
-            raise ValueError(f"{path} exists, and is not an earlier export; choose another path") from None
-    _cache.write_entries(path, entries)
-    return _report(arguments, f"Exported {len(entries)} to {path}", exported=len(entries))
+    try:
+        earlier = _cache.read_entries(path) if _files.has_content(path) else []
+    except ValueError:
+        raise ValueError(f"{path} exists, and is not an earlier export; choose another path") from None
+    merged = {_cache.path_of(*entry[:2]): entry for entry in (*earlier, *entries)}
+    _cache.write_entries(path, list(merged.values()))
+    kept = len(merged) - len(entries)
+    sentence = f"Exported {len(entries)} to {path}" + f", beside {kept} that it held" * bool(kept)
+    return _report(arguments, sentence, exported=len(entries), kept=kept)
 
 
 def _import(arguments: argparse.Namespace) -> int:

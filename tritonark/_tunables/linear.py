@@ -88,8 +88,16 @@ def _copies(*weights: Panels) -> list[tuple[Panels, ...]]:
     return [weights, *(tuple(weight._replace(words=weight.words.clone()) for weight in weights) for _ in range(more))]
 
 
-def _lengths(tokens: int) -> set[int]:
-    return {tokens, *bucket_ends(tokens)}
+def _lengths(tokens: int, kernels: Kernels) -> set[int]:
+    """A GPU's default changes tiles at numbers of rows that lie at least a third apart."""
+    least, most = bucket_ends(tokens)
+    between = [least * 5 // 4, least * 8 // 5] if _compiles_much(kernels) else []
+    return {tokens, least, most, *(min(length, most) for length in between)}
+
+
+def _compiles_much(kernels: Kernels) -> bool:
+    """Then each dtype of each tensor needs its own kernel too."""
+    return kernels.space is not None and kernels.space.compiles_configs
 
 
 class _LinearTrial:
@@ -122,10 +130,9 @@ class _LinearTrial:
         return is_close(self._out, self._exact, _TOLERANCES[self._shape.dtype])
 
     def compile(self, settings: Settings) -> None:
-        assert self._kernels.space is not None
-        dtypes = {self._shape.dtype, "float32"} if self._kernels.space.compiles_configs else set()
+        dtypes = {self._shape.dtype, "float32"} if _compiles_much(self._kernels) else set()
         biases = [None, *(self._draws.normal(dtype, self._shape.out_features) for dtype in dtypes)]
-        for x, out in map(self._rows, _lengths(self._shape.tokens)):
+        for x, out in map(self._rows, _lengths(self._shape.tokens, self._kernels)):
             run = self._kernels.bind_linear(x, self._weight, self._rounds, settings)
             for bias in biases:
                 run(x, self._weight, bias, out)
@@ -174,11 +181,12 @@ class _MoeTrial:
         return is_close(self._out, self._exact, _TOLERANCES[self._shape.dtype] + _TWO_PRODUCTS)
 
     def compile(self, settings: Settings) -> None:
-        assert self._kernels.space is not None
         routers = [(torch.float32, torch.int64)]
-        if self._kernels.space.compiles_configs:
+        if _compiles_much(self._kernels):
             routers = list(itertools.product({torch.float32, DTYPES[self._shape.dtype]}, (torch.int32, torch.int64)))
-        for (call, out), (weights, ids) in itertools.product(map(self._tokens, _lengths(self._shape.tokens)), routers):
+        for (call, out), (weights, ids) in itertools.product(
+            map(self._tokens, _lengths(self._shape.tokens, self._kernels)), routers
+        ):
             routed = call._replace(topk_weights=call.topk_weights.to(weights), topk_ids=call.topk_ids.to(ids))
             self._kernels.bind_moe(routed, settings)(routed, out)
 

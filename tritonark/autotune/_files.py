@@ -6,8 +6,9 @@ import contextlib
 import json
 import os
 import secrets
+import shutil
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,10 +29,11 @@ class Format(NamedTuple):
             raise ValueError(f'{path} has no list of "{self.items}"')
         return items
 
-    def text(self, items: Iterable[Any]) -> str:
-        """One item to a line."""
+    def text(self, items: Iterable[Any], notes: Mapping[str, Any] | None = None) -> str:
+        """One item to a line. `notes` are further keys of the header."""
+        header = json.dumps({**(notes or {}), "format": self.name, "version": self.version}).removesuffix("}")
         lines = ",\n".join(f"  {json.dumps(item)}" for item in items)
-        return f'{{"format": "{self.name}", "version": {self.version}, "{self.items}": [\n{lines}\n]}}\n'
+        return f'{header}, "{self.items}": [\n{lines}\n]}}\n'
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -49,6 +51,13 @@ def read_json(path: Path) -> Any:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
 
 
+def has_content(path: Path) -> bool:
+    """Of a path that is about to be written."""
+    if path.exists() and not path.is_file():
+        raise ValueError(f"{path} is not a regular file")
+    return path.exists() and path.stat().st_size > 0
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader sees the old file or the new one, whatever stops the writer."""
     path = Path(os.path.realpath(path))  # so that a link stays one
@@ -58,6 +67,8 @@ def write_atomically(path: Path, text: str) -> None:
             file.write(text)
             file.flush()
             os.fsync(file.fileno())
+        with contextlib.suppress(OSError):
+            shutil.copymode(path, aside)
         aside.replace(path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, str(path)) from None

@@ -95,18 +95,13 @@ def find(shape: Shape, space: Space, *, shipped: bool = True) -> Entry | None:
 
 def _is_captured(device: torch.device) -> bool:
     """By a graph or by a tracer, either of which would take in the search as well."""
-    if torch.compiler.is_compiling() or torch.fx._symbolic_trace.is_fx_symbolic_tracing() or _is_traced():
+    if torch.compiler.is_compiling() or torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch._C._is_tracing():
         return True
     runtime = getattr(torch, device.type)
     if not hasattr(runtime, "is_current_stream_capturing"):
         return False
     with runtime.device(device):
         return bool(runtime.is_current_stream_capturing())
-
-
-def _is_traced() -> bool:
-    """A tracer's own dispatch mode is off while an op runs, but this flag stays."""
-    return torch._C._is_tracing() or torch.utils._python_dispatch.is_in_torch_dispatch_mode()
 
 
 def _explain_miss(shape: Shape, space: Space) -> str:

@@ -12,6 +12,8 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
+
 from tritonark.autotune._clocks import Clock
 from tritonark.autotune._ops import Trial
 from tritonark.kernels._space import Settings
@@ -77,6 +79,8 @@ def search(
             failed.append((settings, f"{type(error).__name__}: {str(error).strip():.300}"))
         progress(_ADMISSION_SHARE * (number + 1) / len(candidates))
     if not runners:
+        if any(error.startswith(torch.OutOfMemoryError.__name__) for _, error in failed):
+            raise torch.OutOfMemoryError("there is no room for the scratch tensors")
         first = f"; the first with {failed[0][1]}" if failed else ""
         raise RuntimeError(f"no config works: {len(wrong)} gave wrong results and {len(failed)} failed{first}")
 

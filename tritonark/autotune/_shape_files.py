@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -42,30 +41,36 @@ def read_shapes(entries: Iterable[Any], device: torch.device, origin: str) -> li
     return list(dict.fromkeys(shapes))
 
 
-def entries_in(path: Path) -> list[Any]:
+def _document(path: Path) -> Any:
     """A person may leave out the header, and the list around a single shape."""
     document = _files.read_json(path)
-    if isinstance(document, list):
-        return document
     if isinstance(document, dict) and not {"format", "version", FORMAT.items} & document.keys():
-        return [document]
-    header = {"format": FORMAT.name, "version": FORMAT.version}
-    return FORMAT.unwrap({**header, **document} if isinstance(document, dict) else document, path)
+        document = [document]
+    document = {FORMAT.items: document} if isinstance(document, list) else document
+    return {"format": FORMAT.name, "version": FORMAT.version, **document} if isinstance(document, dict) else document
 
 
-def _kept_entries(path: Path) -> list[Any]:
-    """Raises rather than let another kind of file be overwritten."""
-    if not path.exists() or (path.is_file() and not path.stat().st_size):
-        return []
-    entries = entries_in(path)
-    if not all(isinstance(entry, dict) and "op" in map(plain, entry) for entry in entries):
-        raise ValueError(f"{path} exists, and is not a list of shapes; record to another path")
-    return entries
+def entries_in(path: Path) -> list[Any]:
+    return FORMAT.unwrap(_document(path), path)
 
 
-def _add_to_file(path: Path, shapes: Iterable[Shape]) -> None:
-    entries = [*_kept_entries(path), *map(written, shapes)]
-    _files.write_atomically(path, FORMAT.text({json.dumps(entry, sort_keys=True): entry for entry in entries}.values()))
+def _add_to_file(path: Path, shapes: list[Shape]) -> None:
+    """Raises rather than overwrite another kind of file. Under torchrun, every rank comes here at once."""
+    from filelock import FileLock
+
+    _files.has_content(path)  # so that no lock is made beside a device
+    if not path.parent.is_dir():
+        raise FileNotFoundError(f"path is in {path.parent}, which is not a folder")
+    with FileLock(path.with_name(f".{path.name}.lock")):
+        exists = _files.has_content(path)
+        document = _document(path) if exists else {}
+        kept = FORMAT.unwrap(document, path) if exists else []
+        if not all(isinstance(entry, dict) and "op" in map(plain, entry) for entry in kept):
+            raise ValueError(f"{path} exists, and is not a list of shapes; record to another path")
+        new = [entry for entry in map(written, shapes) if entry not in kept]
+        if new or not exists:
+            notes = {key: value for key, value in document.items() if key != FORMAT.items}
+            _files.write_atomically(path, FORMAT.text([*kept, *new], notes))
 
 
 @contextlib.contextmanager

@@ -92,7 +92,7 @@ def check_settings(settings: Mapping[str, int], known: Mapping[str, tuple[int, .
             raise ValueError(f"config[{key!r}] is {value}; it must be one of {', '.join(map(str, known[key]))}")
 
 
-def _is_like_hopper(gpu: Gpu) -> bool:
+def is_like_hopper(gpu: Gpu) -> bool:
     """Later consumer GPUs have less than half its shared memory."""
     return gpu.capability >= 90 and gpu.shared_bytes >= 227 << 10
 
@@ -119,7 +119,7 @@ def _nvidia_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
     row_bytes = shape.key_bytes + shape.value_bytes + 64 * shape.mask_bytes
     if shape.float32:
         return AttentionConfig(64, 32, 4, 1, quick=0) if row_bytes <= 1024 else AttentionConfig(32, 32, 2, 1, quick=0)
-    if not _is_like_hopper(gpu):
+    if not is_like_hopper(gpu):
         small = row_bytes <= 384 and shape.value_dim <= 128 and not shape.mask_bytes
         return AttentionConfig(128, 64, 8, 2) if small else AttentionConfig(64, 32, 4, 2)
     block_n = 128 if row_bytes <= 384 and shape.value_dim <= 128 and not shape.mask_bytes else 64
@@ -139,7 +139,7 @@ def _default_decode(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
         return AttentionConfig(block_m, 32, 8, 2, registers=256, descriptors=1, quick=0)
     if shape.float32:
         return AttentionConfig(block_m, 32 if row_bytes <= 1024 else 16, 4, 2, quick=0)
-    return AttentionConfig(block_m, 64 if row_bytes <= 512 else 32, 4, 3 if _is_like_hopper(gpu) else 2, quick=0)
+    return AttentionConfig(block_m, 64 if row_bytes <= 512 else 32, 4, 3 if is_like_hopper(gpu) else 2, quick=0)
 
 
 def linear_config(
@@ -176,8 +176,8 @@ def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> 
         return LinearConfig(16 if rows <= 16 else 64, 64, 4, 2, depth=UNITS)
     if rows <= 16:  # two warps use the older matrix instructions, which wait less
         return LinearConfig(16, 64, 2, 4, depth=SPAN if rows > 4 or dtype == torch.int8 else UNITS)
-    if rows <= PRESCALES_ABOVE or not _is_like_hopper(gpu):
-        return LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if _is_like_hopper(gpu) else 3)
+    if rows <= PRESCALES_ABOVE or not is_like_hopper(gpu):
+        return LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if is_like_hopper(gpu) else 3)
     if dtype == torch.int8:
         return LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)
     if not prescales:  # which needs a second set of sums

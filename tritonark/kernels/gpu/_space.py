@@ -10,7 +10,13 @@ from tritonark._gpus import Gpu
 from tritonark._shapes import AttentionShape, LinearShape, MoeShape, Shape, bucket_ends
 from tritonark._sizes import power_of_two
 from tritonark.kernels._space import DEFAULT, REFERENCE_TILE, Machine, Settings, distinct, grid, source_digest
-from tritonark.kernels.gpu._config import ATTENTION_SETTINGS, LINEAR_SETTINGS, PRESCALES_ABOVE, check_settings
+from tritonark.kernels.gpu._config import (
+    ATTENTION_SETTINGS,
+    LINEAR_SETTINGS,
+    PRESCALES_ABOVE,
+    check_settings,
+    is_like_hopper,
+)
 
 
 class GpuSpace:
@@ -35,7 +41,7 @@ class GpuSpace:
 
     def candidates(self, shape: Shape) -> list[Settings]:
         if not isinstance(shape, AttentionShape):
-            return distinct([DEFAULT, *(_intel_linear(shape) if self._gpu.intel else _nvidia_linear(shape))])
+            return distinct([DEFAULT, *(_intel_linear(shape) if self._gpu.intel else _nvidia_linear(shape, self._gpu))])
         if shape.decodes:
             return distinct([DEFAULT, *_decode(self._gpu)])
         reference, *others = _intel_prefill() if self._gpu.intel else _nvidia_prefill(self._gpu)
@@ -87,7 +93,7 @@ def _intel_linear(shape: LinearShape | MoeShape) -> list[Settings]:
     return [*grid(splits=(1, 2, 4, 8)), *tiles[: len(heights)], *changes, *tiles]
 
 
-def _nvidia_linear(shape: LinearShape | MoeShape) -> list[Settings]:
+def _nvidia_linear(shape: LinearShape | MoeShape, gpu: Gpu) -> list[Settings]:
     """Between them, these tiles come within 2% of the best of `bench/tuning.py`'s grid on Hopper."""
     height = max(power_of_two(shape.rows), 16)
     if height <= 32:
@@ -102,9 +108,14 @@ def _nvidia_linear(shape: LinearShape | MoeShape) -> list[Settings]:
             [(64, 64, 8, 4)] if height > 128 else [(64, 128, 4, 3), (32, 64, 4, 4), (32, 128, 4, 3), (64, 64, 8, 4)]
         )
         tiles = [
-            {**tile, "descriptors": described, "registers": 0, "prescale": int(_may_prescale(shape))}
+            {
+                **tile,
+                "descriptors": described,
+                "registers": 0,
+                "prescale": int(is_like_hopper(gpu) and _may_prescale(shape)),
+            }
             for tile in _tiles("block_m block_n warps stages", *sizes)
-            for described in (1, 0)
+            for described in ((1, 0) if gpu.capability >= 90 else (0,))
             if tile["block_m"] <= height
         ]
     # One split needs a kernel of its own, and all other numbers share one.
