@@ -126,6 +126,7 @@ def test_an_export_imports_elsewhere_and_keeps_what_is_there(tmp_path, capsys, m
     assert run(capsys, "export") == json.loads((tmp_path / "all.json").read_text())
 
     monkeypatch.setenv("TRITONARK_CACHE_DIR", str(tmp_path / "other"))
+    assert run(capsys, "export", tmp_path / "all.json")["kept"] == 3  # a slip for `import`, which loses nothing
     _cache.store(entry_for("moe", {"block_n": 64}))
     with configs_used() as used:
         for flags, counts in (([], [2, 1, 1]), (["--replace"], [3, 0, 1])):
@@ -142,6 +143,8 @@ def test_a_bad_import_or_export_changes_nothing(tmp_path, cache, capsys):
     path = tmp_path / "file.json"
     _cache.write_entries(path, [entry_for("linear", CONFIG), entry_for("moe", {"block_n": 7})])
     assert "entry 2: config['block_n'] is 7" in run(capsys, "import", path)
+    _cache.write_entries(path, [entry._replace(shape=entry.shape | {"tokens": 20}) for entry in [entry_for("moe", {})]])
+    assert "entry 1: no call has its key" in run(capsys, "import", path)
     path.write_text(VERSION_1.replace('"version": 1', '"version": 2'))
     assert "has version 2, and this release reads 1" in run(capsys, "import", path)
     assert "No such file" in run(capsys, "import", tmp_path / "missing.json")

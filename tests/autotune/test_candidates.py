@@ -97,8 +97,8 @@ def test_intel_keeps_the_tiles_that_spill_least_and_no_one_prescales_sooner_than
         for each in GpuSpace(GPUS["bmg"]).candidates(shape_of(SHAPES["attention"]))
     }
     assert tiles >= {(256, 64), (256, 32), (128, 32)}
-    for tokens, prescales in ((128, False), (129, True)):
-        candidates = GpuSpace(GPUS["sm_90"]).candidates(shape_of(SHAPES["linear"] | {"tokens": tokens}))
+    for gpu, tokens, prescales in (("sm_90", 128, False), ("sm_90", 129, True), ("sm_80", 512, False)):
+        candidates = GpuSpace(GPUS[gpu]).candidates(shape_of(SHAPES["linear"] | {"tokens": tokens}))
         assert any(each.get("prescale") for each in candidates) == prescales
 
 

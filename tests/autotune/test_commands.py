@@ -13,7 +13,7 @@ import tritonark
 from tests import devices
 from tests.autotune.calls import SHAPES, call_of
 from tritonark import autotune, cli
-from tritonark._commands import parity
+from tritonark._commands import model_shapes, parity
 from tritonark.autotune import _cache, _tune
 
 pytestmark = pytest.mark.hardware
@@ -75,6 +75,8 @@ def test_finished_work_outlasts_trouble(trouble, status, searches, capsys, monke
         ([*LINEAR, "1", "--device", "cuda:99"], "torch finds no cuda:99 device"),
         ([*LINEAR, "1", "--budget", "0"], "budget is 0.0"),
         ([*LINEAR, "1", "--threads", "0"], "--threads is 0"),
+        (["warmup", "model", "./missing/folder"], "is not a folder with a config.json"),
+        (["cache", "export", os.devnull], "is not an earlier export"),
         (["warmup", "file", "missing.json"], "No such file or directory: 'missing.json'"),
     ],
 )
@@ -91,24 +93,66 @@ def test_help(command, capsys):
     assert capsys.readouterr().out.startswith(f"usage: tritonark {command} ")
 
 
-@pytest.mark.parametrize("batch", [1, 2])
-def test_a_models_config_gives_every_shape_that_it_calls(batch, tmp_path, searches, capsys, monkeypatch):
-    transformers = pytest.importorskip("transformers")
-    sizes = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_key_value_heads": 1}
-    config = transformers.MixtralConfig(**sizes, vocab_size=96, num_hidden_layers=1, num_local_experts=4)
-    config.save_pretrained(tmp_path)
-    options = ["--max-tokens", 40, "--batch", batch, "--group-size", 64, "--act-dtype", "int8", "--dtype", "fp16"]
-    report = run(capsys, "warmup", "model", tmp_path, *options)
-    assert {result["shape"]["op"] for result in report["results"]} == {"attention", "linear", "moe"}
+SIZES = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+MODELS = {
+    "Mixtral": ("CausalLM", SIZES | {"num_key_value_heads": 1, "num_local_experts": 4, "sliding_window": 8}),
+    "Bert": ("MaskedLM", SIZES),
+    "T5": ("Seq2SeqLM", {"d_model": 128, "d_kv": 32, "d_ff": 64, "num_layers": 1, "decoder_start_token_id": 0}),
+}
 
+
+@pytest.mark.parametrize(("name", "batch"), [("Mixtral", 1), ("Mixtral", 2), ("Bert", 2), ("T5", 1)])
+def test_a_models_config_gives_every_shape_that_it_calls(name, batch, tmp_path, searches, capsys, monkeypatch):
+    transformers, (head, sizes) = pytest.importorskip("transformers", "5.27"), MODELS[name]
     __import__("tritonark.integrations.transformers")
-    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="tritonark", dtype=torch.float16)
+    config, auto = getattr(transformers, f"{name}Config")(**sizes, vocab_size=96), f"AutoModelFor{head}"
+    model = getattr(transformers, auto).from_config(config, attn_implementation="tritonark", dtype=torch.float16)
+    model.save_pretrained(tmp_path)
+    (tmp_path / "model.safetensors").unlink()
+    run(
+        capsys,
+        "warmup",
+        "model",
+        tmp_path,
+        "--max-tokens",
+        40,
+        "--batch",
+        batch,
+        "--group-size",
+        64,
+        "--act-dtype",
+        "s8",
+    )
+
     tritonark.quantize_model(model.eval(), 64, act_dtype="int8")
     monkeypatch.setenv("TRITONARK_AUTOTUNE", "strict")
-    for length in (3, 25):
-        ids, mask = torch.randint(3, 96, (batch, length)), torch.ones(batch, length, dtype=torch.int64)
+    for rows, length in ((batch, 3), (batch, 25), (1, 20)):
+        ids, mask = torch.randint(3, 96, (rows, length)), torch.ones(rows, length, dtype=torch.int64)
         mask[1:, 0] = 0
-        assert model.generate(ids, attention_mask=mask, min_new_tokens=12, max_new_tokens=12).shape[1] == length + 12
+        if model.can_generate():
+            assert model.generate(ids, attention_mask=mask, min_new_tokens=12, max_new_tokens=12).shape[1] > 12
+        else:
+            assert model(ids, mask).logits.isfinite().all()
+
+
+@pytest.mark.parametrize(
+    ("scheme", "expected"),
+    [
+        ({"quant_method": "gptq", "group_size": 32, "desc_act": True}, (32, "float16", True)),
+        (
+            {"quant_method": "compressed-tensors", "config_groups": {"a": {"weights": {"group_size": 64}}}},
+            (64, "bfloat16", False),
+        ),
+        ({"quant_method": "compressed-tensors", "config_groups": {"W4A16": ["Linear"]}}, (128, "bfloat16", False)),
+    ],
+)
+def test_a_checkpoints_config_tells_its_groups_and_scales(scheme, expected, tmp_path):
+    pytest.importorskip("transformers", "5.27")
+    config = {"model_type": "llama", "dtype": "bfloat16", "quantization_config": scheme, **SIZES}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    entries = list(model_shapes.entries(str(tmp_path), {"qk_dtype": "none", "dtype": "fp32"}))
+    assert {(entry["group_size"], entry["scale_dtype"], entry["act_order"]) for entry in entries} == {expected}
+    assert {(entry["in_features"], entry["out_features"]) for entry in entries} == {(128, 128), (128, 64), (64, 128)}
 
 
 PROGRAM = """
@@ -151,7 +195,7 @@ def test_the_doctor_checks_every_op(capsys, monkeypatch):
     [device] = [device for device in report["devices"] if device["device"] in (devices.NAME, f"{devices.NAME}:0")]
     assert report["ok"] and device["triton"] and device["model"] and all(check["ok"] for check in device["parity"])
     checked = {name for check in device["parity"] for name in check["op"].split(", ")}
-    others = {"Int4Weight", "autotune", "backend_for", "nn", "from_pretrained", "quantize_model"}
+    others = {"Int4Weight", "autotune", "backend_for", "nn", "from_pretrained", "quantize_model", "NotQuantizedError"}
     assert checked >= set(tritonark.__all__) - others
 
 

@@ -11,7 +11,7 @@ import tritonark
 from tests import devices
 from tests.autotune.calls import SHAPES, call_of, configs_used, entry_for
 from tritonark import autotune
-from tritonark.autotune import _cache, _lookup, _policy
+from tritonark.autotune import _cache, _policy
 from tritonark.kernels._space import UnfitConfigError
 
 pytestmark = pytest.mark.hardware
@@ -153,7 +153,7 @@ def test_a_tuned_config_that_does_not_fit_gives_way_to_the_default(kernels, monk
 
 def test_no_room_for_scratch_tensors_costs_only_the_tuning():
     with (
-        mock.patch.object(_lookup, "tune", side_effect=torch.OutOfMemoryError),
+        mock.patch("tritonark._tunables.linear._copies", side_effect=torch.OutOfMemoryError),
         autotune.tuning(),
         pytest.warns(RuntimeWarning, match="has no room"),
     ):
@@ -161,16 +161,15 @@ def test_no_room_for_scratch_tensors_costs_only_the_tuning():
 
 
 @every_op
-def test_tracing_never_searches_and_a_compiled_call_gets_the_tuned_config(op, searches):
+def test_tracing_never_searches_and_a_compiled_call_does_when_it_runs(op, searches):
     call = call_of(op)
     with autotune.tuning():
         make_fx(lambda: call())()
         assert not searches
-        call()
-    torch.compiler.reset()
-    with configs_used() as used:
-        torch.compile(lambda: call(), fullgraph=True, backend="aot_eager")()
-    assert used == [searches[0].winner]
+        torch.compiler.reset()
+        with configs_used() as used:
+            torch.compile(lambda: call(), fullgraph=True, backend="aot_eager")()
+    assert len(searches) == 1 and used[-1] == searches[0].winner
 
 
 @every_op

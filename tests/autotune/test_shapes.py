@@ -1,6 +1,7 @@
 """Shapes as people type them and as runs record them."""
 
 import json
+import multiprocessing
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ import torch
 import tritonark
 from tests.autotune.calls import SHAPES, call_of, shape_of
 from tritonark import autotune
+from tritonark.autotune import _policy
 from tritonark.autotune._shape_files import entries_in, read_shapes
 
 pytestmark = pytest.mark.cpu_only
@@ -132,3 +134,31 @@ def test_record_fails_before_the_run_and_overwrites_no_other_file(tmp_path):
         assert (tmp_path / "mine.json").read_text() == text
     with pytest.raises(FileNotFoundError), autotune.record(tmp_path / "missing" / "shapes.json"):
         pytest.fail("the run began")
+
+
+def test_record_keeps_what_a_person_wrote(tmp_path):
+    path = tmp_path / "shapes.json"
+    path.write_text(f'{{"comment": "mine", "shapes": {TYPED}}}')
+    path.chmod(0o600)
+    with autotune.record(path):
+        call_of("linear")()
+    document = json.loads(path.read_text())
+    assert document["comment"] == "mine" and document["shapes"][0] == json.loads(TYPED)[0] and len(read(path)) == 2
+    assert path.stat().st_mode & 0o777 == 0o600
+
+
+def record_one(path, tokens, barrier):
+    with autotune.record(path):
+        _policy.recorders[0](shape_of(SHAPES["linear"] | {"tokens": tokens}))
+        barrier.wait()
+
+
+def test_ranks_that_record_to_one_file_lose_nothing(tmp_path):
+    context, path = multiprocessing.get_context("fork"), tmp_path / "shapes.json"
+    barrier = context.Barrier(6, timeout=60)
+    ranks = [context.Process(target=record_one, args=(path, 1 << rank, barrier)) for rank in range(6)]
+    for rank in ranks:
+        rank.start()
+    for rank in ranks:
+        rank.join()
+    assert sorted(shape.tokens for shape in read(path)) == [1, 2, 4, 8, 16, 32]

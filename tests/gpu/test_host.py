@@ -8,6 +8,7 @@ import pytest
 import torch
 import triton
 from hypothesis import given
+from hypothesis import strategies as st
 
 import tritonark
 from tests import oracle
@@ -17,7 +18,7 @@ from tests.linear.oracle import OPS, Truth
 from tests.linear.test_weights import truths
 from tritonark import _dispatch, _gpus, backends, cli
 from tritonark.kernels.gpu._backend import GpuKernels
-from tritonark.kernels.gpu._launch import Variant
+from tritonark.kernels.gpu._launch import Variant, shared_to_spread
 from tritonark.weights import _layouts, _spans
 
 pytestmark = pytest.mark.cpu_only
@@ -180,3 +181,11 @@ def test_a_weight_in_the_gpus_layout_takes_four_and_a_quarter_bits_and_works_any
     assert 8 * moved.nbytes / (64 * 512) == 4.25
     assert torch.equal(OPS[act_dtype](x, moved), OPS[act_dtype](x, weight))
     torch.testing.assert_close(moved.__getstate__(), weight.__getstate__(), rtol=0, atol=0)
+
+
+@given(st.integers(1, 4000))
+def test_spreading_leaves_room_for_a_multiprocessors_share_of_programs_and_no_more(programs):
+    gpu = GPUS["sm_90"]
+    claimed, share = shared_to_spread(programs, gpu), -(-programs // gpu.processors)
+    assert claimed <= 48 << 10
+    assert (228 << 10) // (-(-claimed // 128) * 128 + 1024) == max(share, 4)

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tritonark import _layers
+from tritonark._calls import MAX_HEAD_DIM
 from tritonark._commands.model_attention import SIZES, Attention, attentions_of
 from tritonark._sizes import power_of_two
 from tritonark._tunables.linear import GROUP_SIZE
@@ -42,7 +43,8 @@ def entries(name_or_dir: str, given: Mapping[str, Any]) -> Iterator[dict[str, An
     for options in combinations:
         yield from _layer_entries(model, config, _numerics(scheme, dtype, options), options)
         for attention in attentions if options["qk_dtype"] else []:
-            yield from _attention_entries(attention, options)
+            if max(attention.head_dim, attention.value_dim) <= MAX_HEAD_DIM:
+                yield from _attention_entries(attention, options)
 
 
 def _empty_model(name_or_dir: str) -> Any:
@@ -92,7 +94,7 @@ def _layer_entries(
 ) -> Iterator[dict[str, Any]]:
     for name, layer in list(model.named_modules()):
         if _layers.are_experts(layer) and _layers.why_unserved(layer):
-            _cache.warn(f"is leaving out {type(layer).__name__}, which {_layers.why_unserved(layer)}")
+            _cache.warn(f"is leaving out experts that {_layers.why_unserved(layer)}")
             model.set_submodule(name, torch.nn.Identity())
     layers = _layers.layers_to_convert(model, () if options.get("head") else None).values()
     shared = {"tokens": _lengths(options["batch"] * options["max_tokens"]), **numerics}

@@ -17,9 +17,13 @@ import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
+from tritonark._sizes import ceil_div
 from tritonark.kernels._space import UnfitConfigError
 
 ALIGNMENT = 16  # bytes
+
+# NVIDIA's shared memory: what each program holds besides its own, its granule, and the most that needs no opting in.
+_RESERVED_SHARED, _SHARED_STEP, _UNASKED_SHARED = 1 << 10, 128, 48 << 10
 
 _POINTERS = {
     torch.bool: "*u1",
@@ -40,6 +44,7 @@ class Options(NamedTuple):
     stages: int = 1
     registers: int = 0  # NVIDIA: the most for each thread. Intel: 256 asks for the large register file
     early: bool = False  # see `await_earlier_kernels`
+    spread: bool = False  # see `shared_to_spread`
 
     @classmethod
     def for_tile(cls, elements: int, per_thread: int, gpu: Gpu) -> Options:
@@ -118,6 +123,16 @@ def admit_next_kernel(EARLY: tl.constexpr) -> None:
         tl.inline_asm_elementwise("griddepcontrol.launch_dependents; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
+def shared_to_spread(programs: int, gpu: Gpu) -> int:
+    """Shared memory for each program to claim, so that no multiprocessor has room for more than its share of them.
+
+    Programs that start early crowd onto the multiprocessors that are free first, and then all wait for the fullest.
+    """
+    share = ceil_div(programs, gpu.processors)
+    too_much = (gpu.shared_bytes + _RESERVED_SHARED) // (share + 1) + _SHARED_STEP - _RESERVED_SHARED
+    return min(too_much, _UNASKED_SHARED)
+
+
 class Variant:
     """A kernel with its plan, on one GPU. Call it with the number of programs and the arguments."""
 
@@ -150,19 +165,11 @@ class Variant:
             kernel = self._compiled[key] = self._compile(arguments)
         # As `kernel[grid](...)` does, less its hooks and its checks of pointers, which are slow.
         run, stream = kernel.run, triton.runtime.driver.active.get_current_stream(self.gpu.number)
-        launch = (
-            programs,
-            1,
-            1,
-            stream,
-            kernel.function,
-            kernel.packed_metadata,
-            None,
-            None,
-            None,
-            *addresses,
-            self.plan,
-        )
+        metadata = kernel.packed_metadata
+        if self.options.spread:
+            warps, clusters, shared, *rest = metadata
+            metadata = (warps, clusters, max(shared, shared_to_spread(programs, self.gpu)), *rest)
+        launch = (programs, 1, 1, stream, kernel.function, metadata, None, None, None, *addresses, self.plan)
         if getattr(kernel.metadata, "global_scratch_size", 0):
             contextvars.Context().run(self._run_with_allocator, run, launch)
         else:

@@ -89,7 +89,8 @@ def _intel_linear(shape: LinearShape | MoeShape) -> list[Settings]:
     heights = [height for height in (64, 128, 32, 256, 16) if min(tallest // 2, 32) <= height <= tallest]
     widths = _tiles("block_n warps", (128, 16), (256, 32), (64, 8), (256, 16), (128, 8), (64, 4))
     tiles = [{"block_m": height, **width} for width in widths for height in heights]
-    changes = [*grid(depth=(128, 64)), *grid(stages=(3, 1)), {"descriptors": 0}, {"registers": 128}]
+    depths = grid(depth=(128,) if shape.act_dtype else (128, 64))  # triton-xpu 3.3 cannot join two pieces of int8
+    changes = [*depths, *grid(stages=(3, 1)), {"descriptors": 0}, {"registers": 128}]
     return [*grid(splits=(1, 2, 4, 8)), *tiles[: len(heights)], *changes, *tiles]
 
 

@@ -69,7 +69,7 @@ class _Product:
         )
         # Started beside a busy staging kernel, programs crowd onto the multiprocessors that are free.
         early = gpu.launches_early and not (scaled and choices > 4)
-        options = Options(config.warps, config.stages, config.registers, early)
+        options = Options(config.warps, config.stages, config.registers, early, spread=early)
         self._plain = product.product.on(gpu, self.plan, options)
         self._biased = product.product.on(gpu, self.plan._replace(biased=True), options)
 
