@@ -17,6 +17,7 @@ import torch.nn.functional as F
 import transformers
 
 import tritonark
+import tritonark.integrations.transformers
 from bench import llama_cpp, models
 from bench.checkpoints import set_act_dtype
 from bench.measure import cosine, print_row, require_native
@@ -114,13 +115,14 @@ def share_of_bfloat16(model: Any) -> float:
 
 
 def our_models(bfloat16: Any, group_size: int) -> dict[str, Any]:
-    """Activations are float32."""
+    """They stay in bfloat16, so that a float head is half the bytes to read."""
     plain = tritonark.quantize_model(sharing_tensors(bfloat16), group_size)
+    plain.set_attn_implementation("tritonark")
     with_head = tritonark.quantize_model(sharing_tensors(plain), group_size, skip=())
     variants = {}
     for suffix, model in (("", plain), (", head too", with_head)):
         for mode, act_dtype in (("W4A16", None), ("W4A8", "int8")):
-            variants[f"tritonark {mode}{suffix}"] = set_act_dtype(copy.deepcopy(model).float(), act_dtype)
+            variants[f"tritonark {mode}{suffix}"] = set_act_dtype(sharing_tensors(model), act_dtype)
     return variants
 
 
@@ -178,7 +180,7 @@ def main() -> None:
     parser.add_argument("--models", nargs="+", choices=GROUP_SIZES, default=list(GROUP_SIZES))
     parser.add_argument("--prompt", type=int, choices=(32, 64, 128, 256, 512), default=256, help="tokens to prefill")
     parser.add_argument("--tokens", type=int, default=16, help="to decode")
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     parser.add_argument("--compile", action="store_true", help="add two rows under torch.compile, which takes minutes")
     parser.add_argument("--gguf-dir", type=Path, default=Path("build/gguf"), help="where llama.cpp's files are kept")
     options = parser.parse_args()

@@ -37,7 +37,8 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--mode", choices=["w4a16", "w4a8"], default="w4a8", help="w4a8 also rounds activations")
     parser.add_argument("--group-size", type=int, default=64, help="for the layers that are quantized here")
     parser.add_argument("--head", action="store_true", help="quantize the output head too: faster, less accurate")
-    parser.add_argument("--attention", choices=["sdpa", "eager", "tritonark", "tritonark_int4"], help="to use")
+    attentions = ["tritonark", "tritonark_int4", "sdpa", "eager"]
+    parser.add_argument("--attention", choices=attentions, default=attentions[0], help="to use")
     parser.add_argument("--device", default="cpu", help="such as cpu, xpu or cuda:0")
     parser.add_argument("--save", metavar="FOLDER", help="keep the 4-bit model, to pass as --model later")
     arguments = parser.parse_args()
@@ -72,7 +73,7 @@ def main() -> None:
             model.save_pretrained(arguments.save)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
-    model = model.float() if arguments.device == "cpu" else model.to(arguments.device)
+    model.to(arguments.device)
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": arguments.prompt}]

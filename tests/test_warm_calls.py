@@ -74,3 +74,14 @@ def test_experts_of_one_shape_may_differ_in_all_else():
         w1, w2 = (Int4Weight.quantize(torch.randn(4, 128, inputs) / 8, group_size) for inputs in (128, 64))
         arguments = (x, w1, w2, weights, ids.roll(group_size // 32, 0))
         assert torch.equal(tritonark.fused_moe(*arguments), tritonark.fused_moe(*arguments, config={"bfloat16": 1}))
+
+
+def test_a_graphs_weight_is_checked_whatever_came_before():
+    x, weight = call_of("linear").arguments
+    words, *rest = weight._panels
+    for each in (words, words, words.mT.contiguous().mT, words.mT.contiguous().mT):
+        assert torch.equal(
+            torch.ops.tritonark._linear(x, None, False, [], [], each, *rest), tritonark.w4a16_linear(x, weight)
+        )
+    with pytest.raises(ValueError, match="replaced by ones of other shapes"):
+        torch.ops.tritonark._linear(x, None, False, [], [], words[:, :2].contiguous(), *rest)

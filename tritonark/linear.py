@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks, _dispatch, _linear_checks, _warm_calls
+from tritonark import _checks, _dispatch, _graph_weights, _linear_checks, _warm_calls
 from tritonark._calls import PANELS_SCHEMA
 from tritonark._gradients import for_inference
 from tritonark._shapes import LinearShape
@@ -104,7 +104,7 @@ def _run_op(
     x: torch.Tensor, bias: torch.Tensor | None, rounds: bool, keys: list[str], values: list[int], *fields: Any
 ) -> torch.Tensor:
     """A captured graph may be given anything, so this checks again."""
-    return _run(x, Int4Weight._from_graph(fields, False), bias, rounds, tuple(zip(keys, values, strict=True)))
+    return _run(x, _graph_weights.weight_of(fields, False), bias, rounds, tuple(zip(keys, values, strict=True)))
 
 
 _op = for_inference(

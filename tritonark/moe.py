@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks, _dispatch, _linear_checks, _warm_calls
+from tritonark import _checks, _dispatch, _graph_weights, _linear_checks, _warm_calls
 from tritonark._calls import PANELS_SCHEMA, MoeCall
 from tritonark._gradients import for_inference
 from tritonark._shapes import MoeShape
@@ -93,7 +93,7 @@ def _first_run(
 def _run_op(*arguments: Any) -> torch.Tensor:
     """A captured graph may be given anything, so this checks again."""
     x, topk_weights, topk_ids, rounds, keys, values, *fields = arguments
-    w1, w2 = (Int4Weight._from_graph(half, True) for half in (fields[: len(fields) // 2], fields[len(fields) // 2 :]))
+    w1, w2 = (_graph_weights.weight_of(half, True) for half in (fields[: len(fields) // 2], fields[len(fields) // 2 :]))
     return _run(x, w1, w2, topk_weights, topk_ids, rounds, tuple(zip(keys, values, strict=True)))
 
 
