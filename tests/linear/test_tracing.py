@@ -94,5 +94,6 @@ def test_a_captured_graph_refuses_what_it_was_not_made_for(block, monkeypatch):
         moe(torch.ones(2, 100), *routing)
     monkeypatch.setattr("tritonark.weights._panels.LAYOUT", 98)
     monkeypatch.setattr("tritonark.weights._spans.LAYOUT", 99)
+    monkeypatch.setattr("tritonark._warm_calls.plans", {})  # another release is another process
     with pytest.raises(ValueError, match="export it again"):
         linear(torch.ones(6, 300))

@@ -215,9 +215,10 @@ def test_a_name_on_the_hub_at_a_revision(checkpoint, tmp_path):
         tritonark.from_pretrained("someone/tiny", revision="other", **options)
 
 
-def test_the_float_model_is_never_held(tmp_path):
+def test_the_float_model_is_never_held(tmp_path, monkeypatch):
     from bench.checkpoints import peak_bytes_of_loading
 
+    monkeypatch.setenv("MALLOC_MMAP_THRESHOLD_", "65536")  # or holes in the heap count too, and those vary by run
     config = tiny.config_of("llama", hidden_size=1024, intermediate_size=2048, num_hidden_layers=24)
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16)

@@ -8,7 +8,7 @@ import torch
 
 import tritonark
 
-transformers = pytest.importorskip("transformers")
+transformers = pytest.importorskip("transformers", "5.27")
 safetensors = pytest.importorskip("safetensors.torch")
 
 VOCABULARY = 96
