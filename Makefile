@@ -28,6 +28,7 @@ bench: setup
 	$(RUN) -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
 	$(RUN) -m bench.attention
 	$(RUN) -m bench.linear
+	$(RUN) -m bench.generation
 
 accuracy: setup
 	$(RUN) -m bench.accuracy

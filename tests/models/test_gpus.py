@@ -26,7 +26,7 @@ def test_a_saved_model_loads_onto_a_gpu_and_generates(kind, tmp_path):
                 model.get_submodule(name).gate_up_proj.copy_(layer.w1.dequantize())
                 model.get_submodule(name).down_proj.copy_(layer.w2.dequantize())
         expected = model(tokens).logits
-        loaded = tritonark.from_pretrained(tmp_path, device_map=devices.NAME)
+        loaded = tritonark.from_pretrained(tmp_path, device_map=devices.NAME, use_kernels=False)
     tokens = tokens.to(devices.NAME)
     assert relative_error(loaded(tokens).logits.cpu(), expected) < 1e-4
     loaded.half().set_attn_implementation("tritonark")
