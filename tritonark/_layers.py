@@ -20,6 +20,7 @@ from tritonark._modules import WeightHolder
 
 EXPERT_MATRICES = ("gate_up_proj", "down_proj")
 _HEADS = ("lm_head", "head", "output", "classifier", "score")
+_RESCALED = {"RwkvSelfAttention": ("output",), "RwkvFeedForward": ("value",)}  # in place, by the model around them
 _ANSWERED_BY_INT4_WEIGHT = ("dtype", "device", "shape")
 # What transformers says of its experts, and what `fused_moe` needs it to say.
 _EXPERT_TRAITS = (
@@ -78,7 +79,7 @@ def unserved_experts(name: str, experts: Module) -> str:
 @functools.cache
 def _read_directly(parent: type[Module]) -> frozenset[str]:
     """The children whose `.weight` a class's forward methods use as a tensor, as MultiheadAttention's does."""
-    children = set()
+    children = set(_RESCALED.get(parent.__name__, ()))
     for name, method in inspect.getmembers(parent, inspect.isfunction):
         if "forward" in name and inspect.isfunction(method := inspect.unwrap(method)):
             words = [step.argval for step in dis.get_instructions(method) if step.opname != "EXTENDED_ARG"]
@@ -95,7 +96,11 @@ def _heads_and_routers(model: Module) -> set[Module]:
     for module in model.modules():
         if isinstance(base := getattr(module, "base_model", None), Module) and hasattr(module, "base_model_prefix"):
             spared += [module.get_output_embeddings()]  # type: ignore[operator]
-            spared += [] if base is module else [x for x in module.children() if x is not base and matrices_of(x)]
+            spared += (
+                []
+                if base is module
+                else [x for name, x in module.named_children() if x is not base and ("head" in name or matrices_of(x))]
+            )
         if any("expert" in name for name, _ in module.named_children()):
             spared += [x for name, x in module.named_children() if "router" in name or name.endswith("gate")]
     return {layer for module in spared if isinstance(module, Module) for layer in module.modules()}

@@ -266,3 +266,20 @@ def test_a_checkpoints_own_code_runs_only_when_trusted(checkpoint, tmp_path, mon
     with pytest.raises(ValueError, match="trust_remote_code"):
         tritonark.from_pretrained(folder, trust_remote_code=False)
     assert type(assert_loads(folder, expected, trust_remote_code=True)).__name__ == "Model"
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(encoding, checkpoint):
+    folder, expected = checkpoint("awq")
+    text = (folder / "config.json").read_text()
+    (folder / "config.json").write_bytes(text.replace("\n", "\r\n").encode(encoding))
+    assert_loads(folder, expected)
+
+
+@pytest.mark.parametrize("name", ["q_norm.weight", "q_proj.lora_A.weight"])
+def test_a_tensor_that_no_layer_takes_is_named(name, checkpoint):
+    folder, _ = checkpoint("awq")
+    with edited_tensors(folder) as tensors:
+        tensors[f"model.layers.0.self_attn.{name}"] = torch.ones(16)
+    with pytest.raises(ValueError, match=f"self_attn.{name}"):
+        tritonark.from_pretrained(folder)

@@ -194,3 +194,23 @@ def test_a_converted_model_compiles_whole():
     model.set_attn_implementation("tritonark")
     compiled = torch.compile(model, fullgraph=True, backend="eager")
     assert relative_error(compiled(tiny.tokens(), use_cache=False).logits, tiny.logits_of(model)) < 1e-2
+
+
+@pytest.mark.parametrize(
+    ("kind", "part"), [("llama", "model.layers"), ("mixtral", "model"), ("mixtral", "model.layers.0")]
+)
+def test_a_model_of_which_only_a_part_was_quantized_loads_again(kind, part, tmp_path):
+    tiny.model_of(kind).save_pretrained(tmp_path / "float")
+    model = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float")
+    tritonark.quantize_model(model.get_submodule(part), 32)
+    model.save_pretrained(tmp_path / "part")
+    assert torch.equal(tiny.logits_of(tritonark.from_pretrained(tmp_path / "part")), tiny.logits_of(model))
+
+
+def test_a_head_of_several_layers_and_layers_that_are_rescaled_are_spared():
+    sizes = {"vocab_size": tiny.VOCABULARY, "hidden_size": 64, "num_hidden_layers": 2}
+    rwkv = tritonark.quantize_model(transformers.RwkvForCausalLM(transformers.RwkvConfig(**sizes)).eval(), 32)
+    assert tiny.logits_of(rwkv).isfinite().all()
+    with torch.device("meta"):
+        bart = tritonark.quantize_model(transformers.BartForSequenceClassification(transformers.BartConfig()))
+    assert not tiny.int4_layers(bart.classification_head)

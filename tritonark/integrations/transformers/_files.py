@@ -35,6 +35,10 @@ class Folder:
             raise ValueError(f"{path} holds a {type(content).__name__}; it must hold a JSON object")
         return content
 
+    def is_plain_utf8(self, file: str) -> bool:
+        """transformers reads no other JSON."""
+        return (path := self.find(file)) is None or json.detect_encoding(Path(path).read_bytes()) == "utf-8"
+
     def weight_files(self, variant: str | None) -> list[str]:
         """The same files that transformers will pick."""
         suffix = f".{variant}" if variant else ""
@@ -46,6 +50,8 @@ class Folder:
                 f"{self.name} has neither {whole} nor {index_name}. Rename a safetensors file that has another name; "
                 "pickled weights (.bin, .pt) are never loaded"
             )
+        if not self.is_plain_utf8(index_name):
+            raise ValueError(f"{index_name} of {self.name} must be saved as UTF-8 without a byte-order mark")
         if not all(isinstance(index.get(key), dict) for key in ("weight_map", "metadata")):
             raise ValueError(f"{index_name} of {self.name} must have the objects 'weight_map' and 'metadata'")
         for shard in index["weight_map"].values():

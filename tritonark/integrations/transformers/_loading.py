@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import json
 import os
+import tempfile
+from pathlib import Path
 from typing import Any
 
 import transformers
 
 from tritonark.integrations.transformers._files import HUB_OPTIONS, Folder, Tensors
+from tritonark.integrations.transformers._placement import saved_layers
 from tritonark.integrations.transformers._quantizer import FORMAT_VERSION, METHOD, Config
-from tritonark.integrations.transformers._schemes import find_settings, scheme_of
+from tritonark.integrations.transformers._schemes import NotQuantizedError, find_settings, scheme_of
 from tritonark.nn import Int4Experts, Int4Linear
 
 _REFUSED = {
@@ -39,13 +44,14 @@ def _config_of(folder: Folder, options: dict[str, Any]) -> tuple[Any, dict[str, 
     if given is None and folder.read_json("config.json") is None:
         raise FileNotFoundError(f"{folder.name} has no config.json; it must be the folder of a transformers model")
     kept = {key: options.pop(key) for key in _FOR_THE_MODEL if key in options}
-    config, rest = transformers.AutoConfig.from_pretrained(
-        given or folder.name,
-        return_unused_kwargs=True,
-        trust_remote_code=kept.get("trust_remote_code"),
-        **folder.options,
-        **options,
-    )
+    options_to_read = {**folder.options, **options, "trust_remote_code": kept.get("trust_remote_code")}
+    with tempfile.TemporaryDirectory() as scratch:
+        if given is None and not folder.is_plain_utf8("config.json"):
+            Path(scratch, "config.json").write_text(json.dumps(folder.read_json("config.json")), encoding="utf-8")
+            given, options_to_read["subfolder"] = scratch, ""
+        config, rest = transformers.AutoConfig.from_pretrained(
+            given or folder.name, return_unused_kwargs=True, **options_to_read
+        )
     return config, {**{key: value for key, value in options.items() if key in rest or key == "code_revision"}, **kept}
 
 
@@ -54,6 +60,31 @@ def _take_settings(config: Any) -> Any:
     holders = (config, config.get_text_config(decoder=True))
     found = [vars(holder).pop(key, None) for key in ("quantization_config", "compression_config") for holder in holders]
     return next((each.to_dict() if hasattr(each, "to_dict") else each for each in found if each is not None), None)
+
+
+def _quantization(folder: Folder, stated: Any, options: dict[str, Any]) -> Config:
+    if isinstance(stated, dict) and stated.get("quant_method") == METHOD:
+        if options.get("key_mapping"):
+            raise ValueError("key_mapping cannot be passed for a folder that tritonark saved: it has the model's names")
+        return Config(stated.get("format_version"))
+    try:
+        scheme_of(source := find_settings(folder, stated))  # refuses before any weights are fetched
+    except NotQuantizedError:
+        # A model does not know when only a part of it was quantized, and then saves no settings.
+        with contextlib.suppress(FileNotFoundError):
+            if saved_layers(Tensors(folder.weight_files(options.get("variant"))).paths):
+                return Config(FORMAT_VERSION)
+        raise
+    return Config(FORMAT_VERSION, source)
+
+
+def _check_keys(info: dict[str, Any]) -> None:
+    """Either kind would leave a model that runs, and computes something else."""
+    left_over = [key for key in info["unexpected_keys"] if not key.endswith(".masked_bias")]  # an old constant
+    for keys, problem in ((info["missing_keys"], "lacks"), (left_over, "has tensors that the model has no place for:")):
+        if keys:
+            more = f" and {len(keys) - _SHOWN_KEYS} more" * (len(keys) > _SHOWN_KEYS)
+            raise ValueError(f"the checkpoint {problem} {', '.join(sorted(keys)[:_SHOWN_KEYS])}{more}")
 
 
 def _class_of(config: Any) -> Any:
@@ -79,14 +110,7 @@ def load(name: str, act_dtype: str | None, options: dict[str, Any]) -> Any:
             "config.json sets transformers_weights; the weights must be in model.safetensors or its shards"
         )
 
-    stated = _take_settings(config)
-    if isinstance(stated, dict) and stated.get("quant_method") == METHOD:
-        config.quantization_config = Config(stated.get("format_version")).to_dict()
-        if options.get("key_mapping"):
-            raise ValueError("key_mapping cannot be passed for a folder that tritonark saved: it has the model's names")
-    else:
-        scheme_of(source := find_settings(folder, stated))  # refuses before any weights are fetched
-        config.quantization_config = Config(FORMAT_VERSION, source).to_dict()
+    config.quantization_config = _quantization(folder, _take_settings(config), options).to_dict()
     Tensors(folder.weight_files(options.get("variant")))  # names a broken file, as transformers would not
     # transformers would pass over one that it cannot read.
     if options.get("generation_config") is None and (generation := folder.read_json("generation_config.json")):
@@ -96,9 +120,7 @@ def load(name: str, act_dtype: str | None, options: dict[str, Any]) -> Any:
     model, info = _class_of(config).from_pretrained(
         name, config=config, use_safetensors=True, output_loading_info=True, **fetched, **options
     )
-    if missing := sorted(info["missing_keys"]):
-        more = f" and {len(missing) - _SHOWN_KEYS} more" * (len(missing) > _SHOWN_KEYS)
-        raise ValueError(f"the checkpoint lacks {', '.join(missing[:_SHOWN_KEYS])}{more}")
+    _check_keys(info)
     for layer in model.modules():
         if isinstance(layer, (Int4Linear, Int4Experts)):
             layer.act_dtype = act_dtype

@@ -17,6 +17,7 @@ from tritonark.integrations.transformers._schemes import Scheme
 _GATE, _UP, _DOWN = _ROLES = ("gate_proj", "up_proj", "down_proj")
 _EXPERT_ROLES = {**{role: role for role in _ROLES}, "w1": _GATE, "w3": _UP, "w2": _DOWN}
 _SAVED_ROLES = {"weight": "weight", **dict(zip(("w1", "w2"), _layers.EXPERT_MATRICES, strict=True))}
+_FLOAT_MATRICES = ("weight", *_layers.EXPERT_MATRICES)
 _ONE_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.weight")
 
 Slot = str | tuple[int, str]  # a layer's parameter, or an expert and one of _ROLES
@@ -56,6 +57,16 @@ class _Names:
                 if layer in self.modules and _layers.are_experts(self.modules[layer]):
                     return layer, (int(match[2]), _EXPERT_ROLES[match[3]])
         return None
+
+
+def saved_layers(keys: Collection[str]) -> list[str]:
+    """Those that are in tritonark's own form."""
+    return [key.rsplit(".", 2)[0] for key in keys if key.endswith((".weight.format", ".w1.format"))]
+
+
+def has_own_names(keys: Collection[str]) -> bool:
+    """A model that knows it is quantized saves under its own names, and marks each matrix that is gone."""
+    return any(f"{layer}.{name}" in keys for layer in saved_layers(keys) for name in _FLOAT_MATRICES)
 
 
 def _float_name(stem: str, scheme: Scheme | None) -> str:
@@ -135,4 +146,15 @@ def place(model: Any, keys: Collection[str], scheme: Scheme | None, conversions:
             )
     if not layers:
         raise ValueError(f"the checkpoint is labelled as quantized, but no tensor's name ends in {quantized[0]}")
-    return {name: _placed(name, names.modules[name], stems, fields, scheme) for name, stems in layers.items()}
+    placed = {name: _placed(name, names.modules[name], stems, fields, scheme) for name, stems in layers.items()}
+    _refuse_strays(set(keys).difference(*(layer.keys for layer in placed.values())), placed, names)
+    return placed
+
+
+def _refuse_strays(keys: Collection[str], layers: Collection[str], names: _Names) -> None:
+    """transformers is told to pass over all that lies under a quantized layer, so it will not report these."""
+    for key in sorted(keys):
+        for parts in (reading.split(".") for reading in names.readings(key)):
+            for depth in range(1, len(parts)):
+                if ".".join(parts[:depth]) in layers and ".".join(parts[depth:]) not in _FLOAT_MATRICES:
+                    raise ValueError(f"the checkpoint has {key}, for which a 4-bit layer has no place")

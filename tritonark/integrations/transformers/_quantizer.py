@@ -21,7 +21,7 @@ from tritonark._models import module_around
 from tritonark._modules import WeightHolder
 from tritonark.integrations.transformers._files import Tensors
 from tritonark.integrations.transformers._matrices import weight_of
-from tritonark.integrations.transformers._placement import Placed, place
+from tritonark.integrations.transformers._placement import Placed, has_own_names, place
 from tritonark.integrations.transformers._schemes import scheme_of
 from tritonark.nn import Int4Experts
 
@@ -78,7 +78,7 @@ class Quantizer(HfQuantizer):
         """This is the first hook that learns how the checkpoint's names differ from the model's."""
         if not hasattr(self, "_tensors"):  # an adapter is being loaded
             return weight_conversions
-        conversions = weight_conversions if self._scheme else []  # our own folders have the model's names
+        conversions = [] if has_own_names(self._tensors.paths) else weight_conversions
         self._placed = place(model, self._tensors.paths, self._scheme, conversions)
         _untie(model, self._placed)
         for name in self._placed:
@@ -88,8 +88,15 @@ class Quantizer(HfQuantizer):
             layer._parameters.clear()
         prefix = f"{model.base_model_prefix}."
         ours = "|".join(re.escape(name.removeprefix(prefix)) for name in self._placed)
+        # Not every name that we read is one that transformers renames to its layer's.
+        keys = (key for placed in self._placed.values() for key in placed.keys if not key.endswith(".bias"))
+        read = {re.sub(r"\d+", r"\\d+", f"^{re.escape(key)}$") for key in keys}
         self._ignored = model._keys_to_ignore_on_load_unexpected
-        model._keys_to_ignore_on_load_unexpected = {*(self._ignored or ()), rf"^({re.escape(prefix)})?({ours})\."}
+        model._keys_to_ignore_on_load_unexpected = {
+            *(self._ignored or ()),
+            *read,
+            rf"^({re.escape(prefix)})?({ours})\.",
+        }
         return conversions
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
