@@ -1,1 +1,1 @@
-"""Private: Triton kernels and their launchers, one package per kind of device."""
+"""Private: Triton kernels and their launchers, one package per kind of device, and what those share."""

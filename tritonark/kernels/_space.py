@@ -59,6 +59,6 @@ def distinct(candidates: Iterable[Settings]) -> list[Settings]:
 
 @functools.cache
 def source_digest(folder: Path) -> str:
-    """Of the Python files in a backend's folder, whatever their line ends."""
-    paths = sorted(folder.rglob("*.py"), key=lambda path: path.parts)
+    """Of the Python files in a backend's folder and the recipe that backends share, whatever their line ends."""
+    paths = [*sorted(folder.rglob("*.py"), key=lambda path: path.parts), Path(__file__).with_name("_recipe.py")]
     return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in paths).encode()).hexdigest()[:16]

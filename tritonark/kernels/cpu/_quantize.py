@@ -17,18 +17,14 @@ import triton.language as tl
 
 from tritonark._isa import Isa
 from tritonark._sizes import ceil_div, round_up
+from tritonark.kernels._recipe import HEADROOM, KEY_FACTORS, KEY_MEAN, LEAST_PEAK, MEAN_BLOCK, QUERY_FACTORS, UNDO
+from tritonark.kernels._recipe import LSE_SHIFT as LSE_SHIFT
+from tritonark.kernels._recipe import SCALE as SCALE
+from tritonark.kernels._recipe import SINK_SCORE as SINK_SCORE
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
 from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_MASK, Problem, Sequence, key_row, locate, query_row
 from tritonark.kernels.cpu._rows import PITCH, Rows, load_padded, row_at, rows_of, store_clipped
-from tritonark.kernels.cpu._smoothing import (
-    CHUNK,
-    KEY_FACTORS,
-    KEY_MEAN,
-    MEAN_BLOCK,
-    QUERY_FACTORS,
-    Statistics,
-    query_mean,
-)
+from tritonark.kernels.cpu._smoothing import CHUNK, Statistics, query_mean
 from tritonark.kernels.cpu._vectors import (
     concatenate,
     even_and_odd,
@@ -37,14 +33,6 @@ from tritonark.kernels.cpu._vectors import (
     log2,
     nearest_integer,
 )
-
-SCALE = tl.constexpr(0)
-LSE_SHIFT = tl.constexpr(1)  # r.u: what smoothing K took from each of the row's scores
-SINK_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT
-
-_HEADROOM = tl.constexpr(2.0**-12)  # keeps the rotation's sums finite
-_UNDO = tl.constexpr(2.0**12 / 32**0.5)  # that, and the rotation's gain
-_TINY = tl.constexpr(1e-36)  # the least peak whose reciprocal, times 127, is finite
 
 
 class _Quantized(NamedTuple):
@@ -82,12 +70,12 @@ def _quantize_row(
     lane = tl.arange(0, CHUNK)
     highest, lowest = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
     for column in range(0, dim, CHUNK):
-        x = _hadamard(_centered(row, center, column, dim) * (tl.load(factors + column + lane) * _HEADROOM))
+        x = _hadamard(_centered(row, center, column, dim) * (tl.load(factors + column + lane) * HEADROOM))
         tl.store(rotated + column + lane, x)
         highest, lowest = larger(x, highest), larger(-x, lowest)
 
     # Nibbles use all 16 levels: the largest element, whatever its sign, becomes -8.
-    peak = larger(largest_lane(larger(highest, lowest)), _TINY)
+    peak = larger(largest_lane(larger(highest, lowest)), LEAST_PEAK)
     gain = tl.where(largest_lane(highest) == peak, -8.0, 8.0) / peak if NIBBLES else 127.0 / peak
 
     squares, products = tl.zeros([CHUNK], tl.float32), tl.zeros([CHUNK], tl.float32)
@@ -100,7 +88,7 @@ def _quantize_row(
 
     # This scale leaves the rounding error at right angles to the row, so large scores are not biased.
     product = tl.sum(products)
-    return tl.where(product == 0, 1.0, tl.sum(squares) / product) / gain * _UNDO
+    return tl.where(product == 0, 1.0, tl.sum(squares) / product) / gain * UNDO
 
 
 @triton.jit

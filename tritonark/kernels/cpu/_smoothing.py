@@ -22,6 +22,8 @@ import triton.language as tl
 
 from tritonark._isa import Isa
 from tritonark._sizes import round_up
+from tritonark.kernels._recipe import HIDING_BIAS, KEY_FACTORS, KEY_MEAN, OUTLIER, QUERY_FACTORS, VARIANCE_FLOOR
+from tritonark.kernels._recipe import MEAN_BLOCK as MEAN_BLOCK
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
 from tritonark.kernels.cpu._problem import (
     DECODE_QUERIES,
@@ -40,11 +42,6 @@ from tritonark.kernels.cpu._rows import NO_ROWS, PITCH, Rows, fill, load_padded,
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, any_lane, as_floats, as_words, finite_or
 
 CHUNK = tl.constexpr(32)  # channels are padded to a multiple of this, and rotated this many at a time
-MEAN_BLOCK = tl.constexpr(64)  # queries that share a mean
-KEY_MEAN, QUERY_FACTORS, KEY_FACTORS = map(tl.constexpr, range(3))  # rows of `Statistics.channels`
-_HIDING_BIAS = tl.constexpr(-1000.0)  # an additive mask this low is meant to hide its key
-_OUTLIER = tl.constexpr(64.0)  # times the geometric mean of the rows' squared norms
-_VARIANCE_FLOOR = tl.constexpr(1e-4)  # of the mean over channels; it bounds the factors
 
 
 class Statistics(NamedTuple):
@@ -81,7 +78,7 @@ def _seen_keys(mask: Mask, sequence: Sequence, kv_head: tl.tensor, group: tl.ten
         row = row_at(mask.rows, sequence.batch, kv_head * group + step // rows, query)
         start, end = band_keys(sequence, query, span)
         bias = load_bias(mask, row, key, sequence.keys, CHUNK)
-        unseen &= ~((bias > _HIDING_BIAS) & lanes_between(start - key, end - key, CHUNK))
+        unseen &= ~((bias > HIDING_BIAS) & lanes_between(start - key, end - key, CHUNK))
         step += 1
     return ~unseen
 
@@ -100,7 +97,7 @@ def _keep_typical(sizes: tl.tensor, rows: tl.tensor, stride: tl.tensor, count: t
             tl.store(sizes + row, size)
             log_total += tl.where(size > 0, as_words(size), 0)  # a float's bits are about its logarithm
             nonzero += (size > 0).to(tl.int64)
-    limit = as_floats((log_total // tl.maximum(nonzero, 1)).to(tl.int32)) * _OUTLIER
+    limit = as_floats((log_total // tl.maximum(nonzero, 1)).to(tl.int32)) * OUTLIER
     for start in range(0, count, 16):
         some = tl.load(sizes + start + tl.arange(0, 16))
         tl.store(sizes + start + tl.arange(0, 16), tl.where(some <= limit, some, -1.0))
@@ -165,8 +162,8 @@ def _balance(query_factors: tl.tensor, key_factors: tl.tensor, areas: _Areas, di
     lane = tl.arange(0, CHUNK)
     key_level, query_level = _channel_mean(areas.key_variance, dim), _channel_mean(areas.query_variance, dim)
     for column in range(0, dim, CHUNK):
-        of_keys = tl.load(areas.key_variance + column + lane) / key_level + _VARIANCE_FLOOR
-        of_queries = tl.load(areas.query_variance + column + lane) / query_level + _VARIANCE_FLOOR
+        of_keys = tl.load(areas.key_variance + column + lane) / key_level + VARIANCE_FLOOR
+        of_queries = tl.load(areas.query_variance + column + lane) / query_level + VARIANCE_FLOOR
         factor = tl.sqrt(tl.sqrt(of_keys / of_queries))
         factor = tl.where((factor > 0) & (factor <= FLOAT_MAX), factor, 1.0)
         tl.store(query_factors + column + lane, factor)

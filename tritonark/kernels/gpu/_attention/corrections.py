@@ -16,6 +16,7 @@ import triton.language as tl
 from tritonark._calls import AttentionCall
 from tritonark._gpus import Gpu
 from tritonark._sizes import ceil_div
+from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
@@ -31,7 +32,6 @@ from tritonark.kernels.gpu._attention.problem import (
     tiling_of,
 )
 from tritonark.kernels.gpu._attention.quantize import block_mean
-from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
 from tritonark.kernels.gpu._launch import Kernel, Options
 
 SLAB_BLOCKS = tl.constexpr(32)

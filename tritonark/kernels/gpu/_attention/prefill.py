@@ -7,6 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import LSE_SHIFT, MEAN_BLOCK, SCALE, SINK_SCORE
 from tritonark.kernels.gpu._attention.corrections import SLAB_QUERIES
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
@@ -18,9 +19,7 @@ from tritonark.kernels.gpu._attention.problem import (
     query_matrix,
     query_offset,
 )
-from tritonark.kernels.gpu._attention.quantize import LSE_SHIFT, SCALE, SINK_SCORE
 from tritonark.kernels.gpu._attention.scores import KEY_MASK, NO_MASK, Keys, Operands, Queries, make_queries, open_keys
-from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
 from tritonark.kernels.gpu._attention.softmax import (
     State,
     attend,

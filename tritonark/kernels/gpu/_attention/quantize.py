@@ -17,6 +17,18 @@ import triton.language as tl
 
 from tritonark._calls import AttentionCall
 from tritonark._gpus import Gpu
+from tritonark.kernels._recipe import (
+    HEADROOM,
+    KEY_FACTORS,
+    KEY_MEAN,
+    LEAST_PEAK,
+    LSE_SHIFT,
+    MEAN_BLOCK,
+    QUERY_FACTORS,
+    SCALE,
+    SINK_SCORE,
+    UNDO,
+)
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
@@ -34,27 +46,10 @@ from tritonark.kernels.gpu._attention.problem import (
     staged_shape,
     tiling_of,
 )
-from tritonark.kernels.gpu._attention.smoothing import (
-    KEY_FACTORS,
-    KEY_MEAN,
-    MEAN_BLOCK,
-    QUERY_FACTORS,
-    Statistics,
-    channels_at,
-    mean_of,
-    typical_rows,
-)
+from tritonark.kernels.gpu._attention.smoothing import Statistics, channels_at, mean_of, typical_rows
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import pack_pairs
 from tritonark.kernels.gpu._tiles import aligned, padded_width
-
-SCALE = tl.constexpr(0)
-LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores
-SINK_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT
-
-_HEADROOM = tl.constexpr(2.0**-12)  # keeps the rotation's sums finite
-_UNDO = tl.constexpr(2.0**12 / 32**0.5)  # that, and the rotation's gain
-_TINY = tl.constexpr(1e-36)  # the least peak whose reciprocal, times 127, is finite
 
 
 class Quantized(NamedTuple):
@@ -108,9 +103,9 @@ def _rotate(x: tl.tensor) -> tl.tensor:
 @triton.jit
 def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's integers, as stored, and their scale, which is NaN if the row is not finite."""
-    x = _rotate(centered * (factors * _HEADROOM)[None, :])
+    x = _rotate(centered * (factors * HEADROOM)[None, :])
     peak = largest_magnitude(x, 1)
-    peak = tl.where(peak < _TINY, _TINY, peak)
+    peak = tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak)
     if NIBBLES:
         # All 16 levels are used: the largest element, whatever its sign, becomes -8.
         gain = tl.where(tl.max(x, 1) == peak, -8.0, 8.0) / peak
@@ -121,7 +116,7 @@ def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tu
         stored, scales = pack_pairs(integers), tl.where(product == 0, 1.0, tl.sum(exact * exact, 1) / product) / gain
     else:
         stored, scales = nearest_integer(x * (127.0 / peak)[:, None]).to(tl.int8), peak / 127.0
-    return stored, tl.where(finite(peak), scales * _UNDO, float("nan"))
+    return stored, tl.where(finite(peak), scales * UNDO, float("nan"))
 
 
 @triton.jit

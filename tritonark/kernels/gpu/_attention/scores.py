@@ -11,9 +11,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._attention.problem import STAGE, Rows, Sequence, key_matrix, key_offset
-from tritonark.kernels.gpu._attention.smoothing import MEAN_BLOCK
 from tritonark.kernels.gpu._nibbles import PTX_GAIN, signed_halves
 from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, open_tiles
 

@@ -19,6 +19,15 @@ import triton.language as tl
 
 from tritonark._calls import AttentionCall
 from tritonark._gpus import Gpu
+from tritonark.kernels._recipe import (
+    HIDING_BIAS,
+    KEY_FACTORS,
+    KEY_MEAN,
+    MEAN_BLOCK,
+    OUTLIER,
+    QUERY_FACTORS,
+    VARIANCE_FLOOR,
+)
 from tritonark.kernels.gpu._arithmetic import finite
 from tritonark.kernels.gpu._attention.problem import (
     DECODE_QUERIES,
@@ -33,13 +42,8 @@ from tritonark.kernels.gpu._attention.problem import (
 )
 from tritonark.kernels.gpu._launch import Kernel, Options
 
-KEY_MEAN, QUERY_FACTORS, KEY_FACTORS = map(tl.constexpr, range(3))
-MEAN_BLOCK = tl.constexpr(64)  # INT4: queries that share a mean
 _SAMPLE = tl.constexpr(128)
 _SCAN = tl.constexpr(2048)
-_HIDING_BIAS = -1000.0  # an additive mask this low is meant to hide its key
-_OUTLIER = tl.constexpr(64.0)  # times the geometric mean of the rows' squared norms
-_VARIANCE_FLOOR = tl.constexpr(1e-4)  # of the mean over channels; it bounds the factors
 
 
 class Statistics(NamedTuple):
@@ -57,7 +61,7 @@ def seen_keys(call: AttentionCall) -> Rows:
     """For a call with a mask."""
     mask = cast(torch.Tensor, call.mask).expand(*call.q.shape[:3], call.k.shape[2])
     mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-    seen = mask.any(2) if mask.dtype == torch.bool else ~(mask.amax(2) <= _HIDING_BIAS)
+    seen = mask.any(2) if mask.dtype == torch.bool else ~(mask.amax(2) <= HIDING_BIAS.value)
     if seen.shape[1] > 1:
         seen = seen.unflatten(1, (call.k.shape[1], -1)).any(2)
     return rows_of(seen.expand(-1, -1, call.k.shape[2]))
@@ -82,7 +86,7 @@ def typical_rows(x: tl.tensor, wanted: tl.tensor) -> tl.tensor:
     sizes = tl.sum(x * x, 1)
     counted = wanted & finite(sizes) & (sizes > 0)
     logarithm = tl.sum(tl.where(counted, tl.log2(sizes), 0.0)) / tl.maximum(tl.sum(counted.to(tl.float32)), 1.0)
-    return wanted & finite(sizes) & (sizes <= tl.exp2(logarithm) * _OUTLIER)
+    return wanted & finite(sizes) & (sizes <= tl.exp2(logarithm) * OUTLIER)
 
 
 @triton.jit
@@ -138,7 +142,7 @@ def _query_variance(q: Rows, sequence: Sequence, kv_head: tl.tensor, group: tl.t
 
 @triton.jit
 def _relative(variance: tl.tensor, dim: tl.tensor) -> tl.tensor:
-    return variance / (tl.sum(variance) / dim) + _VARIANCE_FLOOR
+    return variance / (tl.sum(variance) / dim) + VARIANCE_FLOOR
 
 
 @Kernel

@@ -1,0 +1,21 @@
+"""The constants with which every backend quantizes Q and K. docs/accuracy.md gives the recipe. Imports Triton."""
+
+import triton.language as tl
+
+MEAN_BLOCK = tl.constexpr(64)  # INT4: queries that share a mean
+
+# Smoothing and balancing.
+KEY_MEAN, QUERY_FACTORS, KEY_FACTORS = map(tl.constexpr, range(3))  # rows of a backend's `Statistics.channels`
+HIDING_BIAS = tl.constexpr(-1000.0)  # an additive mask this low is meant to hide its key
+OUTLIER = tl.constexpr(64.0)  # times the geometric mean of the rows' squared norms
+VARIANCE_FLOOR = tl.constexpr(1e-4)  # of the mean over channels; it bounds the factors
+
+# Rotating, 32 channels at a time, and rounding.
+HEADROOM = tl.constexpr(2.0**-12)  # keeps the rotation's sums finite
+UNDO = tl.constexpr(2.0**12 / 32**0.5)  # that, and the rotation's gain
+LEAST_PEAK = tl.constexpr(1e-36)  # whose reciprocal, times 127, is finite
+
+# Where each query's three terms lie in Q's scales.
+SCALE = tl.constexpr(0)
+LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores
+SINK_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT
