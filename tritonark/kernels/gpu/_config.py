@@ -143,17 +143,11 @@ def _default_decode(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
 
 
 def linear_config(
-    choices: int,
-    experts: int,
-    weight: Panels,
-    dtype: torch.dtype,
-    prescales: bool,
-    settings: Mapping[str, int],
-    gpu: Gpu,
+    choices: int, weight: Panels, dtype: torch.dtype, prescales: bool, settings: Mapping[str, int], gpu: Gpu
 ) -> LinearConfig:
-    """For `choices` rows in `dtype`, shared among `experts`. `prescales` is whether the weight allows that."""
+    """For `choices` rows in `dtype`, shared among the weight's experts. `prescales` is whether they allow that."""
     check_settings(settings, LINEAR_SETTINGS)
-    used = max(min(choices, experts), 1)
+    used = max(min(choices, len(weight.words)), 1)
     rows = ceil_div(choices, used)
     prescales = prescales and bool(settings.get("prescale", 1))
     config = _intel_linear(rows, dtype) if gpu.intel else _nvidia_linear(rows, dtype, prescales, gpu)

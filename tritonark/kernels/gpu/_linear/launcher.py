@@ -26,6 +26,15 @@ _FLOATS_AT_ONCE = 1 << 27  # between an MoE's two products
 _CHOICES_AT_ONCE = 1 << 16  # since each expert's program reads them all
 
 
+def _is_scaled(dtype: torch.dtype, gated: bool) -> bool:
+    """Whether staged activations have scales. Gated float16 needs them, since silu(gate) * up could overflow."""
+    return dtype == torch.int8 or (gated and dtype == torch.float16)
+
+
+def _can_prescale(weight: Panels, dtype: torch.dtype, gated: bool) -> bool:
+    return dtype == weight.scales.dtype != torch.float32 and not _is_scaled(dtype, gated)
+
+
 class _Product:
     """The launches that multiply `choices` rows by weights of one shape and dtype."""
 
@@ -49,7 +58,7 @@ class _Product:
         self._rows = self.row_tiles * block_m if routed else choices
         self._programs = self.splits * self.row_tiles * ceil_div(weight.outputs, config.block_n)
 
-        scaled = dtype == torch.int8 or (gated and dtype == torch.float16)  # which silu(gate) * up could overflow
+        scaled = _is_scaled(dtype, gated)
         described = bool(config.descriptors) and describable(weight.words.shape[1:3].numel(), 4 * weight.slots, gpu)
         self.plan = product.Plan(
             block_m=block_m,
@@ -58,7 +67,7 @@ class _Product:
             block=weight.block,
             depth=min(config.depth, weight.block),
             scaled=scaled,
-            prescaled=bool(config.prescale) and not scaled and dtype == weight.scales.dtype != torch.float32,
+            prescaled=bool(config.prescale) and _can_prescale(weight, dtype, gated),
             routed=routed,
             biased=False,
             even=weight.outputs % (ALIGNMENT // 2) == 0,
@@ -134,8 +143,7 @@ def bind_linear(x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping
 def _config(
     choices: int, weight: Panels, dtype: torch.dtype, settings: Mapping[str, int], gpu: Gpu, gated: bool = False
 ) -> LinearConfig:
-    prescales = dtype == weight.scales.dtype and not (gated and dtype == torch.float16)
-    return linear_config(choices, len(weight.words), weight, dtype, prescales, settings, gpu)
+    return linear_config(choices, weight, dtype, _can_prescale(weight, dtype, gated), settings, gpu)
 
 
 def bind_moe(call: MoeCall, settings: Mapping[str, int], gpu: Gpu) -> MoeRun:
