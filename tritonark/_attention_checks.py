@@ -1,4 +1,4 @@
-"""Checks the shapes and options of an attention call, and turns them into the fields of an `AttentionCall`."""
+"""Checks the tensors and options of an attention call, and turns them into the fields of an `AttentionCall`."""
 
 from __future__ import annotations
 
@@ -8,9 +8,27 @@ import numpy as np
 import torch
 
 from tritonark import _checks
-from tritonark._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim
+from tritonark._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim, needs_equal_lengths
 
 Window = tuple[int | None, int | None]
+
+
+def check_floats(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    _checks.tensor("q", q, _checks.FLOATS)
+    _checks.tensor("k", k, (q.dtype,), q.device)
+    _checks.tensor("v", v, (q.dtype,), q.device)
+
+
+def check_integers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> None:
+    _checks.tensor("q", q, (dtype,))
+    _checks.tensor("k", k, (dtype,), q.device)
+    _checks.tensor("v", v, _checks.FLOATS, q.device)
+
+
+def heads_first(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return _checks.heads_first("q", q, layout), _checks.heads_first("k", k, layout), _checks.heads_first("v", v, layout)
 
 
 def check_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -73,7 +91,7 @@ def _window_side(side: int | None) -> int:
 
 def check_alignment(call: AttentionCall, queries: int, keys: int, where: str = "") -> None:
     """Libraries differ on where the diagonal lies when lengths are unequal, so we never guess."""
-    if call.align is None and min(call.left, call.right) < UNLIMITED and queries != keys:
+    if needs_equal_lengths(call) and queries != keys:
         raise ValueError(
             f"causal_align is None, but {queries} queries meet {keys} keys in {where}a causal or windowed call; pass "
             "'bottom_right' if the last query belongs with the last key, as with a cache, or 'top_left' for "

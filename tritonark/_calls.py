@@ -48,6 +48,11 @@ class AttentionCall(NamedTuple):
 AttentionRun = Callable[..., None]
 
 
+def needs_equal_lengths(call: AttentionCall) -> bool:
+    """Whether the call is causal or windowed, and does not say where its diagonal lies."""
+    return call.align is None and min(call.left, call.right) < UNLIMITED
+
+
 def head_dim(x: torch.Tensor) -> int:
     """Elements in a row, counting two to a byte of packed nibbles."""
     return x.shape[-1] * (2 if x.dtype == torch.uint8 else 1)

@@ -8,15 +8,14 @@ import torch
 import torch.distributed as dist
 
 from tritonark import _attention_checks, _checks
-from tritonark.attention import _check_floats, _heads_first
 
 
 def check_own(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tensor_layout: str, sm_scale: float | None, qk_dtype: str | None
 ) -> None:
     """What `sageattn` would refuse, before anything is sent."""
-    _check_floats(q, k, v)
-    _attention_checks.check_shapes(*_heads_first(q, k, v, tensor_layout))
+    _attention_checks.check_floats(q, k, v)
+    _attention_checks.check_shapes(*_attention_checks.heads_first(q, k, v, tensor_layout))
     _attention_checks.softmax_scale(sm_scale, q.shape[3])
     _checks.bits_of(qk_dtype)
 
@@ -56,7 +55,7 @@ def _agreed_lengths(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str, is_causal: bool, group: dist.ProcessGroup | None
 ) -> list[int]:
     """Each rank's number of keys. If the ranks' calls do not fit together, all of them raise, and none hangs."""
-    q, k, v = _heads_first(q, k, v, layout)
+    q, k, v = _attention_checks.heads_first(q, k, v, layout)
     facts = {
         "the batch size": k.shape[0],
         "k's number of heads": k.shape[1],

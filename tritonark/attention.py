@@ -60,8 +60,9 @@ def sageattn(
         run(q, k, v, attn_mask, out, lse)
         return (out, lse) if return_lse else out
 
-    _check_floats(q, k, v)
-    call = _call(*_heads_first(q, k, v, tensor_layout), attn_mask, is_causal, sm_scale, causal_align, window_size)
+    _attention_checks.check_floats(q, k, v)
+    q, k, v = _attention_checks.heads_first(q, k, v, tensor_layout)
+    call = _call(q, k, v, attn_mask, is_causal, sm_scale, causal_align, window_size)
     call = call._replace(bits=_checks.bits_of(qk_dtype), smooth_k=_checks.flag("smooth_k", smooth_k))
     return_lse = _checks.flag("return_lse", return_lse)
     out, lse = _attend(call, tensor_layout, True, pv_dtype, config)
@@ -101,11 +102,12 @@ def sageattn_varlen(
         Rows that belong to no sequence are zero, with LSE -inf. Bad offsets are refused on a CPU. On a GPU, where
         looking at them would wait for it, they make every result NaN.
     """
-    _check_floats(q, k, v)
+    _attention_checks.check_floats(q, k, v)
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim != 3:
             raise ValueError(f"{name} has shape {list(x.shape)}; it must be [total rows, heads, head dim]")
-    call = _call(*_heads_first(q[None], k[None], v[None], "NHD"), None, is_causal, sm_scale, causal_align, window_size)
+    q, k, v = _attention_checks.heads_first(q[None], k[None], v[None], "NHD")
+    call = _call(q, k, v, None, is_causal, sm_scale, causal_align, window_size)
     call = call._replace(
         offsets=_attention_checks.stacked_offsets(cu_seqlens_q, cu_seqlens_k, q.device),
         max_queries=_length("max_seqlen_q", max_seqlen_q),
@@ -143,8 +145,9 @@ def sage_s8(
         q_scale, k_scale: float32 [batch, heads, ceil(length / block_size), 1] in either layout. Each multiplies its
             block of rows back to real values; `sm_scale` applies on top.
     """
-    _check_integers(q, k, v, torch.int8)
-    call = _call(*_heads_first(q, k, v, tensor_layout), attn_mask, is_causal, sm_scale, causal_align, window_size)
+    _attention_checks.check_integers(q, k, v, torch.int8)
+    q, k, v = _attention_checks.heads_first(q, k, v, tensor_layout)
+    call = _call(q, k, v, attn_mask, is_causal, sm_scale, causal_align, window_size)
     return _attend(_with_scales(call, q_scale, k_scale, block_size), tensor_layout, return_lse, pv_dtype, config)
 
 
@@ -170,8 +173,9 @@ def sage_s4(
 
     Given the same integers and config, the two return the same bits.
     """
-    _check_integers(q, k, v, torch.uint8)
-    call = _call(*_heads_first(q, k, v, tensor_layout), attn_mask, is_causal, sm_scale, causal_align, window_size)
+    _attention_checks.check_integers(q, k, v, torch.uint8)
+    q, k, v = _attention_checks.heads_first(q, k, v, tensor_layout)
+    call = _call(q, k, v, attn_mask, is_causal, sm_scale, causal_align, window_size)
     return _attend(_with_scales(call, q_scale, k_scale, block_size), tensor_layout, return_lse, pv_dtype, config)
 
 
@@ -196,24 +200,6 @@ def _remember(kind: object, call: AttentionCall, tensor_layout: str, out: torch.
         _warm_calls.remember(kind, None)
     elif run := _dispatch.kernels_for(out).bind_attention(call, _checks.heads_first("out", out, tensor_layout), lse):
         _warm_calls.remember(kind, (run, tuple(out.shape), tuple(lse.shape)))
-
-
-def _check_floats(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
-    _checks.tensor("q", q, _checks.FLOATS)
-    _checks.tensor("k", k, (q.dtype,), q.device)
-    _checks.tensor("v", v, (q.dtype,), q.device)
-
-
-def _check_integers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> None:
-    _checks.tensor("q", q, (dtype,))
-    _checks.tensor("k", k, (dtype,), q.device)
-    _checks.tensor("v", v, _checks.FLOATS, q.device)
-
-
-def _heads_first(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str
-) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    return _checks.heads_first("q", q, layout), _checks.heads_first("k", k, layout), _checks.heads_first("v", v, layout)
 
 
 def _length(name: str, value: Any) -> int:

@@ -12,7 +12,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonark._calls import UNLIMITED, AttentionCall
+from tritonark._calls import AttentionCall, needs_equal_lengths
 from tritonark._gpus import Gpu
 from tritonark._sizes import ceil_div, power_of_two
 from tritonark.kernels.gpu._attention.problem import Rows, Sequences, rows_of, store_rows
@@ -75,7 +75,7 @@ def check_offsets(
 ) -> Sequences:
     """The same sequences, with offsets that kernels can trust."""
     checked, rows = torch.empty_like(sequences.offsets), (call.q.shape[2], call.k.shape[2])
-    must_match = int(call.align is None and min(call.left, call.right) < UNLIMITED)
+    must_match = int(needs_equal_lengths(call))
     programs = min(ceil_div(rows[0], _ROWS.value), gpu.processors)
     launch = _check_offsets.on(gpu, _Plan(power_of_two(out.shape[3])))
     launch(programs, sequences, checked, *rows, must_match, rows_of(out), rows_of(lse))
