@@ -1,4 +1,4 @@
-"""The attention ops as PyTorch sees them. Each allocates its results and calls a backend."""
+"""The attention op as PyTorch sees it. It allocates its results and calls a backend."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from tritonark.autotune._lookup import launch_tuned
 _FIELDS = AttentionCall._fields.index("fp8")
 
 
-def _new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, rows_first: bool) -> torch.Tensor:
+def new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, rows_first: bool) -> torch.Tensor:
     """[batch, head, row, channel], contiguous in the caller's layout."""
     if rows_first:
         return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device=like.device)
@@ -28,7 +28,7 @@ def _new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, ro
 def _attention_results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
     q, _, v, *_, rows_first = arguments[: _FIELDS + 1]
     *rows, _ = q.shape
-    return _new_rows(v, (*rows, v.shape[3]), v.dtype, rows_first), v.new_empty(*rows, dtype=torch.float32)
+    return new_rows(v, (*rows, v.shape[3]), v.dtype, rows_first), v.new_empty(*rows, dtype=torch.float32)
 
 
 def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
@@ -67,47 +67,3 @@ def attention(call: AttentionCall, rows_first: bool, settings: dict[str, int]) -
     run = _attention if is_unobserved(*call[:4], call.q_scale, call.k_scale, call.offsets) else _op
     out, lse = run(*call[:_FIELDS], rows_first, list(settings), list(settings.values()), *call[_FIELDS:])
     return out, lse
-
-
-def _quantize_results(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
-    batch, heads, rows, dim = x.shape
-    width, dtype = (dim // 2, torch.uint8) if bits == 4 else (dim, torch.int8)
-    scales = x.new_empty((batch, heads, (rows + block_size - 1) // block_size, 1), dtype=torch.float32)
-    return _new_rows(x, (batch, heads, rows, width), dtype, rows_first), scales
-
-
-def _quantize_blocks(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
-    integers, scales = _quantize_results(x, bits, block_size, rows_first)
-    kernels_for(x).quantize_blocks(x, block_size, integers, scales)
-    return integers, scales
-
-
-quantize_blocks = for_inference(
-    register(
-        "_quantize_blocks",
-        "(Tensor x, int bits, SymInt block_size, bool rows_first) -> (Tensor, Tensor)",
-        _quantize_blocks,
-        _quantize_results,
-    )
-)
-
-
-def _converted(x: torch.Tensor, pack: bool) -> torch.Tensor:
-    width, dtype = (x.shape[-1] // 2, torch.uint8) if pack else (x.shape[-1] * 2, torch.int8)
-    return x.new_empty((*x.shape[:-1], width), dtype=dtype)
-
-
-def _convert_nibbles(x: torch.Tensor, pack: bool) -> torch.Tensor:
-    kernels = kernels_for(x)
-    if pack and not kernels.waits:
-        x = x.clamp(-8, 7)
-    elif pack and x.numel():
-        least, most = (int(extreme) for extreme in torch.aminmax(x))
-        if least < -8 or most > 7:
-            raise ValueError(f"x has values from {least} to {most}; they must lie from -8 to 7")
-    result = _converted(x, pack)
-    kernels.convert_nibbles(x.to(torch.int8) if pack else x, result)
-    return result
-
-
-convert_nibbles = register("_convert_nibbles", "(Tensor x, bool pack) -> Tensor", _convert_nibbles, _converted)

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from tritonark import _attention_ops, _checks
+from tritonark import _checks
+from tritonark._attention_ops import new_rows
 from tritonark._calls import UNLIMITED
+from tritonark._dispatch import kernels_for, register
+from tritonark._gradients import for_inference
 
 
 def quantize_qk(
@@ -27,9 +30,7 @@ def quantize_qk(
     for name, x in views.items():
         if bits == 4 and x.shape[3] % 2:
             raise ValueError(f"{name} has head dim {x.shape[3]}; packing two values to a byte needs an even one")
-    (q, q_scale), (k, k_scale) = [
-        _attention_ops.quantize_blocks(x, bits, block_size, tensor_layout == "NHD") for x in views.values()
-    ]
+    (q, q_scale), (k, k_scale) = [_quantize_op(x, bits, block_size, tensor_layout == "NHD") for x in views.values()]
     return _checks.heads_first("q", q, tensor_layout), _checks.heads_first("k", k, tensor_layout), q_scale, k_scale
 
 
@@ -41,7 +42,7 @@ def pack_int4(x: torch.Tensor) -> torch.Tensor:
     _checks.tensor("x", x, (torch.int8, torch.int16, torch.int32, torch.int64))
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"x has shape {list(x.shape)}; its last axis must have an even length")
-    packed: torch.Tensor = _attention_ops.convert_nibbles(x, True)
+    packed: torch.Tensor = _convert_op(x, True)
     return packed
 
 
@@ -50,5 +51,49 @@ def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
     _checks.tensor("packed", packed, (torch.uint8,))
     if packed.ndim == 0:
         raise ValueError("packed has shape []; it must have at least one axis")
-    x: torch.Tensor = _attention_ops.convert_nibbles(packed, False)
+    x: torch.Tensor = _convert_op(packed, False)
     return x
+
+
+def _quantize_results(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
+    batch, heads, rows, dim = x.shape
+    width, dtype = (dim // 2, torch.uint8) if bits == 4 else (dim, torch.int8)
+    scales = x.new_empty((batch, heads, (rows + block_size - 1) // block_size, 1), dtype=torch.float32)
+    return new_rows(x, (batch, heads, rows, width), dtype, rows_first), scales
+
+
+def _quantize_blocks(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
+    integers, scales = _quantize_results(x, bits, block_size, rows_first)
+    kernels_for(x).quantize_blocks(x, block_size, integers, scales)
+    return integers, scales
+
+
+_quantize_op = for_inference(
+    register(
+        "_quantize_blocks",
+        "(Tensor x, int bits, SymInt block_size, bool rows_first) -> (Tensor, Tensor)",
+        _quantize_blocks,
+        _quantize_results,
+    )
+)
+
+
+def _converted(x: torch.Tensor, pack: bool) -> torch.Tensor:
+    width, dtype = (x.shape[-1] // 2, torch.uint8) if pack else (x.shape[-1] * 2, torch.int8)
+    return x.new_empty((*x.shape[:-1], width), dtype=dtype)
+
+
+def _convert_nibbles(x: torch.Tensor, pack: bool) -> torch.Tensor:
+    kernels = kernels_for(x)
+    if pack and not kernels.waits:
+        x = x.clamp(-8, 7)
+    elif pack and x.numel():
+        least, most = (int(extreme) for extreme in torch.aminmax(x))
+        if least < -8 or most > 7:
+            raise ValueError(f"x has values from {least} to {most}; they must lie from -8 to 7")
+    result = _converted(x, pack)
+    kernels.convert_nibbles(x.to(torch.int8) if pack else x, result)
+    return result
+
+
+_convert_op = register("_convert_nibbles", "(Tensor x, bool pack) -> Tensor", _convert_nibbles, _converted)
