@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 import torch
 
 from tritonark import _layers, _linear_checks
 from tritonark._modules import WeightHolder
-from tritonark.nn import Int4Experts, Int4Linear
+from tritonark.nn import module_around
 from tritonark.weights import Int4Weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
@@ -75,15 +75,6 @@ def quantize_model(
 
         make_savable(each)
     return model
-
-
-def module_around(
-    weights: Sequence[Int4Weight], bias: torch.Tensor | None, dtype: torch.dtype, act_dtype: str | None = None
-) -> WeightHolder:
-    """What stands in for a layer of `dtype` that has one matrix, or the two of experts."""
-    if len(weights) == 1:
-        return Int4Linear(weights[0], bias, act_dtype=act_dtype).to(dtype)
-    return Int4Experts(*weights, act_dtype=act_dtype).to(dtype)
 
 
 def _quantized(

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import torch
 
 from tritonark import _checks, _linear_checks
@@ -73,3 +75,12 @@ class Int4Experts(WeightHolder):
     def extra_repr(self) -> str:
         experts, hidden, inner = self.w2.shape
         return f"experts={experts}, hidden={hidden}, inner={inner}, act_dtype={self.act_dtype!r}"
+
+
+def module_around(
+    weights: Sequence[Int4Weight], bias: torch.Tensor | None, dtype: torch.dtype, act_dtype: str | None = None
+) -> WeightHolder:
+    """What stands in for a layer of `dtype` that has one matrix, or the two of experts."""
+    if len(weights) == 1:
+        return Int4Linear(weights[0], bias, act_dtype=act_dtype).to(dtype)
+    return Int4Experts(*weights, act_dtype=act_dtype).to(dtype)

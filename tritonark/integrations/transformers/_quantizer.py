@@ -17,13 +17,12 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from tritonark import _checks, _layers
-from tritonark._models import module_around
 from tritonark._modules import WeightHolder
 from tritonark.integrations.transformers._files import Tensors
 from tritonark.integrations.transformers._matrices import weight_of
 from tritonark.integrations.transformers._placement import Placed, has_own_names, place
 from tritonark.integrations.transformers._schemes import scheme_of
-from tritonark.nn import Int4Experts
+from tritonark.nn import Int4Experts, module_around
 
 METHOD = "tritonark"
 FORMAT_VERSION = 1
