@@ -19,9 +19,9 @@ from tritonark.autotune._ops import Op
 from tritonark.kernels._space import Settings
 from tritonark.reference import _linear
 from tritonark.weights import Int4Weight, _panels
-from tritonark.weights._integers import WHOLE_ROW, Integers, is_group_size
+from tritonark.weights._integers import Integers, is_group_size, word_count
 from tritonark.weights._layouts import arranged
-from tritonark.weights._panels import BLOCKS, Panels
+from tritonark.weights._panels import BLOCKS, Panels, block_of
 
 # A model's weights come from memory, not from a cache. So launches take turns among this much of them.
 _COLD_BYTES, _MOST_COPIES = 1 << 27, 32
@@ -35,7 +35,7 @@ _TWO_PRODUCTS = 0.02  # more, since a value between them may round either way
 def _block(word: str) -> int:
     if not is_group_size(size := int(word.removesuffix(".0"))):
         raise ValueError(word)
-    return BLOCKS[0] if size == WHOLE_ROW else min(size, BLOCKS[0])
+    return block_of(size)
 
 
 GROUP_SIZE = Kind("32, 64, 128, a larger power of two, or -1", _block)
@@ -73,7 +73,7 @@ def _weight(shape: LinearShape | MoeShape, experts: int, outputs: int, inputs: i
     """Its products are about as large as its inputs."""
     per_group, typical = (experts, outputs, ceil_div(inputs, shape.group_size)), 0.15 * inputs**-0.5
     integers = Integers(
-        draws.integers(torch.int32, -(2**31), 2**31, experts, outputs, ceil_div(inputs, 8)),
+        draws.integers(torch.int32, -(2**31), 2**31, experts, outputs, word_count(inputs)),
         draws.uniform(shape.scale_dtype, typical / 2, typical * 2, *per_group),
         draws.integers(torch.uint8, 0, 16, *per_group),
         (draws.orders(experts, inputs) // shape.group_size).int() if shape.act_order else None,

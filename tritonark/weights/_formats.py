@@ -20,16 +20,13 @@ from tritonark.weights._integers import (
     regular_groups,
     unpack,
     with_groups,
+    word_count,
 )
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
 _USUAL_GROUP = 128  # at most
 _ONE_IN_EACH_NIBBLE = 0x11111111
 _WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
-
-
-def _words_for(count: int) -> int:
-    return -(-count // 8)
 
 
 class Reader:
@@ -188,7 +185,7 @@ def from_gptq(
     _, width, outputs = reader.first.shape
     scales = reader.scales("scales", scales, G=None, N=outputs).mT
     count = scales.shape[2]
-    zeros = _gptq_zeros(reader.take("qzeros", qzeros, _WORDS, G=count, N=_words_for(outputs)), outputs, version).mT
+    zeros = _gptq_zeros(reader.take("qzeros", qzeros, _WORDS, G=count, N=word_count(outputs)), outputs, version).mT
     groups = None if g_idx is None else reader.groups("g_idx", g_idx, _counts_filling(width), count)
     inputs = 8 * width if groups is None else groups.shape[1]
     return _grouped("scales", (reader.first.mT, scales, zeros), inputs, groups, group_size)
@@ -225,7 +222,7 @@ def from_compressed_tensors(
     if weight_zero_point is None:
         zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
     else:
-        packed_zeros = reader.take("weight_zero_point", weight_zero_point, _WORDS, N=_words_for(outputs), G=count)
+        packed_zeros = reader.take("weight_zero_point", weight_zero_point, _WORDS, N=word_count(outputs), G=count)
         zeros = unpack(packed_zeros.mT)[..., :outputs].mT
     groups = None if weight_g_idx is None else reader.groups("weight_g_idx", weight_g_idx, inputs, count)
     return _grouped("weight_scale", (reader.first, scales, zeros), inputs, groups, group_size)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
+from tritonark._sizes import ceil_div
+
 WHOLE_ROW = -1
 SMALLEST_GROUP = 32
 SYMMETRIC_ZERO = 8
@@ -37,8 +39,12 @@ def regular_groups(inputs: int, group_size: int, device: torch.device) -> torch.
     return torch.arange(inputs, device=device) // (max(inputs, 1) if group_size == WHOLE_ROW else group_size)
 
 
+def word_count(nibbles: int) -> int:
+    return ceil_div(nibbles, 8)
+
+
 def group_count(inputs: int, group_size: int) -> int:
-    return 1 if group_size == WHOLE_ROW else -(-inputs // group_size)
+    return 1 if group_size == WHOLE_ROW else ceil_div(inputs, group_size)
 
 
 def is_group_size(size: int) -> bool:
@@ -90,7 +96,7 @@ def pack(values: torch.Tensor) -> torch.Tensor:
 
 def select_inputs(words: torch.Tensor, indices: torch.Tensor) -> torch.Tensor:
     """Picks inputs `indices` [E, K'] of `words` [E, N, W]. Transposed, each pick is a whole row."""
-    selected = words.new_zeros(len(words), -(-indices.shape[1] // 8), words.shape[1])
+    selected = words.new_zeros(len(words), word_count(indices.shape[1]), words.shape[1])
     for target, source, chosen in zip(selected, words.mT, indices.int(), strict=True):
         rows = source.contiguous()
         for nibble in range(8):

@@ -15,8 +15,8 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from tritonark._sizes import round_up
-from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs
+from tritonark._sizes import ceil_div, round_up
+from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs, word_count
 
 LAYOUT = 1  # a changed layout takes a new number: exported graphs do hold these tensors, and must then be refused
 PANEL = 32
@@ -44,13 +44,18 @@ Forms = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
 
 
 def forms_of(weight: Panels) -> Forms:
-    panels = -(-weight.outputs // PANEL)
-    per_block = (panels, -(-weight.slots // weight.block), PANEL)
+    panels = ceil_div(weight.outputs, PANEL)
+    per_block = (panels, ceil_div(weight.slots, weight.block), PANEL)
     return (
         (torch.int32, (PLANES, panels, weight.slots // CHUNK, PANEL)),
         (weight.scales.dtype, per_block),
         (torch.uint8, per_block),
     )
+
+
+def block_of(group_size: int) -> int:
+    """The slots that share a scale, for regular groups."""
+    return BLOCKS[0] if group_size == WHOLE_ROW else min(group_size, BLOCKS[0])
 
 
 def _tile(rows: torch.Tensor, width: int) -> torch.Tensor:
@@ -88,7 +93,7 @@ def to_panels(integers: Integers) -> Panels:
     experts, outputs, count = scales.shape
     if groups is None:
         order, slots = None, round_up(inputs, CHUNK)
-        block = BLOCKS[0] if group_size == WHOLE_ROW else min(group_size, BLOCKS[0])
+        block = block_of(group_size)
         block_groups = regular_groups(inputs, group_size, words.device)[::block].expand(experts, -1)
     else:
         order, block_groups, block = _arrange(groups.cpu().long(), count)
@@ -110,6 +115,6 @@ def from_panels(panels: Panels, group_size: int) -> Integers:
         count = group_count(inputs, group_size)
         step = max(scales.shape[2], 1) if group_size == WHOLE_ROW else group_size // panels.block
         scales, zeros = (x[..., ::step][..., :count] for x in (scales, zeros))
-        return Integers(words[..., : -(-inputs // 8)], scales, zeros, None, inputs, group_size)
+        return Integers(words[..., : word_count(inputs)], scales, zeros, None, inputs, group_size)
     slots = panels.order.argsort(dim=1)[:, panels.slots - inputs :]  # padding sorts first
     return Integers(select_inputs(words, slots), scales, zeros, (slots // panels.block).int(), inputs, group_size)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from tritonark.weights._integers import SYMMETRIC_ZERO, WHOLE_ROW, Integers, group_count, pack
+from tritonark.weights._integers import SYMMETRIC_ZERO, WHOLE_ROW, Integers, group_count, pack, word_count
 
 _VALUES_AT_ONCE = 1 << 20
 
@@ -32,7 +32,7 @@ def _quantize_rows(rows: torch.Tensor, size: int, symmetric: bool) -> tuple[torc
 def quantize(weight: torch.Tensor, group_size: int, symmetric: bool) -> Integers:
     """`weight` is [E, N, K]. It is read a few rows at a time, so that no float32 copy of it is made."""
     experts, outputs, inputs = weight.shape
-    words = weight.new_empty(experts, outputs, -(-inputs // 8), dtype=torch.int32)
+    words = weight.new_empty(experts, outputs, word_count(inputs), dtype=torch.int32)
     scales = weight.new_empty(experts, outputs, group_count(inputs, group_size))
     zeros = torch.empty_like(scales, dtype=torch.uint8)
     size, step = inputs if group_size == WHOLE_ROW else min(group_size, inputs), max(1, _VALUES_AT_ONCE // inputs)

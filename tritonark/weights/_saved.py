@@ -8,7 +8,7 @@ import torch
 
 from tritonark import _checks
 from tritonark.weights._formats import Reader
-from tritonark.weights._integers import Integers, group_count, is_group_size, with_groups
+from tritonark.weights._integers import Integers, group_count, is_group_size, with_groups, word_count
 
 VERSION = 1
 REQUIRED = ("format", "words", "scales", "zeros")
@@ -64,13 +64,12 @@ def load(state: Mapping[str, torch.Tensor], prefix: str = "") -> tuple[Integers,
 
     reader = Reader(*named("words"), "N, K / 8")
     outputs = reader.first.shape[1]
-    words = reader.take(*named("words"), (torch.int32,), N=outputs, K=-(-inputs // 8))
+    words = reader.take(*named("words"), (torch.int32,), N=outputs, K=word_count(inputs))
     scales = reader.scales(*named("scales"), N=outputs, G=group_count(inputs, size) if regular else None)
     zeros = reader.take(*named("zeros"), (torch.uint8,), N=outputs, G=scales.shape[2])
     if not zeros.is_meta and zeros.max() > 15:
         raise ValueError(f"{prefix}zeros has values up to {int(zeros.max())}; they must lie from 0 to 15")
     if regular:
         return Integers(words, scales, zeros, None, inputs, size), bool(reader.experts)
-    return with_groups(words, scales, zeros, reader.groups(*named("groups"), inputs, scales.shape[2])), bool(
-        reader.experts
-    )
+    groups = reader.groups(*named("groups"), inputs, scales.shape[2])
+    return with_groups(words, scales, zeros, groups), bool(reader.experts)
