@@ -1,4 +1,7 @@
-"""Low-bit inference kernels in Triton, for PyTorch. The names exported here are the public API; the rest is private."""
+"""Low-bit inference kernels in Triton, for PyTorch.
+
+The public API is the names exported here, `distributed`, and the modules in `integrations`. The rest is private.
+"""
 
 from tritonark import _tunables, autotune, nn  # noqa: F401
 from tritonark._integers import pack_int4, quantize_qk, unpack_int4

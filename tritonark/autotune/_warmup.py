@@ -29,7 +29,7 @@ class Warmed:
     """What `warmup` did for one shape."""
 
     shape: dict[str, Any]
-    status: str  # "tuned"; "cached" from before; or "compiled", if the shape has nothing to tune
+    status: str  # "tuned"; "cached" from before; "compiled", if it has nothing to tune; or on the command line "failed"
     config: dict[str, int] = field(default_factory=dict)  # empty for the default
     measured: dict[str, Any] = field(default_factory=dict)  # as in the cache
 

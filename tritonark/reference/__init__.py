@@ -1,1 +1,1 @@
-"""Private: plain-PyTorch definitions of the ops. They are the fallback and the tests' yardstick."""
+"""Private: plain-PyTorch definitions of the ops. They are the fallback and the tuner's yardstick."""

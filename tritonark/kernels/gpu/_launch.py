@@ -1,8 +1,8 @@
 """Compiles and launches GPU kernels.
 
-A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a named tuple of constants. Unlike
-`kernel[grid](...)`, this never specializes on a number's value, so a new length compiles nothing. Every int arrives as
-int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
+A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a named tuple of constants or None.
+Unlike `kernel[grid](...)`, this never specializes on a number's value, so a new length compiles nothing. Every int
+arrives as int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
 """
 
 from __future__ import annotations
