@@ -26,9 +26,7 @@ lint: setup
 
 bench: setup
 	$(RUN) -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
-	$(RUN) -m bench.attention
-	$(RUN) -m bench.linear
-	$(RUN) -m bench.generation
+	$(RUN) -m bench
 
 accuracy: setup
 	$(RUN) -m bench.accuracy

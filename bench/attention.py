@@ -1,4 +1,4 @@
-"""Times whole attention calls against PyTorch's SDPA, on the same inputs and threads. Prints Markdown tables."""
+"""Times whole attention calls against PyTorch's SDPA, on the same inputs and threads."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -16,10 +16,15 @@ import torch
 import torch.nn.functional as F
 
 import tritonark
-from bench.measure import Call, median_seconds, print_row, relative_error, require_native
+from bench import runner
+from bench.measure import checked_errors, median_seconds
+from bench.results import Entrant, Result, rows_of
+from bench.s4_s8 import prepacked_calls
+from tritonark._calls import DECODE_QUERIES
 
-# The most that each call may differ from float32 SDPA on Gaussian inputs. s8 is given s4's integers.
-BUDGETS = {"torch": 0.01, "unquantized": 0.01, "int8": 0.02, "int4": 0.2, "s8": 0.35, "s4": 0.35}
+# The most that each call may differ from float32 SDPA on Gaussian inputs. S8 is given S4's integers.
+BUDGETS = {"SDPA": 0.01, "unquantized": 0.01, "INT8": 0.02, "INT4": 0.2, "S8": 0.35, "S4": 0.35}
+QK_DTYPES = {"INT8": "int8", "INT4": "int4", "unquantized": None}
 DTYPES = (torch.float32, torch.bfloat16)
 
 
@@ -38,60 +43,62 @@ class Case(NamedTuple):
         name = str(self.dtype).removeprefix("torch.")
         return f"{name} H={heads} S={length} D={self.dim}{' causal' if self.causal else ''}"
 
-
-SUITES = {
-    "prefill": [
-        Case(dtype, dim, causal=causal) for dtype, dim, causal in itertools.product(DTYPES, (64, 128), (False, True))
-    ],
-    "decode": [Case(dtype, dim, queries=1) for dtype, dim in itertools.product(DTYPES, (64, 128))],
-    "other": [
-        case
-        for dtype in DTYPES
-        for case in (
-            Case(dtype, 128, queries=1, heads=32),
-            Case(dtype, 64, queries=1, keys=256),
-            Case(dtype, 128, queries=4),
-            Case(dtype, 128, queries=16),
-            Case(dtype, 128, queries=17),
-            Case(dtype, 128, queries=64),
-            Case(dtype, 64, queries=64, keys=64),
-            Case(dtype, 64, queries=256, keys=256),
-        )
-    ],
-}
+    @property
+    def operations(self) -> float:
+        """Of each of the two products."""
+        return 2 * self.heads * self.dim * (self.queries * self.keys - self.causal * self.keys * (self.keys - 1) / 2)
 
 
-def calls_of(case: Case, prepacked: bool) -> dict[str, Call]:
-    """The contenders, after checking each one's result."""
-    torch.manual_seed(0)
+PREFILL = [
+    Case(dtype, dim, causal=causal) for dtype, dim, causal in itertools.product(DTYPES, (64, 128), (False, True))
+]
+DECODE = [Case(dtype, dim, queries=1) for dtype, dim in itertools.product(DTYPES, (64, 128))]
+OTHER = [
+    case
+    for dtype in DTYPES
+    for case in (
+        Case(dtype, 128, queries=1, heads=32),
+        Case(dtype, 64, queries=1, keys=256),
+        *(Case(dtype, 128, queries=queries) for queries in (4, 16, 17, 64)),
+        *(Case(dtype, 64, queries=length, keys=length) for length in (64, 256)),
+    )
+]
+
+
+def _needs(case: Case, name: str) -> dict[str, float]:
+    """A call that rounds Q and K, or is given bfloat16, may multiply P and V in bfloat16."""
+    exact = case.dtype == torch.float32 and (name == "unquantized" or case.queries <= DECODE_QUERIES)
+    floats = "float32" if exact else "bfloat16"
+    needs = {"read": 2 * case.kv_heads * case.keys * case.dim * case.dtype.itemsize, floats: case.operations}
+    scores = floats if name == "unquantized" or case.queries <= DECODE_QUERIES else f"int{name[-1]}"
+    return needs | {scores: needs.get(scores, 0) + case.operations}
+
+
+def case_rows(case: Case, targets: Mapping[str, float | None], seconds: float) -> Iterator[Result]:
+    """`targets` names our contenders. S4 meets S8, and the rest meet SDPA."""
+    from bench import limits
+
     q = torch.randn(1, case.heads, case.queries, case.dim).to(case.dtype)
-    k, v = torch.randn(2, 1, case.kv_heads, case.keys, case.dim).to(case.dtype)
+    k, v = cache = torch.randn(2, 1, case.kv_heads, case.keys, case.dim).to(case.dtype)
     sdpa = partial(F.scaled_dot_product_attention, is_causal=case.causal, enable_gqa=case.heads != case.kv_heads)
-    calls: dict[str, Call] = {"torch": partial(sdpa, q, k, v)}
-    for qk_dtype in ("int8", "int4", None):
-        calls[qk_dtype or "unquantized"] = partial(
-            tritonark.sageattn, q, k, v, is_causal=case.causal, qk_dtype=qk_dtype
-        )
-    if prepacked:
-        q4, k4, *scales = tritonark.quantize_qk(q, k, "int4")
-        q8, k8 = tritonark.unpack_int4(q4), tritonark.unpack_int4(k4)
-        calls["s8"] = partial(tritonark.sage_s8, q8, k8, v, *scales, is_causal=case.causal)
-        calls["s4"] = partial(tritonark.sage_s4, q4, k4, v, *scales, is_causal=case.causal)
-    expected = sdpa(q.float(), k.float(), v.float())
-    for name, call in calls.items():
-        if not (error := relative_error(call(), expected)) <= BUDGETS[name]:
-            raise SystemExit(f"{case}: {name} is off by {error:.3g}, over its budget of {BUDGETS[name]}")
-    return calls
+    calls = {"SDPA": partial(sdpa, q, k, v)}
+    for name in QK_DTYPES.keys() & targets:
+        calls[name] = partial(tritonark.sageattn, q, k, v, is_causal=case.causal, qk_dtype=QK_DTYPES[name])
+    if "S4" in targets:
+        calls |= prepacked_calls(q, k, v, is_causal=case.causal)
+    results = ((name, call()) for name, call in calls.items())
+    errors = checked_errors(str(case), results, sdpa(q.float(), k.float(), v.float()), BUDGETS.__getitem__)
+
+    entrants = [Entrant(name, ["S8" if name == "S4" else "SDPA"], _needs(case, name), x) for name, x in targets.items()]
+    probes = limits.probes_for(*(entrant.needs for entrant in entrants), read=limits.reader(cache))
+    times = median_seconds(dict(sorted(calls.items())) | limits.calls_of(probes), seconds)
+    return rows_of(str(case), entrants, times, errors, limits.rates_of(probes, times))
 
 
-def print_table(cases: Sequence[Case], seconds: float, prepacked: bool) -> None:
-    columns = ["Case", "SDPA, ms", "INT8", "INT4", "Unquantized", *["S4 over S8"] * prepacked]
-    print_row(*columns, header=True)
+def _suite(cases: Sequence[Case], targets: Mapping[str, float | None], options: argparse.Namespace) -> Iterator[Result]:
     for case in cases:
-        times = median_seconds(calls_of(case, prepacked), seconds)
-        ratios = [times["torch"] / times[name] for name in ("int8", "int4", "unquantized")]
-        ratios += [times["s8"] / times["s4"]] if prepacked else []
-        print_row(case, f"{times['torch'] * 1e3:.3g}", *(f"{x:.2f}x" for x in ratios))
+        alike = case.queries <= DECODE_QUERIES  # nothing is quantized, whatever the call asks for
+        yield from case_rows(case, {"INT8": targets["INT8"]} if alike else targets, options.seconds)
 
 
 FIRST_CALL = """
@@ -103,28 +110,20 @@ print(time.perf_counter() - start)
 """
 
 
-def print_first_call() -> None:
+def _first_call(options: argparse.Namespace) -> Iterator[Result]:
     with tempfile.TemporaryDirectory() as cache:
         for state in ("empty", "filled"):
             environment = {**os.environ, "TRITON_CACHE_DIR": cache}
             seconds = float(subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment))
-            print(f"First INT4 call of a process, kernel cache {state}: {seconds:.1f} s")
+            yield f"A process's first INT4 call, at H=8 S=4096 D=128, with the kernel cache {state}: {seconds:.1f} s."
 
 
-def main() -> None:
-    names = [*SUITES, "first-call"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="append", choices=names, help="may be repeated; the default is all")
-    parser.add_argument("--seconds", type=float, default=5, help="least time to spend on each case")
-    arguments = parser.parse_args()
-    print(require_native())
-    for name in arguments.suite or names:
-        print(f"\n{name}\n")
-        if name == "first-call":
-            print_first_call()
-        else:
-            print_table(SUITES[name], arguments.seconds, prepacked=name == "prefill")
-
+SUITES = {
+    "prefill": partial(_suite, PREFILL, {"INT8": 1.15, "INT4": 1.3, "unquantized": None, "S4": 1.13}),
+    "decode": partial(_suite, DECODE, {"INT8": 1.0}),
+    "other": partial(_suite, OTHER, dict.fromkeys(QK_DTYPES)),
+    "first-call": _first_call,
+}
 
 if __name__ == "__main__":
-    main()
+    runner.main(__doc__, SUITES)

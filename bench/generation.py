@@ -1,14 +1,15 @@
-"""Tokens per second of whole models on the CPU, beside transformers and llama.cpp: python -m bench.generation."""
+"""Time per token of whole models on the CPU, beside transformers and llama.cpp."""
 
 from __future__ import annotations
 
 import argparse
+import collections
 import copy
 import functools
 import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,12 +19,15 @@ import transformers
 
 import tritonark
 import tritonark.integrations.transformers
-from bench import llama_cpp, models
+from bench import llama_cpp, models, runner
 from bench.checkpoints import set_act_dtype
-from bench.measure import cosine, print_row, require_native
+from bench.linear import COLD_BYTES
+from bench.measure import at_least, cosine, median_seconds
+from bench.results import Entrant, Result, rows_of
 
 GROUP_SIZES = {models.LANGUAGE_MODEL: 64, models.MIXTURE_MODEL: 128}  # SmolLM2's width is 4.5 times 128
 FLOAT32, BFLOAT16, LLAMA_CPP = "transformers float32", "transformers bfloat16", "llama.cpp Q4_0"
+TARGETS = {"prefill": 1.2, "decode": 2.0}
 SHORTEST_PROMPT = 16
 LONGEST_PREFILL_SECONDS = 4
 # Over float32's perplexity. Rounding to 4 bits costs these models tens of percent, and a fault multiplies it.
@@ -114,6 +118,24 @@ def share_of_bfloat16(model: Any) -> float:
     return sum(weight.nbytes for weight in weights) / sum(2 * weight.shape.numel() for weight in weights)
 
 
+def needs_of_a_token(model: Any, phase: str) -> dict[str, float]:
+    """Decoding reads every weight in use. Prefill multiplies by all of them but the head. Attention is left out."""
+    needs: dict[str, float] = collections.Counter()
+    for layer in model.modules():
+        if isinstance(layer, tritonark.nn.Int4Experts):
+            weights, in_use = [layer.w1, layer.w2], model.config.num_experts_per_tok / layer.w1.shape[0]
+        elif isinstance(layer, torch.nn.Linear | tritonark.nn.Int4Linear):
+            weights, in_use = [layer.weight], 1
+        else:
+            continue
+        if phase == "decode":
+            needs["read"] += in_use * sum(weight.nbytes for weight in weights)
+        elif layer is not model.lm_head:
+            kind = "int4" if getattr(layer, "act_dtype", None) else "bfloat16"
+            needs[kind] += 2 * in_use * sum(weight.shape.numel() for weight in weights)
+    return needs
+
+
 def our_models(bfloat16: Any, group_size: int) -> dict[str, Any]:
     """They stay in bfloat16, so that a float head is half the bytes to read."""
     plain = tritonark.quantize_model(sharing_tensors(bfloat16), group_size)
@@ -122,7 +144,7 @@ def our_models(bfloat16: Any, group_size: int) -> dict[str, Any]:
     variants = {}
     for suffix, model in (("", plain), (", head too", with_head)):
         for mode, act_dtype in (("W4A16", None), ("W4A8", "int8")):
-            variants[f"tritonark {mode}{suffix}"] = set_act_dtype(sharing_tensors(model), act_dtype)
+            variants[mode + suffix] = set_act_dtype(sharing_tensors(model), act_dtype)
     return variants
 
 
@@ -137,7 +159,9 @@ def medians(contenders: dict[str, Contender], rounds: int) -> dict[str, list[flo
 
 
 @torch.no_grad()
-def print_model(name: str, options: argparse.Namespace) -> None:
+def model_rows(name: str, options: argparse.Namespace) -> Iterator[Result]:
+    from bench import limits
+
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     prompt = tokenizer(models.SAMPLE_TEXT.read_text(encoding="utf-8"), return_tensors="pt").input_ids
     prompt = prompt[:, : options.prompt]
@@ -159,42 +183,48 @@ def print_model(name: str, options: argparse.Namespace) -> None:
         if not 1 / MOST_PERPLEXITY < each.perplexity < MOST_PERPLEXITY:
             raise SystemExit(f"{label} has {each.perplexity:.3g} times float32's perplexity on {name}")
 
-    rates = medians(contenders, options.rounds)
-    faster = [max(pair) for pair in zip(rates[FLOAT32], rates[BFLOAT16], strict=True)]
-    print(f"\n{name}, group {GROUP_SIZES[name]}: {options.prompt} tokens of prompt, then {options.tokens} decoded\n")
-    ratios = ("Over transformers", "Over llama.cpp")
-    print_row("", "Prefill, tokens/s", *ratios, "Decode, tokens/s", *ratios, "Perplexity", "Bytes", header=True)
-    for label, pair in rates.items():
-        cells = []
-        for phase, rate in enumerate(pair):
-            over_llama_cpp = "" if absence else f"{rate / rates[LLAMA_CPP][phase]:.2f}x"
-            cells += [f"{rate:.1f}", f"{rate / faster[phase]:.2f}x", over_llama_cpp]
-        note = f" (prompt of {contenders[label].prompt})" * (contenders[label].prompt < options.prompt)
-        share = f"{share_of_bfloat16(ours[label]):.3f}x" if label in ours else ""
-        print_row(label + note, *cells, f"{contenders[label].perplexity:.3f}x", share)
-    print(f"\n{LLAMA_CPP} is missing: {absence}" if absence else f"\nThis build of llama.cpp uses: {build}")
-
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", nargs="+", choices=GROUP_SIZES, default=list(GROUP_SIZES))
-    parser.add_argument("--prompt", type=int, choices=(32, 64, 128, 256, 512), default=256, help="tokens to prefill")
-    parser.add_argument("--tokens", type=int, default=16, help="to decode")
-    parser.add_argument("--rounds", type=int, default=7)
-    parser.add_argument("--compile", action="store_true", help="add two rows under torch.compile, which takes minutes")
-    parser.add_argument("--gguf-dir", type=Path, default=Path("build/gguf"), help="where llama.cpp's files are kept")
-    options = parser.parse_args()
-    if min(options.tokens, options.rounds) < 1:
-        parser.error("--tokens and --rounds must be at least 1")
-    transformers.logging.disable_progress_bar()
-    print(f"{require_native()}, transformers {transformers.__version__}")
-    print(
-        "Speeds are medians, and ratios are over the faster uncompiled transformers run. Perplexity is over float32's."
+    short_name, share = Path(name).name, share_of_bfloat16(ours["W4A16"])
+    shortened = [f" {key} reads {x.prompt}." for key, x in contenders.items() if x.prompt < options.prompt]
+    yield (
+        f"{short_name}, group {GROUP_SIZES[name]}: converted layers take {share:.3f}x their bfloat16 bytes. "
+        f"The prompt has {options.prompt} tokens, and {options.tokens} are decoded.{''.join(shortened)} "
+        + (f"{LLAMA_CPP} is missing: {absence}." if absence else f"This build of llama.cpp uses {build}.")
     )
-    print("Bytes are the converted layers', over the same layers in bfloat16.")
-    for name in options.models:
-        print_model(name, options)
+    speed, errors = medians(contenders, options.rounds), {key: x.perplexity - 1 for key, x in contenders.items()}
+    for index, (phase, target) in enumerate(TARGETS.items()):
+        entrants = [
+            Entrant(
+                key, [FLOAT32, BFLOAT16], needs_of_a_token(model, phase), target, [LLAMA_CPP, f"{BFLOAT16}, compiled"]
+            )
+            for key, (model, _) in runs.items()
+            if key.startswith("W4")
+        ]
+        probes = limits.probes_for(*(entrant.needs for entrant in entrants), read=limits.new_reader(COLD_BYTES))
+        rates = limits.rates_of(probes, median_seconds(limits.calls_of(probes), 0))
+        times = {key: 1 / pair[index] for key, pair in speed.items()}
+        yield from rows_of(f"{short_name}, {phase}", entrants, times, errors, rates)
 
+
+def generation_rows(options: argparse.Namespace) -> Iterator[Result]:
+    transformers.logging.disable_progress_bar()
+    yield f"With transformers {transformers.__version__}."
+    yield "Times are per token, and the error is perplexity's rise over float32."
+    for name in options.models:
+        yield from model_rows(name, options)
+
+
+def add_options(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("the generation suite")
+    group.add_argument("--models", nargs="+", choices=GROUP_SIZES, default=list(GROUP_SIZES))
+    group.add_argument("--prompt", type=int, choices=(32, 64, 128, 256, 512), default=256, help="tokens to prefill")
+    group.add_argument("--tokens", type=at_least(1), default=16, help="to decode")
+    group.add_argument("--rounds", type=at_least(1), default=7)
+    group.add_argument("--compile", action="store_true", help="add two contenders under torch.compile; takes minutes")
+    group.add_argument("--gguf-dir", type=Path, default=Path("build/gguf"), help="where llama.cpp's files are kept")
+
+
+SUITES = {"generation": generation_rows}
 
 if __name__ == "__main__":
-    main()
+    add_options(parser := runner.common_parser(__doc__, "cpu", list(SUITES)))
+    runner.run(SUITES, parser.parse_args())

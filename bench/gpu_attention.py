@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import argparse
 import importlib.util
-import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -15,8 +14,12 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.attention.bias import causal_lower_right
 
 import tritonark
-from bench.gpu_timing import gpu_seconds
-from bench.measure import Call, print_row, relative_error
+from bench import gpu_limits
+from bench.gpu_timing import gpu_seconds, is_hopper, serves
+from bench.measure import Call, checked_errors
+from bench.results import Entrant, Result, rows_of
+from bench.s4_s8 import prepacked_calls
+from tritonark._calls import DECODE_QUERIES
 
 # The most that each call may differ from float32 SDPA on Gaussian inputs. S8 is given S4's integers.
 BUDGETS = {"INT8": 0.015, "FP8": 0.045, "INT4": 0.18, "S8": 0.35, "S4": 0.35, "SageAttention": 0.03, "ARK": 0.03}
@@ -67,72 +70,52 @@ def _sdpa(backend: SDPBackend, case: Case, q: torch.Tensor, k: torch.Tensor, v: 
         return F.scaled_dot_product_attention(q, k, v, enable_gqa=case.heads != case.kv_heads, **options)
 
 
-def _serves(call: Call) -> bool:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        try:
-            call()
-        except (RuntimeError, ValueError, AssertionError):  # each has its own way to refuse
-            return False
-    return True
-
-
-def calls_of(case: Case, dtype: torch.dtype, device: str) -> dict[str, Call]:
-    """The contenders that serve this case, after checking each one's result."""
+def calls_of(case: Case, dtype: torch.dtype, device: str) -> tuple[dict[str, Call], dict[str, float]]:
+    """The contenders that serve this case, and their errors."""
     q = torch.randn(case.batch, case.heads, case.queries, case.dim, dtype=dtype, device=device)
     k, v = torch.randn(2, case.batch, case.kv_heads, case.keys, case.dim, dtype=dtype, device=device)
-    q4, k4, *scales = tritonark.quantize_qk(q, k, "int4")
     band = {"is_causal": case.causal, "causal_align": "bottom_right"}
     calls = {
         "INT8": partial(tritonark.sageattn, q, k, v, **band),
         "INT4": partial(tritonark.sageattn, q, k, v, qk_dtype="int4", **band),
-        "S8": partial(tritonark.sage_s8, tritonark.unpack_int4(q4), tritonark.unpack_int4(k4), v, *scales, **band),
-        "S4": partial(tritonark.sage_s4, q4, k4, v, *scales, **band),
+        **prepacked_calls(q, k, v, **band),
     }
     optional = {name: partial(_sdpa, backend, case, q, k, v) for name, backend in SDPA_BACKENDS.items()}
     optional["FP8"] = partial(calls["INT8"], pv_dtype="fp8")
     peer, module = PEER_MODULES.get(device, ("", "missing"))
     if importlib.util.find_spec(module):  # SageAttention changes its K
         optional[peer] = partial(importlib.import_module(module).sageattn, q, k.clone(), v, is_causal=case.causal)
-    calls |= {name: call for name, call in optional.items() if _serves(call)}
+    calls |= {name: call for name, call in optional.items() if serves(call)}
 
     rows = torch.linspace(0, case.queries - 1, min(CHECKED_ROWS, case.queries), device=device).long()
     mask = torch.arange(case.keys, device=device) <= (rows[:, None] + case.keys - case.queries) if case.causal else None
     expected = F.scaled_dot_product_attention(q[:, :, rows].float(), k.float(), v.float(), mask, enable_gqa=True)
-    for name, call in calls.items():
-        if not (error := relative_error(call()[:, :, rows], expected)) <= (budget := BUDGETS.get(name, SDPA_BUDGET)):
-            raise SystemExit(f"{case}: {name} is off by {error:.3g}, over its budget of {budget}")
-    return calls
+    results = ((name, call()[:, :, rows]) for name, call in calls.items())
+    return calls, checked_errors(str(case), results, expected, lambda name: BUDGETS.get(name, SDPA_BUDGET))
 
 
-def print_attention(cases: Sequence[Case], options: argparse.Namespace) -> None:
-    peer = PEER_MODULES.get(options.device, ("a peer",))[0]
-    ours = ["INT8", "FP8", "INT4"]
-    print_row(
-        "Case",
-        "Fastest SDPA, ms",
-        "Its TOPS",
-        "INT8 TOPS",
-        *ours,
-        f"{peer} TOPS",
-        "INT8 over it",
-        "S4 over S8",
-        header=True,
-    )
+def _entrants(case: Case, peer: str, hopper: bool) -> list[Entrant]:
+    """FP8 products are taken to be as fast as int8's. The targets are for Hopper."""
+    half, read = case.operations / 2, {"read": 4 * case.batch * case.kv_heads * case.keys * case.dim}
+    sdpa = list(SDPA_BACKENDS)
+    if case.queries <= DECODE_QUERIES:
+        return [Entrant("INT8", [*sdpa, peer], read | {"floats": 2 * half})]
+    mixed, long = read | {"int8": half, "floats": half}, hopper and min(case.queries * 2, case.keys) >= 8192
+    return [
+        Entrant("INT8", sdpa, mixed, 1.0 if long else None),
+        Entrant("INT8", [peer], mixed, 1.4 if long else None),
+        Entrant("FP8", sdpa, read | {"int8": 2 * half}, 1.2 if long else None),
+        Entrant("INT4", sdpa, mixed),
+        Entrant("S4", ["S8"], mixed, 0.8 if hopper else None),
+    ]
+
+
+def attention_rows(cases: Sequence[Case], options: argparse.Namespace) -> Iterator[Result]:
+    peer, module = PEER_MODULES.get(options.device, ("a peer", "missing"))
+    if importlib.util.find_spec(module) is None:
+        yield f"Not compared, because not installed: {peer}."
+    yield gpu_limits.describe(rates := gpu_limits.measure_rates(options))
     for case in cases:
-        calls, streak = calls_of(case, options.dtype, options.device), 1 if case.queries > 1024 else 20
+        (calls, errors), streak = calls_of(case, options.dtype, options.device), 1 if case.queries > 1024 else 20
         times = gpu_seconds({name: [call] * streak for name, call in calls.items()}, options)
-        fastest = min((name for name in SDPA_BACKENDS if name in times), key=times.__getitem__)
-        tops = {name: f"{case.operations / time / 1e12:.0f}" for name, time in times.items()}
-        pairs = [*[(name, fastest) for name in ours], ("INT8", peer), ("S4", "S8")]
-        *ratios, over_peer, packed = (f"{times[b] / times[a]:.2f}x" if {a, b} <= set(times) else "-" for a, b in pairs)
-        print_row(
-            case,
-            f"{times[fastest] * 1e3:.3g} {fastest}",
-            tops[fastest],
-            tops["INT8"],
-            *ratios,
-            tops.get(peer, "-"),
-            over_peer,
-            packed,
-        )
+        yield from rows_of(str(case), _entrants(case, peer, is_hopper(options.device)), times, errors, rates)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import argparse
 import copy
 import importlib.util
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 
 import torch
 import torch.nn.functional as F
 
 import tritonark
-from bench.gpu_timing import gpu_seconds
-from bench.measure import Call, print_row, relative_error
+from bench import gpu_limits
+from bench.gpu_timing import gpu_seconds, is_hopper
+from bench.measure import Call, checked_errors
 from bench.peers import Integers, ark_layer, our_weight
+from bench.results import Entrant, Result, rows_of
 from tritonark import Int4Weight
 
 SHAPE = (8192, 8192)  # K, N
@@ -23,27 +25,33 @@ MIXTURE = (8, 2, 4096, 14336)  # experts, top k, hidden, inner
 TOKENS = (1, 16, 1024)
 COPIES = 6  # of a weight, used in turn, so that each has left the cache before its next turn
 OURS = {"W4A16": None, "W4A8": "int8"}
+TARGETS = {1: (2.4, 2.6), 16: (2.2, 2.4), 1024: (0.75, 1.1)}  # on Hopper, by rows: for W4A16 and for W4A8
+MIXTURE_TARGETS = {1: (2.0, 2.0), 16: (2.0, 2.0)}
 BUDGETS = {"torch": 0.005, "W4A16": 0.005, "W4A8": 0.015, "ARK": 0.02}
 
 
-def _timed(
-    turns: Mapping[str, Sequence[Call]], expected: torch.Tensor, products: int, options: argparse.Namespace
-) -> dict[str, float]:
-    for name, (call, *_) in turns.items():
-        if not (error := relative_error(call(), expected)) <= products * BUDGETS[name]:
-            raise SystemExit(f"{name} is off by {error:.3g}, over its budget of {products * BUDGETS[name]}")
-    return gpu_seconds(turns, options)
+def _compared(
+    case: str,
+    turns: Mapping[str, Sequence[Call]],
+    expected: torch.Tensor,
+    products: int,
+    options: argparse.Namespace,
+) -> tuple[dict[str, float], dict[str, float]]:
+    """Times and errors."""
+    results = ((name, call()) for name, (call, *_) in turns.items())
+    errors = checked_errors(case, results, expected, lambda name: products * BUDGETS[name])
+    return gpu_seconds(turns, options), errors
 
 
-def _cells(times: Mapping[str, float], operations: float) -> list[str]:
+def _entrants(nbytes: float, operations: float, targets: tuple[float, float] | None, device: str) -> list[Entrant]:
+    a16, a8 = targets if targets and is_hopper(device) else (None, None)
     return [
-        f"{time * 1e6:.1f} µs, {operations / time / 1e12:.3g} TOPS"
-        + f", {times['torch'] / time:.2f}x" * (name != "torch")
-        for name, time in times.items()
+        Entrant("W4A16", ["torch"], {"read": nbytes, "floats": operations}, a16),
+        Entrant("W4A8", ["torch", "ARK"], {"read": nbytes, "int8": operations}, a8),
     ]
 
 
-def print_linear(options: argparse.Namespace) -> None:
+def linear_rows(options: argparse.Namespace) -> Iterator[Result]:
     has_ark = options.device == "xpu" and importlib.util.find_spec("auto_round_kernel") is not None
     with torch.device(options.device):
         integers = Integers.random(*SHAPE, symmetric=has_ark)  # there, ARK takes no zero points
@@ -53,13 +61,17 @@ def print_linear(options: argparse.Namespace) -> None:
         layers[name] = [partial(linear, weight=copy.deepcopy(weight)) for _ in range(COPIES)]
     if has_ark:
         layers["ARK"] = [ark_layer("int8", integers) for _ in range(COPIES)]
-    print_row("M", *layers, header=True)
+    elif options.device == "xpu":
+        yield "Not compared, because not installed: ARK."
+    yield gpu_limits.describe(rates := gpu_limits.measure_rates(options))
     for rows in ROWS:
         x = torch.randn(rows, SHAPE[0], dtype=options.dtype, device=options.device)
         turns = {
             name: [partial(layer, x) for layer in each] * (4 if rows <= 64 else 1) for name, each in layers.items()
         }
-        print_row(rows, *_cells(_timed(turns, x.float() @ exact.T, 1, options), 2 * rows * exact.numel()))
+        case = f"{SHAPE[0]} x {SHAPE[1]}, M={rows}"
+        entrants = _entrants(weight.nbytes, 2 * rows * exact.numel(), TARGETS.get(rows), options.device)
+        yield from rows_of(case, entrants, *_compared(case, turns, x.float() @ exact.T, 1, options), rates)
 
 
 def grouped_mixture(
@@ -83,14 +95,14 @@ def _exact_mixture(
     return out
 
 
-def print_moe(options: argparse.Namespace) -> None:
+def moe_rows(options: argparse.Namespace) -> Iterator[Result]:
     """Always in bfloat16, the one dtype that PyTorch has a grouped kernel for."""
     experts, top, hidden, inner = MIXTURE
     new = partial(torch.randn, dtype=torch.bfloat16, device=options.device)
     w1, w2 = (Int4Weight.quantize(new(experts, n, k) / k**0.5) for n, k in ((2 * inner, hidden), (hidden, inner)))
     layers = {"torch": (grouped_mixture, w1.dequantize(torch.bfloat16), w2.dequantize(torch.bfloat16))}
     layers |= {name: (partial(tritonark.fused_moe, act_dtype=act_dtype), w1, w2) for name, act_dtype in OURS.items()}
-    print_row("Tokens", *layers, header=True)
+    yield gpu_limits.describe(rates := gpu_limits.measure_rates(options))
     for tokens in TOKENS:
         x, (weights, ids) = new(tokens, hidden), new(tokens, experts).softmax(1).topk(top)
         routings = [(ids + shift) % experts for shift in range(0, experts, top)]
@@ -99,4 +111,7 @@ def print_moe(options: argparse.Namespace) -> None:
             for name, (layer, *pair) in layers.items()
         }
         expected = _exact_mixture(x, w1.dequantize(), w2.dequantize(), weights, ids)
-        print_row(tokens, *_cells(_timed(turns, expected, 2, options), 6 * tokens * top * hidden * inner))
+        case = f"{top} of {experts} experts of {hidden} x {inner}, M={tokens}"
+        nbytes = (w1.nbytes + w2.nbytes) * len(ids.unique()) / experts
+        entrants = _entrants(nbytes, 6 * tokens * top * hidden * inner, MIXTURE_TARGETS.get(tokens), options.device)
+        yield from rows_of(case, entrants, *_compared(case, turns, expected, 2, options), rates)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import importlib
 import statistics
+import warnings
 from collections.abc import Mapping, Sequence
 from functools import partial
 
@@ -16,6 +17,8 @@ from bench.measure import Call, median_seconds
 
 def require_gpu(device: str) -> str:
     """Describes the GPU. Exits if the ops would use the PyTorch fallback."""
+    if not getattr(torch, device).is_available():
+        raise SystemExit(f"torch {torch.__version__} finds no {device} device")
     backend = tritonark.backend_for(device)
     if backend.reason:
         raise SystemExit(f"The GPU kernels are unavailable: {backend.reason}")
@@ -26,6 +29,20 @@ def require_gpu(device: str) -> str:
 def has_graphs(device: str) -> bool:
     """Not every torch has them for Intel GPUs, and none has been tried there."""
     return device == "cuda"
+
+
+def is_hopper(device: str) -> bool:
+    return device == "cuda" and torch.cuda.get_device_capability()[0] == 9
+
+
+def serves(call: Call) -> bool:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        try:
+            call()
+        except (RuntimeError, ValueError, AssertionError):  # each has its own way to refuse
+            return False
+    return True
 
 
 def _run(calls: Sequence[Call]) -> None:

@@ -1,4 +1,4 @@
-"""Times whole 4-bit linear and MoE calls against other libraries, on the same threads. Prints Markdown tables."""
+"""Times whole 4-bit linear and MoE calls against other libraries, on the same threads."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import argparse
 import copy
 import itertools
 import time
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,21 +14,31 @@ import torch
 import torch.nn.functional as F
 
 import tritonark
-from bench import limits
-from bench.measure import Call, median_seconds, print_row, relative_error, require_native
+from bench import runner
+from bench.measure import Call, checked_errors, median_seconds, relative_error
 from bench.peers import PEERS, Integers, Layer, our_weight
+from bench.results import Entrant, Result, rows_of
 from tritonark import Int4Weight
 
 SHAPES = ((4096, 4096), (4096, 11008), (11008, 4096))  # K, N
 MIXTURES = ((32, 8, 1024, 512), (8, 2, 4096, 3584))  # experts, top k, hidden, inner
-OURS = {"W4A16": None, "W4A8": "int8"}
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+COLD_BYTES = 192 << 20  # several times a typical last-level cache
+EXACT = "W4A16 float32"
+OURS = {"W4A16": None, EXACT: None, "W4A8": "int8"}  # each one's act_dtype
+TARGETS = {1: (1.25, 1.25), 16: (1.1, 1.4), 512: (1.0, 1.25)}  # by rows: for W4A16 and for W4A8
+MIXTURE_TARGETS = (1.3, 1.3)
+BUDGETS = {"float32": 1e-5, "bfloat16": 0.005, "int8": 0.015}  # by what activations are rounded to
 PEERS_HERE = {name: peer for name, peer in PEERS.items() if peer.installed}
+
+
+def missing_peers() -> Iterator[str]:
+    if missing := [name for name in PEERS if name not in PEERS_HERE]:
+        yield f"Not compared, because not installed: {', '.join(missing)}. Install the `bench` extra."
 
 
 def copies_for(nbytes: int) -> int:
     """With this many copies of a weight used in turn, each has left the cache before its next turn."""
-    return max(1, -(-limits.COLD_BYTES // nbytes))
+    return max(1, -(-COLD_BYTES // nbytes))
 
 
 def in_turn(functions: Iterable[Callable[..., Any]], *arguments: Any) -> Call:
@@ -36,48 +46,28 @@ def in_turn(functions: Iterable[Callable[..., Any]], *arguments: Any) -> Call:
     return lambda: next(turns)(*arguments)
 
 
-def check(calls: Mapping[str, Call], expected: torch.Tensor, products: int = 1) -> None:
-    for name, call in calls.items():
-        out = call()
-        rounds = name == "W4A8" or (name in PEERS and PEERS[name].quantizes)
-        budget = products * (0.015 if rounds else 1e-5 if out.dtype == torch.float32 and "bf16" not in name else 0.005)
-        if not (error := relative_error(out, expected)) <= budget:
-            raise SystemExit(f"{name} is off by {error:.3g}, over its budget of {budget}")
-
-
-def compared(times: Mapping[str, float]) -> list[str]:
-    """W4A16 meets the peers' float modes, and W4A8 all their modes."""
-    cells = []
-    for ours, act_dtype in OURS.items():
-        rival = min((name for name, peer in PEERS_HERE.items() if act_dtype or not peer.quantizes), key=times.get)
-        cells += [f"{times[ours] * 1e3:.3g}", f"{times[rival] / times[ours]:.2f}x {rival}"]
-    return cells
-
-
-COLUMNS = [f"{ours}{what}" for ours in OURS for what in (", ms", " over the fastest peer")]
-
-
-def print_linear(shapes: Sequence[tuple[int, int]], row_counts: Sequence[int], options: argparse.Namespace) -> None:
-    print_row("K x N", "M", *COLUMNS, "W4A8's share of read bandwidth", header=True)
-    for inputs, outputs in shapes:
-        integers = Integers.random(inputs, outputs, options.symmetric)
-        weight, exact = our_weight(integers), integers.dequantize().double()
-        count = copies_for(weight.nbytes)
-        layers = {name: [peer.build(integers) for _ in range(count)] for name, peer in PEERS_HERE.items()}
-        for name, linear in zip(OURS, (tritonark.w4a16_linear, tritonark.w4a8_linear), strict=True):
-            layers[name] = [partial(linear, weight=copy.deepcopy(weight)) for _ in range(count)]
-        reads = [limits.reader(weight.nbytes) for _ in range(count)]
-        for rows in row_counts:
-            x = torch.randn(rows, inputs).bfloat16().float()
-            calls = {name: in_turn(each, x.to(dtype_for(name, options))) for name, each in layers.items()}
-            check(calls, x.double() @ exact.T)
-            times = timed({**calls, "read": in_turn(reads)}, rows, options.seconds)
-            share = f"{times['read'] / times['W4A8']:.0%} of {weight.nbytes / times['read'] / 1e9:.0f} GB/s"
-            print_row(f"{inputs} x {outputs}", rows, *compared(times), share if rows == 1 else "")
-
-
 def dtype_for(name: str, options: argparse.Namespace) -> torch.dtype:
-    return DTYPES[options.dtype] if name in OURS else PEERS[name].dtype
+    return torch.float32 if name == EXACT else options.dtype if name in OURS else PEERS[name].dtype
+
+
+def precision_of(name: str, options: argparse.Namespace) -> str:
+    if name in PEERS:
+        return PEERS[name].precision
+    return OURS[name] or ("float32" if dtype_for(name, options) == torch.float32 else "bfloat16")
+
+
+def entrants_for(
+    nbytes: float, operations: float, targets: Sequence[float | None], options: argparse.Namespace
+) -> list[Entrant]:
+    """Each meets the peers' modes that are as precise or more. EXACT also shows the other float modes."""
+    entrants = []
+    for name in OURS:
+        precision = precision_of(name, options)
+        rivals = [peer for peer in PEERS if BUDGETS[PEERS[peer].precision] <= BUDGETS[precision]]
+        others = [peer for peer in PEERS if PEERS[peer].precision == "bfloat16" and peer not in rivals]
+        needs = {"read": nbytes, precision.replace("int8", "int4"): operations}
+        entrants.append(Entrant(name, rivals, needs, targets[precision == "int8"], others))
+    return entrants
 
 
 def timed(calls: Mapping[str, Call], rows: int, seconds: float) -> dict[str, float]:
@@ -95,6 +85,45 @@ def timed(calls: Mapping[str, Call], rows: int, seconds: float) -> dict[str, flo
         torch.set_num_threads(threads)
 
 
+def compared(
+    case: str,
+    calls: Mapping[str, Call],
+    expected: torch.Tensor,
+    entrants: Sequence[Entrant],
+    products: int,
+    options: argparse.Namespace,
+) -> Iterator[Result]:
+    from bench import limits
+
+    results = ((name, call()) for name, call in calls.items())
+    errors = checked_errors(case, results, expected, lambda name: products * BUDGETS[precision_of(name, options)])
+    nbytes = int(entrants[0].needs["read"])
+    readers = [limits.new_reader(nbytes) for _ in range(copies_for(nbytes))]
+    read = limits.Probe(in_turn(reader.call for reader in readers), readers[0].amount)
+    probes = limits.probes_for(*(entrant.needs for entrant in entrants), read=read)
+    times = timed({**calls, **limits.calls_of(probes)}, len(expected), options.seconds)
+    return rows_of(case, entrants, times, errors, limits.rates_of(probes, times))
+
+
+def linear_rows(
+    shapes: Sequence[tuple[int, int]], row_counts: Sequence[int], options: argparse.Namespace
+) -> Iterator[Result]:
+    yield from missing_peers()
+    for inputs, outputs in shapes:
+        integers = Integers.random(inputs, outputs, options.symmetric)
+        weight, exact = our_weight(integers), integers.dequantize().double()
+        count = copies_for(weight.nbytes)
+        layers = {name: [peer.build(integers) for _ in range(count)] for name, peer in PEERS_HERE.items()}
+        for name, act_dtype in OURS.items():
+            linear = tritonark.w4a8_linear if act_dtype else tritonark.w4a16_linear
+            layers[name] = [partial(linear, weight=copy.deepcopy(weight)) for _ in range(count)]
+        for rows in row_counts:
+            x = torch.randn(rows, inputs).bfloat16().float()
+            calls = {name: in_turn(each, x.to(dtype_for(name, options))) for name, each in layers.items()}
+            entrants = entrants_for(weight.nbytes, 2 * rows * exact.numel(), TARGETS.get(rows, (None, None)), options)
+            yield from compared(f"{inputs} x {outputs}, M={rows}", calls, x.double() @ exact.T, entrants, 1, options)
+
+
 def expert_loop(
     experts: Sequence[tuple[Layer, Layer]], x: torch.Tensor, weights: torch.Tensor, ids: torch.Tensor
 ) -> torch.Tensor:
@@ -110,7 +139,7 @@ def expert_loop(
     return torch.zeros_like(x, dtype=scaled.dtype).index_add_(0, tokens, scaled).to(x.dtype)
 
 
-def print_mixture(experts: int, top: int, hidden: int, inner: int, options: argparse.Namespace) -> None:
+def mixture_rows(experts: int, top: int, hidden: int, inner: int, options: argparse.Namespace) -> Iterator[Result]:
     shapes = ((hidden, 2 * inner), (inner, hidden))
     pairs = [[Integers.random(*shape, options.symmetric) for shape in shapes] for _ in range(experts)]
     w1, w2 = (our_weight(*stack) for stack in zip(*pairs, strict=True))
@@ -131,54 +160,41 @@ def print_mixture(experts: int, top: int, hidden: int, inner: int, options: argp
         for name, each in layers.items():
             arguments = (x.to(dtype_for(name, options)), weights)
             calls[name] = in_turn(partial(layer, *arguments, routing) for routing in routings for layer in each)
-        check(calls, expert_loop(exact, x.double(), weights, ids), products=2)
-        print_row(f"{experts}, {top}, {hidden} x {inner}", tokens, *compared(timed(calls, tokens, options.seconds)))
+        nbytes = (w1.nbytes + w2.nbytes) * len(ids.unique()) / experts
+        entrants = entrants_for(nbytes, 6 * tokens * top * hidden * inner, MIXTURE_TARGETS, options)
+        case = f"{top} of {experts} experts of {hidden} x {inner}, M={tokens}"
+        yield from compared(case, calls, expert_loop(exact, x.double(), weights, ids), entrants, 2, options)
 
 
-def print_moe(options: argparse.Namespace) -> None:
-    print_row("Experts, top, hidden x inner", "Tokens", *COLUMNS, header=True)
+def moe_rows(options: argparse.Namespace) -> Iterator[Result]:
+    yield from missing_peers()
     for mixture in MIXTURES:
-        print_mixture(*mixture, options)
+        yield from mixture_rows(*mixture, options)
 
 
-def print_tiny(options: argparse.Namespace) -> None:
-    weight, x = Int4Weight.quantize(torch.randn(64, 128)), torch.randn(1, 128).to(DTYPES[options.dtype])
-    bias = torch.randn(64)
+def tiny_rows(options: argparse.Namespace) -> Iterator[Result]:
+    from bench import limits
+
+    yield "The cost of a warm call, beside Triton's usual launch of a kernel that adds 64 numbers."
+    weight, x = Int4Weight.quantize(torch.randn(64, 128)), torch.randn(1, 128).to(options.dtype)
     calls = {
-        "a plain `kernel[grid](...)` launch": limits.plain_launch(),
-        "`w4a16_linear`": partial(tritonark.w4a16_linear, x, weight),
-        "`w4a8_linear`": partial(tritonark.w4a8_linear, x, weight),
-        "`w4a8_linear` with a bias": partial(tritonark.w4a8_linear, x, weight, bias),
-        "`Int4Linear`, W4A8": partial(tritonark.nn.Int4Linear(weight, act_dtype="int8"), x),
+        "w4a16_linear": partial(tritonark.w4a16_linear, x, weight),
+        "w4a8_linear": partial(tritonark.w4a8_linear, x, weight),
+        "with a bias": partial(tritonark.w4a8_linear, x, weight, torch.zeros(64)),
+        "Int4Linear": partial(tritonark.nn.Int4Linear(weight, act_dtype="int8"), x),
     }
-    print_row("K = 128, N = 64, M = 1", "µs", header=True)
-    for name, seconds in median_seconds(calls, min(options.seconds, 5), streak=100).items():
-        print_row(name, f"{seconds * 1e6:.1f}")
+    expected, plain = x.double() @ weight.dequantize(torch.float64).T, "kernel[grid](...)"
+    errors = {plain: 0.0} | {name: relative_error(call(), expected) for name, call in calls.items()}
+    times = median_seconds(calls | {plain: limits.plain_launch()}, min(options.seconds, 5), streak=100)
+    yield from rows_of("128 x 64, M=1", [Entrant(name, [plain], {}) for name in calls], times, errors, {})
 
 
 SUITES = {
-    "linear": partial(print_linear, SHAPES, (1, 16, 512)),
-    "rows": partial(print_linear, SHAPES[:1], (2, 4, 8, 12, 13, 32, 96, 97)),
-    "moe": print_moe,
-    "tiny": print_tiny,
+    "linear": partial(linear_rows, SHAPES, (1, 16, 512)),
+    "rows": partial(linear_rows, SHAPES[:1], (2, 4, 8, 32, 128)),
+    "moe": moe_rows,
+    "tiny": tiny_rows,
 }
 
-
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--suite", action="append", choices=SUITES, help="may be repeated; the default is all")
-    parser.add_argument("--seconds", type=float, default=30, help="least time to spend on each case")
-    parser.add_argument("--dtype", choices=DTYPES, default="float32", help="of tritonark's inputs")
-    parser.add_argument("--symmetric", action="store_true", help="make every zero point 8, which some peers exploit")
-    options = parser.parse_args()
-    print(require_native())
-    if missing := [name for name in PEERS if name not in PEERS_HERE]:
-        print(f"Not compared, because not installed: {', '.join(missing)}. Install the `bench` extra.")
-    torch.manual_seed(0)
-    for name in options.suite or SUITES:
-        print(f"\n{name}\n")
-        SUITES[name](options)
-
-
 if __name__ == "__main__":
-    main()
+    runner.main(__doc__, SUITES)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import argparse
 import importlib.metadata
 import platform
 import random
 import re
 import statistics
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -19,15 +20,28 @@ import tritonark
 Call = Callable[[], Any]
 
 
+def at_least(least: int) -> Callable[[str], int]:
+    """A type for argparse."""
+
+    def whole_number(text: str) -> int:
+        if int(text) < least:
+            raise argparse.ArgumentTypeError(f"must be at least {least}")
+        return int(text)
+
+    return whole_number
+
+
 def require_native() -> str:
     """Describes the machine. Exits if the ops would use the PyTorch fallback."""
     backend = tritonark.backend_for("cpu")
     if backend.reason:
         raise SystemExit(f"The native backend is unavailable: {backend.reason}")
+    from tritonark.kernels.cpu._compiler import host_name
+
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (
         f"Backend {backend.name}, instruction set {backend.isa}, {torch.get_num_threads()} threads on "
-        f"{model[1] if model else platform.machine()}; torch {torch.__version__}, "
+        f"{model[1] if model else platform.machine()} ({host_name()}); torch {torch.__version__}, "
         f"fbtriton {importlib.metadata.version('fbtriton')}"
     )
 
@@ -63,6 +77,17 @@ def median_seconds(
 def relative_error(actual: torch.Tensor, expected: torch.Tensor) -> float:
     """Root mean square, relative to the expected values'."""
     return float((actual.double() - expected.double()).norm() / expected.double().norm())
+
+
+def checked_errors(
+    case: str, results: Iterable[tuple[str, torch.Tensor]], expected: torch.Tensor, budget: Callable[[str], float]
+) -> dict[str, float]:
+    """Each contender's error. Exits if one is over its budget, since a wrong result must not be timed."""
+    errors = {name: relative_error(result, expected) for name, result in results}
+    for name, error in errors.items():
+        if not error <= budget(name):
+            raise SystemExit(f"{case}: {name} is off by {error:.3g}, over its budget of {budget(name)}")
+    return errors
 
 
 def cosine(actual: torch.Tensor, expected: torch.Tensor) -> float:

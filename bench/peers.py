@@ -48,7 +48,7 @@ def our_weight(*experts: Integers, dtype: torch.dtype = torch.bfloat16) -> Int4W
 class Peer(NamedTuple):
     module: str  # what must be installed
     dtype: torch.dtype  # of the inputs that it is fastest with
-    quantizes: bool  # whether it rounds activations to 8 bits
+    precision: str  # what it may round activations to
     build: Callable[[Integers], Layer]
 
     @property
@@ -107,10 +107,10 @@ def _onnx_layer(accuracy_level: int, weight: Integers) -> Layer:
 
 
 PEERS = {
-    "torch bf16": Peer("torch", torch.bfloat16, False, _torch_layer),
-    "ARK fp32": Peer("auto_round_kernel", torch.float32, False, partial(ark_layer, "fp32")),
-    "ARK bf16": Peer("auto_round_kernel", torch.float32, False, partial(ark_layer, "bf16")),
-    "ARK int8": Peer("auto_round_kernel", torch.float32, True, partial(ark_layer, "int8")),
-    "ORT fp32": Peer("onnxruntime", torch.float32, False, partial(_onnx_layer, 1)),
-    "ORT int8": Peer("onnxruntime", torch.float32, True, partial(_onnx_layer, 4)),
+    "torch bf16": Peer("torch", torch.bfloat16, "bfloat16", _torch_layer),
+    "ARK fp32": Peer("auto_round_kernel", torch.float32, "float32", partial(ark_layer, "fp32")),
+    "ARK bf16": Peer("auto_round_kernel", torch.float32, "bfloat16", partial(ark_layer, "bf16")),
+    "ARK int8": Peer("auto_round_kernel", torch.float32, "int8", partial(ark_layer, "int8")),
+    "ORT fp32": Peer("onnxruntime", torch.float32, "float32", partial(_onnx_layer, 1)),
+    "ORT int8": Peer("onnxruntime", torch.float32, "int8", partial(_onnx_layer, 4)),
 }

@@ -60,7 +60,7 @@ def pytest_report_header():
 
 def pytest_ignore_collect(collection_path):
     """These import the CPU backend, or libraries that a GPU machine need not have."""
-    on_cpus = ("test_assembly.py", "test_bench.py", "test_formats.py", "test_host.py", "test_install.py")
+    on_cpus = ("test_assembly.py", "test_real_model.py", "test_formats.py", "test_host.py", "test_install.py")
     return True if devices.is_gpu() and collection_path.name in on_cpus else None
 
 

@@ -1,85 +1,138 @@
-"""The accuracy promises on a real model, and the programs that show them."""
+"""The benchmark runs, refuses wrong results and writes its report. No test here judges a time."""
 
 import argparse
-import os
+import json
 import re
-import statistics
-import subprocess
-import sys
 import timeit
-from pathlib import Path
+from xml.etree import ElementTree
 
 import pytest
 import torch
 
 import tritonark
-from bench import accuracy, attention, demo, gpu_attention, gpu_linear, limits, linear, models
+from bench import attention, gpu_attention, gpu_limits, gpu_linear, linear, runner, s4_s8, scaling
+from bench.results import Entrant, Growth, Report, Row, rows_of
+
+pytestmark = pytest.mark.cpu_only
 
 
-@pytest.fixture(scope="module")
-def model_and_tokens():
-    try:
-        model, tokenize = models.load_language_model()
-    except OSError as error:
-        pytest.skip(f"{models.LANGUAGE_MODEL} could not be downloaded: {error}")
-    return model, tokenize(models.SAMPLE_TEXT.read_text(encoding="utf-8"))
+def options_of(**given):
+    return argparse.Namespace(
+        **{"device": "cpu", "dtype": torch.bfloat16, "seconds": 0, "eager": True, "symmetric": False, **given}
+    )
 
 
-def test_cosine_and_perplexity(model_and_tokens):
-    layers = models.layers_of(*model_and_tokens)
-    assert [layer.q.shape for layer in layers] == [(1, 9, 1024, 64)] * 30
-    for qk_dtype, least_cosine, most_change in [("int8", 0.9997, 0.002), ("int4", 0.995, 0.02)]:
-        assert statistics.mean(accuracy.cosines(layers, qk_dtype)) >= least_cosine
-        assert 0 < abs(accuracy.perplexity_change(*model_and_tokens, qk_dtype)) <= most_change
+def rows_in(results):
+    return [result for result in results if isinstance(result, Row)]
 
 
-def test_rounding_activations_costs_little_perplexity(model_and_tokens):
-    model, tokens = model_and_tokens
-    a16, a8 = (accuracy.perplexity(accuracy.with_int4_linears(model, 64, mode), tokens) for mode in (None, "int8"))
-    assert 0 < abs(a8 / a16 - 1) <= 0.015
+def test_a_row_meets_its_fastest_rival_and_its_tighter_limit():
+    times, rates = {"ours": 2.0, "slow": 8.0, "fast": 3.0, "rough": 1.0}, {"read": 10, "int8": 100, "float32": 50}
+    entrants = [
+        Entrant("ours", ["slow", "fast", "absent"], {"read": 5, "int8": 50, "float32": 50}, others=["rough"]),
+        Entrant("ours", ["slow"], {"read": 10, "int8": 50}),
+        Entrant("ours", ["slow"], {"fp8": 1}),
+        Entrant("ours", ["absent"], {}),
+    ]
+    rows = rows_of("case", entrants, times, dict.fromkeys(times, 0.0), rates)
+    assert [(row.rival, row.speedup, row.limit, row.share) for row in rows] == [
+        ("fast", 1.5, "dots", 0.75),
+        ("slow", 4.0, "read", 0.5),
+        ("slow", 4.0, "", None),
+    ]
 
 
-def test_the_demo_says_when_it_is_offline(tmp_path):
-    quick = "from bench import demo, models; models.TOKENS = 64; demo.SECONDS = 0; demo.main()"
-    environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-    root = Path(demo.__file__).parents[1]
-    printed = subprocess.check_output([sys.executable, "-c", quick], env=environment, cwd=root, text=True)
-    assert "Backend triton-cpu, instruction set" in printed
-    assert "GENERATED tensors" in printed
-    assert re.findall(r"sageattn (\w+) +[\d.]+ ms +[\d.]+x +0\.9", printed) == ["int8", "int4"]
+def test_the_report_keeps_other_suites_and_no_other_machines(tmp_path, capsys):
+    row = Row("a case", "W4A8", 0.002, 0.006, {"peer": 0.0022}, {"peer": 0.01}, ["peer"], "read", 0.9, 1.25)
+    suites = {
+        "one": lambda _: iter(["A peer is missing.", row]),
+        "two": lambda _: iter([Growth("b", "c", 10, 9, 8, 7)]),
+    }
+    parser = runner.common_parser("", "cpu", list(suites))
+    for name in suites:
+        runner.run(suites, parser.parse_args(["--suite", name, "--out", str(tmp_path)]))
+    assert Report.load(tmp_path / "results.json").sections["one"].rows == [row]
+    text = (tmp_path / "README.md").read_text(encoding="utf-8")
+    for line in (
+        "A peer is missing.",
+        "| 2 ms | **1.10x** | 1.25x | 0.006 | 90% of read | 2.2 ms |",
+        "| 9.0x | 8.0x |",
+    ):
+        assert line in text
+    for chart in ("one.svg", "overview.svg"):
+        assert "1.10x" in "".join(ElementTree.parse(tmp_path / chart).getroot().itertext())
+
+    with pytest.raises(SystemExit, match="another set-up"):
+        runner.run(suites, parser.parse_args(["--symmetric", "--out", str(tmp_path)]))
+    (tmp_path / "results.json").write_text(other := json.dumps(["someone else's"]))
+    with pytest.raises(SystemExit, match="is not tritonark-benchmark"):
+        runner.run(suites, parser.parse_args(["--out", str(tmp_path)]))
+    assert (tmp_path / "results.json").read_text() == other
 
 
-def test_the_benchmark_refuses_to_time_a_wrong_result(monkeypatch):
-    case = attention.Case(torch.float32, 64, queries=40, keys=40)
-    assert set(attention.calls_of(case, prepacked=True)) == set(attention.BUDGETS)
+def test_attention_refuses_to_time_a_wrong_result(monkeypatch):
+    case, ours = attention.Case(torch.float32, 64, queries=40, keys=40), ["INT8", "INT4", "unquantized", "S4"]
+    rows = list(attention.case_rows(case, dict.fromkeys(ours), 0))
+    assert [(row.variant, row.rival) for row in rows] == list(zip(ours, ["SDPA"] * 3 + ["S8"], strict=True))
+    assert all(row.share > 0 for row in rows)
     monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v)
-    with pytest.raises(SystemExit, match="s4 is off by"):
-        attention.calls_of(case, prepacked=True)
+    with pytest.raises(SystemExit, match="S4 is off by"):
+        attention.case_rows(case, dict.fromkeys(ours), 0)
 
 
-def test_the_linear_benchmark_runs_and_refuses_to_time_a_wrong_result(monkeypatch, capsys):
-    monkeypatch.setattr(limits, "COLD_BYTES", 0)
+def test_linear_names_missing_peers_and_refuses_to_time_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(linear, "COLD_BYTES", 0)
     monkeypatch.setattr(linear, "MIXTURES", [(4, 2, 128, 128)])
     monkeypatch.setattr(linear, "PEERS_HERE", {"torch bf16": linear.PEERS["torch bf16"]})
-    options = argparse.Namespace(seconds=0, dtype="float32", symmetric=False)
-    linear.print_linear([(256, 64)], [1], options)
-    linear.print_moe(options)
-    assert len(re.findall(r"[\d.]+x torch bf16", capsys.readouterr().out)) == 6
+    note, *rows = linear.linear_rows([(256, 64)], [1], options_of())
+    assert "not installed: ARK fp32" in note
+    assert [row.variant for row in rows + rows_in(linear.moe_rows(options_of()))] == ["W4A16", "W4A8"] * 3
+    assert len(rows_in(linear.tiny_rows(options_of()))) == 4
     monkeypatch.setattr("tritonark.w4a16_linear", tritonark.w4a8_linear)
     with pytest.raises(SystemExit, match="W4A16 is off by"):
-        linear.print_linear([(256, 64)], [1], options)
+        list(linear.linear_rows([(256, 64)], [1], options_of()))
 
 
-def test_the_gpu_benchmark_runs_on_another_device_and_refuses_to_time_a_wrong_result(monkeypatch, capsys):
+def test_the_gpu_suites_run_on_another_device_and_refuse_to_time_a_wrong_result(monkeypatch):
     for name, value in {"SHAPE": (256, 64), "ROWS": [1], "MIXTURE": (4, 2, 128, 128), "TOKENS": [3]}.items():
         monkeypatch.setattr(gpu_linear, name, value)
+    monkeypatch.setattr(gpu_limits, "READ_BYTES", 1024)
+    monkeypatch.setattr(gpu_limits, "SIDE", 32)
     monkeypatch.setattr("bench.gpu_timing._timed", lambda run, _: timeit.timeit(run, number=1))
-    options = argparse.Namespace(device="cpu", dtype=torch.bfloat16, seconds=0, eager=True)
-    cases = [gpu_attention.Case(40, 40, 4, 2, causal=True, dim=64)]
-    gpu_attention.print_attention(cases, options)
-    gpu_linear.print_linear(options)
-    gpu_linear.print_moe(options)
-    assert len(re.findall(r"[\d.]+x \|", capsys.readouterr().out)) == 3 + 2 + 2
+    cases = [gpu_attention.Case(40, 40, 4, 2, causal=True, dim=64), gpu_attention.Case(1, 40, 4, 2, dim=64)]
+    rows = rows_in(gpu_attention.attention_rows(cases, options_of()))
+    rows += rows_in(gpu_linear.linear_rows(options_of())) + rows_in(gpu_linear.moe_rows(options_of()))
+    assert [row.variant for row in rows] == ["INT8", "INT4", "S4", "INT8", *["W4A16", "W4A8"] * 2]
+    assert all(row.share > 0 for row in rows)
     monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v.repeat(1, 2, 1, 1))
     with pytest.raises(SystemExit, match="S4 is off by"):
-        gpu_attention.print_attention(cases, options)
+        list(gpu_attention.attention_rows(cases, options_of()))
+
+
+def test_s4_against_s8(monkeypatch, capsys):
+    flags = "--device cpu --batch 2 --heads 3 --seq 100 --head-dim 64 --block-size 32 --warmup 0 --iterations 2"
+    s4_s8.main(flags.split())
+    printed = capsys.readouterr().out
+    assert re.search(r"B=2 H=3 S=100 D=64 block=32.*\nS8: [\d.]+ ms\nS4: [\d.]+ ms\nSpeed-up: [\d.]+x", printed)
+    assert "Difference: max 0, mean 0" in printed
+    monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v)
+    with pytest.raises(SystemExit, match="S4 is off by"):
+        s4_s8.main(flags.split())
+
+
+def test_peak_memory_is_what_is_held_at_once():
+    def call():
+        kept = torch.empty(1000, dtype=torch.uint8)
+        for size in (300, 500, 200):
+            torch.empty(size, dtype=torch.uint8)
+        return kept
+
+    assert scaling.peak_bytes(call, "cpu") == 1500
+
+
+def test_memory_grows_no_faster_than_the_tensors(monkeypatch):
+    for name, value in {"LENGTH": 128, "ROWS": 64, "WIDTH": 1024}.items():
+        monkeypatch.setattr(scaling, name, value)
+    growths = list(scaling.scaling_rows(options_of()))
+    assert [each.work for each in growths] == [100, 10, 100, 10, 10, 10, 10, 10, 10]
+    assert all(each.memory <= 1.1 * scaling.FACTOR for each in growths)

@@ -38,18 +38,18 @@ def test_the_example_quantizes_saves_and_loads(float_folder, tmp_path, monkeypat
         run("--model", tmp_path / "absent")
 
 
-def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(float_folder, monkeypatch, capsys):
+def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(float_folder, monkeypatch):
     from bench import generation, llama_cpp
 
     monkeypatch.setitem(generation.GROUP_SIZES, str(float_folder), 64)
     monkeypatch.setattr(llama_cpp, "_PROGRAMS", ("llama-absent",))
     options = argparse.Namespace(prompt=32, tokens=2, rounds=1, compile=False)
-    generation.print_model(str(float_folder), options)
-    printed = capsys.readouterr().out
-    assert len(re.findall(r"\| tritonark W4A.* 0\.273x \|", printed)) == 4
-    assert "llama.cpp Q4_0 is missing: llama-absent not on PATH" in printed
+    note, *rows = generation.model_rows(str(float_folder), options)
+    assert "0.273x" in note
+    assert "llama.cpp Q4_0 is missing: llama-absent not on PATH" in note
+    assert [(row.limit, row.target) for row in rows] == [("dots", 1.2)] * 4 + [("read", 2.0)] * 4
 
     forward = tiny.tritonark.nn.Int4Linear.forward
     monkeypatch.setattr("tritonark.nn.Int4Linear.forward", lambda layer, x: 8 * forward(layer, x))
-    with pytest.raises(SystemExit, match="tritonark W4A"):
-        generation.print_model(str(float_folder), options)
+    with pytest.raises(SystemExit, match="W4A"):
+        list(generation.model_rows(str(float_folder), options))

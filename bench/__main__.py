@@ -1,0 +1,28 @@
+"""Runs the whole benchmark for one device, and writes its data, tables and charts."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+from bench import attention, gpu, linear, runner, scaling
+
+CPU_SUITES = {**attention.SUITES, **linear.SUITES, **scaling.SUITES}
+GPU_SUITES = {**gpu.SUITES, **scaling.SUITES}
+
+
+def main() -> None:
+    parser = runner.common_parser(__doc__, "cpu", [*(CPU_SUITES | GPU_SUITES), "generation"])
+    models = {"generation": lambda _: iter(["Not run, because transformers is not installed."])}
+    if importlib.util.find_spec("transformers"):
+        from bench import generation
+
+        generation.add_options(parser)
+        models = generation.SUITES
+    options = parser.parse_args()
+    options.out = options.out or Path("build", "bench", options.device)
+    runner.run(CPU_SUITES | models if options.device == "cpu" else GPU_SUITES, options)
+
+
+if __name__ == "__main__":
+    main()
