@@ -53,6 +53,10 @@ void emulated_cvtne2ps2bf16(uint16_t *out, int bytes, const uint32_t *high, cons
   for (int i = 0, half = bytes / 4; i < half; i++) out[i] = narrowed(low[i]), out[half + i] = narrowed(high[i]);
 }
 
+void emulated_permvar(uint16_t *out, int bytes, const uint16_t *table, const uint16_t *indices) {
+  for (int i = 0; i < bytes / 2; i++) out[i] = table[indices[i] % (bytes / 2)];
+}
+
 /* AMX. Only eight full tiles, of 16 rows by 64 bytes, are emulated. */
 
 typedef union {

@@ -42,10 +42,11 @@ class LinearConfig(NamedTuple):
     bfloat16: int = 1  # 0 multiplies bfloat16 inputs in float32 on CPUs with bfloat16 instructions
 
     @classmethod
-    def of(cls, settings: Mapping[str, int], isa: Isa, rounds: bool) -> LinearConfig:
-        """The default, overridden by the user's `settings`."""
+    def of(cls, settings: Mapping[str, int], isa: Isa, dtype: torch.dtype, rounds: bool) -> LinearConfig:
+        """The default, overridden by the user's `settings`. `bfloat16` stays on only where it can apply."""
         check_settings(settings, LINEAR_SETTINGS)
-        return cls(**{"stream_rows": _default_stream_rows(isa, rounds), **settings})
+        bfloat16 = int(isa.bf16 and dtype == torch.bfloat16 and not rounds and settings.get("bfloat16", 1))
+        return cls(**{"stream_rows": _default_stream_rows(isa, rounds, bfloat16), **settings, "bfloat16": bfloat16})
 
 
 def check_settings(settings: Mapping[str, int], known: Mapping[str, range]) -> None:
@@ -66,10 +67,10 @@ def _default_block_m(call: AttentionCall) -> int:
     return block_m
 
 
-def _default_stream_rows(isa: Isa, rounds: bool) -> int:
+def _default_stream_rows(isa: Isa, rounds: bool, bfloat16: int) -> int:
     """Streaming unpacks weights again for each register tile. The slower the products, the less that matters."""
     if isa.amx:
         return 8 if rounds else 4
     if rounds and isa.pair_products:
-        return 16 if isa.vnni else 96
-    return 8 if isa.lanes == 16 else 12
+        return 32 if isa.vnni else 96
+    return 16 if bfloat16 else 8 if isa.lanes == 16 else 12

@@ -61,6 +61,7 @@ for _lanes, _maddubs, _madd in (
     _define_on_words("vpaddw", _lanes, "add", "i16", "i16", "i16")
 _define_on_words("vdpbf16ps", 16, "llvm.x86.avx512bf16.dpbf16ps.512", "float", "float", "bfloat", "bfloat")
 _define_on_words("vcvtne2ps2bf16", 16, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", "bfloat", "float", "float")
+_define_on_words("vpermw", 16, "llvm.x86.avx512.permvar.hi.512", "i16", "i16", "i16")  # a table, and its indices
 _ZIP = ", ".join(f"i32 {i // 2 + i % 2 * 16}" for i in range(32))  # interleaves a register's two halves
 _define(
     "vpermw_zip_16",

@@ -38,7 +38,7 @@ _POINTER_TYPES = {
     torch.bool: "*i8",
 }
 _CPU = torch.device("cpu")
-_LINE_WORDS = 16
+LINE_WORDS = 16
 _ELEMENTS_PER_THREAD = 1 << 15  # with less work than this, waking a thread costs more than it saves
 _ALL_THREADS = SimpleNamespace(num_cpu_threads=0)
 _ZERO = array.array("q", [0])
@@ -230,7 +230,7 @@ def program_count(items: int, elements: int) -> int:
 
 def allocate_scratch(programs: int, sizes: Areas) -> Scratch:
     """Private memory for each program, in cache-line-aligned areas of the given numbers of words."""
-    *offsets, end = itertools.accumulate([round_up(size, _LINE_WORDS) for size in sizes], initial=0)
+    *offsets, end = itertools.accumulate([round_up(size, LINE_WORDS) for size in sizes], initial=0)
     return Scratch(empty(programs, end), end, type(sizes)(*offsets))
 
 

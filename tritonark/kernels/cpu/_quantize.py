@@ -17,10 +17,18 @@ import triton.language as tl
 
 from tritonark._isa import Isa
 from tritonark._sizes import ceil_div, round_up
-from tritonark.kernels._recipe import HEADROOM, KEY_FACTORS, KEY_MEAN, LEAST_PEAK, MEAN_BLOCK, QUERY_FACTORS, UNDO
-from tritonark.kernels._recipe import LSE_SHIFT as LSE_SHIFT
-from tritonark.kernels._recipe import SCALE as SCALE
-from tritonark.kernels._recipe import SINK_SCORE as SINK_SCORE
+from tritonark.kernels._recipe import (
+    HEADROOM,
+    KEY_FACTORS,
+    KEY_MEAN,
+    LEAST_PEAK,
+    LSE_SHIFT,
+    MEAN_BLOCK,
+    QUERY_FACTORS,
+    SCALE,
+    SINK_SCORE,
+    UNDO,
+)
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
 from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_MASK, Problem, Sequence, key_row, locate, query_row
 from tritonark.kernels.cpu._rows import PITCH, Rows, load_padded, row_at, rows_of, store_clipped

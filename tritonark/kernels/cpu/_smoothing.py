@@ -22,8 +22,15 @@ import triton.language as tl
 
 from tritonark._isa import Isa
 from tritonark._sizes import round_up
-from tritonark.kernels._recipe import HIDING_BIAS, KEY_FACTORS, KEY_MEAN, OUTLIER, QUERY_FACTORS, VARIANCE_FLOOR
-from tritonark.kernels._recipe import MEAN_BLOCK as MEAN_BLOCK
+from tritonark.kernels._recipe import (
+    HIDING_BIAS,
+    KEY_FACTORS,
+    KEY_MEAN,
+    MEAN_BLOCK,
+    OUTLIER,
+    QUERY_FACTORS,
+    VARIANCE_FLOOR,
+)
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
 from tritonark.kernels.cpu._problem import (
     DECODE_QUERIES,

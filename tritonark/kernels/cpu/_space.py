@@ -56,12 +56,12 @@ class CpuSpace:
             streaming = grid(stream_rows=(*_up_to(min(4 * shape.rows, shape.tokens), (2, 4, 8, 16, 32, 96)), 0))
         else:
             streaming = grid(stream_rows=(_ALWAYS_STREAM, 0) if shape.rows <= 256 else ())
+        float32 = [{"bfloat16": 0}] if self._isa.bf16 and shape.dtype == "bfloat16" and not shape.act_dtype else []
         if shape.rows <= 4:
-            return [DEFAULT, *streaming]
+            return [DEFAULT, *streaming, *float32]
         heights = _up_to(max(shape.rows, 64), (256, 512, 128, 1024, 64))
         staging = {"stream_rows": 0} if isinstance(shape, LinearShape) else {}
         tiles = [{**staging, **tile} for tile in grid(block_n=(128, 256, 64, 512, 32), block_m=heights)]
-        float32 = [{"bfloat16": 0}] if self._isa.bf16 and shape.dtype == "bfloat16" and not shape.act_dtype else []
         return [DEFAULT, *streaming, *tiles, *float32]
 
     def stand_in(self, shape: Shape) -> Shape:

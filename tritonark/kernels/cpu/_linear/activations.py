@@ -81,8 +81,9 @@ def _encode_block(
             totals += x
         if PLAN.encoding == FLOATS:
             x = x.to(tl.float32) * scale if PLAN.rounds else x
-        elif PLAN.encoding == BFLOATS:
-            x = bfloat16_bits(x).to(tl.uint16)
+        elif PLAN.encoding == BFLOATS:  # a packed word yields slots 0, 4, 2, 6, 1, 5, 3, 7
+            x = tl.reshape(bfloat16_bits(x).to(tl.uint16), [CHUNK // 8, 2, 2, 2])
+            x = tl.reshape(tl.permute(x, (0, 3, 2, 1)), [CHUNK])
         else:  # a packed word yields its four even slots, then its four odd ones
             x = tl.reshape(tl.permute(tl.reshape(x.to(tl.int8), [CHUNK // 8, 4, 2]), (0, 2, 1)), [CHUNK])
         tl.store(target.to(tl.pointer_type(x.dtype)) + start + lane, x)

@@ -12,7 +12,7 @@ from tritonark._calls import LinearRun
 from tritonark._isa import Isa
 from tritonark._sizes import ceil_div, round_up
 from tritonark.kernels.cpu._config import LinearConfig
-from tritonark.kernels.cpu._launch import Launch, borrow_scratch, program_count
+from tritonark.kernels.cpu._launch import LINE_WORDS, Launch, borrow_scratch, program_count
 from tritonark.kernels.cpu._linear import layout
 from tritonark.kernels.cpu._linear.kernel import linear
 from tritonark.kernels.cpu._linear.layout import KINDS, Plan, Routing, Sizes
@@ -21,7 +21,6 @@ from tritonark.weights._panels import CHUNK, PANEL, Panels
 
 _NO_ROUTING = Routing(0, 0, 0, 0)
 _NO_BIAS = (0, 0)
-_LINE = 16  # words
 
 
 class Prepared(NamedTuple):
@@ -57,12 +56,13 @@ def prepare(
     threads: int,  # only a key: `program_count` asks for itself
 ) -> Prepared:
     outputs, _, slots, block, _ = shape
-    config = LinearConfig.of(dict(settings), isa, rounds)
+    config = LinearConfig.of(dict(settings), isa, dtype, rounds)
     if rounds:
         encoding = integer_encoding(4, isa)
     else:
-        bfloat16 = isa.bf16 and config.bfloat16 and dtype == torch.bfloat16 and rows > experts * config.stream_rows
-        encoding = (BFLOATS if bfloat16 else FLOATS).value
+        # Intel's vector unit multiplies bfloat16 no faster than float32, so there it pays only on the matrix unit.
+        pays = not isa.amx or rows > experts * config.stream_rows
+        encoding = (BFLOATS if config.bfloat16 and pays else FLOATS).value
     plan = Plan(isa.lanes, isa.amx and encoding != FLOATS.value, encoding, rounds)
 
     height = AMX_BLOCK.value if plan.amx else layout.tiles_for(plan, True)[0].rows
@@ -73,7 +73,7 @@ def prepare(
 
     slab, spare = layout.SLAB.value, layout.SPARE_ROWS.value
     factors = (ceil_div(slots, slab * per_word(encoding)) * rows + spare) * slab
-    own = factors + round_up(2 * (rows + 1) * ceil_div(slots, block), _LINE)
+    own = factors + round_up(2 * (rows + 1) * ceil_div(slots, block), LINE_WORDS)
     own_words = layout.FIXED_WORDS.value + max(span * (batch_rows + 1) * PANEL, 2 * (slots + CHUNK))
     shift = block.bit_length() - 1
     sizes = Sizes(rows, outputs, slots, shift, batch_rows, span, config.stream_rows, factors, own, own_words)

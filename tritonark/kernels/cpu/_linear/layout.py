@@ -31,7 +31,7 @@ SLAB_BLOCKS = tl.constexpr(4 * SLAB.value // CHUNK.value)  # at most
 SPARE_ROWS = AMX_BLOCK  # a tile may read, and discard, this many rows past the last
 
 KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-FLOAT32, FLOAT16, BFLOAT16 = (tl.constexpr(kind) for kind in KINDS.values())
+FLOAT32, FLOAT16 = tl.constexpr(KINDS[torch.float32]), tl.constexpr(KINDS[torch.float16])
 
 
 class Plan(NamedTuple):

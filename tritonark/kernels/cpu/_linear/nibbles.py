@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.cpu._instructions import effect
+from tritonark.kernels.cpu._instructions import effect, instruction
 from tritonark.kernels.cpu._linear.layout import CHUNK, FLOAT16, FLOAT32, PANEL, PLANES, Weights, is_integer, word_of
 from tritonark.kernels.cpu._products import FLOATS, per_word
 from tritonark.kernels.cpu._rows import load_lanes
@@ -72,15 +72,24 @@ def _float_slot(word: tl.tensor, zeros: tl.tensor, SLOT: tl.constexpr, DIVISOR: 
 
 
 @triton.jit
+def _bfloat16_slots(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+    """Slots (0, 4), (2, 6), (1, 5) or (3, 7), looked up in a table of the 32 values that value - zero can have."""
+    evens = (2 * tl.arange(0, 16) - 16).to(tl.float32)
+    low, high = [as_words((evens + odd) * (1 / HEADROOM)) for odd in range(2)]  # exact in their upper halves
+    table = as_words(low.to(tl.uint32) >> 16) | high
+    indices = ((word >> STEP // 2 * 4) & 0x0F0F0F0F) + (16 - zeros.to(tl.int32)) * 0x01010101
+    return as_floats(instruction("vpermw", table, indices >> STEP % 2 * 8))
+
+
+@triton.jit
 def operand(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, ENCODING: tl.constexpr) -> tl.tensor:
     """Operand word STEP of the 8 / per_word(ENCODING) that a packed word holds."""
     if is_integer(ENCODING):
         result = as_floats((word >> 4 * STEP) & 0x0F0F0F0F)
     elif ENCODING == FLOATS:
         result = _float_slot(word, zeros, STEP, HEADROOM)
-    else:  # these values have five bits, so a float32's low half is empty
-        low, high = [as_words(_float_slot(word, zeros, 2 * STEP + half, HEADROOM)) for half in range(2)]
-        result = as_floats(as_words(low.to(tl.uint32) >> 16) | high)
+    else:
+        result = _bfloat16_slots(word, zeros, STEP)
     return result
 
 

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 
 from tritonark._sizes import round_up
+from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.cpu._problem import Sequence
 from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, BFLOATS, FLOATS, per_word
 from tritonark.kernels.cpu._rows import PITCH, Rows
-from tritonark.kernels.cpu._smoothing import MEAN_BLOCK, Statistics
+from tritonark.kernels.cpu._smoothing import Statistics
 from tritonark.kernels.cpu._vectors import align_up
 
 KEY_ROWS = tl.constexpr(4)  # keys in a register tile of scores

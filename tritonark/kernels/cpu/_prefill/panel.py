@@ -7,6 +7,7 @@ travel as a tuple of the panel's vectors.
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.cpu._prefill.layout import KEY_ROWS, Areas, Block, padded_channels, panel_queries, row_words
 from tritonark.kernels.cpu._prefill.staging import stage_bias
 from tritonark.kernels.cpu._problem import Problem, add_bias, band_keys
@@ -20,7 +21,6 @@ from tritonark.kernels.cpu._products import (
     unsigned_offset,
 )
 from tritonark.kernels.cpu._rows import PITCH
-from tritonark.kernels.cpu._smoothing import MEAN_BLOCK
 from tritonark.kernels.cpu._vectors import NEG_INF, align_up, as_words, exp_nonpositive, larger, transpose
 
 

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import LSE_SHIFT, MEAN_BLOCK, SCALE, SINK_SCORE
 from tritonark.kernels.cpu._prefill.layout import (
     MEAN_ROWS,
     Areas,
@@ -21,7 +22,6 @@ from tritonark.kernels.cpu._products import (
     multiply_add,
     unsigned_offset,
 )
-from tritonark.kernels.cpu._quantize import LSE_SHIFT, SCALE, SINK_SCORE
 from tritonark.kernels.cpu._rows import (
     PITCH,
     Rows,
@@ -32,7 +32,7 @@ from tritonark.kernels.cpu._rows import (
     row_at,
     store_clipped,
 )
-from tritonark.kernels.cpu._smoothing import MEAN_BLOCK, query_mean
+from tritonark.kernels.cpu._smoothing import query_mean
 from tritonark.kernels.cpu._streaming import dot_rows
 from tritonark.kernels.cpu._vectors import (
     BFLOAT16_MAX,
