@@ -53,9 +53,11 @@ def test_a_warm_kind_excuses_no_bad_argument():
     x, w1, w2, weights, ids = call_of("moe").arguments
     for _ in range(3):
         tritonark.sageattn(q, k, v, sm_scale=1.0)
+        tritonark.sageattn(q, k, v, window_size=(1, 0), causal_align="top_left")
         tritonark.fused_moe(x, w1, w2, weights, ids)
     for call in (
         lambda: tritonark.sageattn(q, k, v, sm_scale=True),
+        lambda: tritonark.sageattn(q, k, v, window_size=(1.0, 0), causal_align="top_left"),
         lambda: tritonark.sageattn(q, k.to("meta"), v, sm_scale=1.0),
         lambda: tritonark.sageattn(q, k.to_sparse(), v, sm_scale=1.0),
         lambda: tritonark.fused_moe(x, w1, w2.to("meta"), weights, ids),

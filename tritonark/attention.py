@@ -187,7 +187,9 @@ def _kind_of(
         if not (_dispatch.is_unobserved(q, k, v, mask) and q.is_cpu):
             return None
         tensors = [(x.shape, x.stride(), x.dtype, x.is_cpu) for x in ((q, k, v) if mask is None else (q, k, v, mask))]
-        kind = (*tensors, options, *map(type, options), _warm_calls.setting_of(q))
+        # 1, 1.0 and True are equal as keys, but not to the checks.
+        types = [tuple(map(type, x)) if type(x) is tuple else type(x) for x in options]
+        kind = (*tensors, options, *types, _warm_calls.setting_of(q))
         hash(options)
     except _warm_calls.UNREADABLE:
         return None

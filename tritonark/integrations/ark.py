@@ -148,11 +148,11 @@ def sageattn_varlen(
 ) -> Any:
     """`sageattn` on sequences packed end to end. The LSE is [sequences, heads, max_seqlen_q], padded with -inf."""
     _checks.one_of("kernel", kernel, _KERNELS)
-    _block_size(quant_block_size)
+    qk_dtype = "int8" if _block_size(quant_block_size) > 0 else None
     _arguments.only_known(kwargs, ("dropout_p", "enable_gqa"))
     _arguments.no_dropout(kwargs.get("dropout_p", 0))
     call = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal, sm_scale, smooth_k
-    result = attention.sageattn_varlen(*call, return_lse=return_lse, causal_align="bottom_right")
+    result = attention.sageattn_varlen(*call, return_lse=return_lse, qk_dtype=qk_dtype, causal_align="bottom_right")
     return (result[0], _by_sequence(result[1] * _LOG2_E, cu_seqlens_q, max_seqlen_q)) if return_lse else result
 
 

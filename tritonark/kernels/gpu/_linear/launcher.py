@@ -13,7 +13,7 @@ import torch
 from tritonark._calls import LinearRun, MoeCall, MoeRun, in_pieces
 from tritonark._gpus import Gpu
 from tritonark._sizes import ceil_div
-from tritonark.kernels.gpu._config import LinearConfig, linear_config
+from tritonark.kernels.gpu._config import LINEAR_SETTINGS, LinearConfig, check_settings, linear_config
 from tritonark.kernels.gpu._launch import ALIGNMENT, Options
 from tritonark.kernels.gpu._linear import product, routing, staging, summing
 from tritonark.kernels.gpu._linear.product import Activations
@@ -147,6 +147,7 @@ def _config(
 
 
 def bind_moe(call: MoeCall, settings: Mapping[str, int], gpu: Gpu) -> MoeRun:
+    check_settings(settings, LINEAR_SETTINGS)
     if not call.topk_ids.numel():
         return _choose_nothing
     step = min(_FLOATS_AT_ONCE // max(call.w1.outputs, call.w2.outputs), _CHOICES_AT_ONCE) // call.topk_ids.shape[1]
