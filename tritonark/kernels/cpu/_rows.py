@@ -97,23 +97,38 @@ def load_padded(row: tl.tensor, column: tl.tensor, length: tl.tensor, WIDTH: tl.
 
 
 @triton.jit
-def store_clipped(row: tl.tensor, column: tl.tensor, length: tl.tensor, x: tl.tensor) -> None:
-    """Stores the elements of `x` that fall before `length`, rounded or packed to the row's dtype."""
+def _store(row: tl.tensor, column: tl.tensor, length: tl.tensor, x: tl.tensor) -> None:
+    """Rounds or packs `x` to the row's dtype. With `length` None, all of it must fit."""
     ELEMENT: tl.constexpr = row.dtype.element_ty
-    if tl.uint8 == ELEMENT:
+    PER_ITEM: tl.constexpr = 2 if tl.uint8 == ELEMENT else 1
+    if PER_ITEM == 2:
         low, high = even_and_odd(x)
         x = ((low & 15) | (high << 4)).to(tl.uint8)
-        column, length = column // 2, length // 2
     elif tl.bfloat16 == ELEMENT:
         x = bfloat16_bits(x).to(tl.uint16)
         row = row.to(tl.pointer_type(tl.uint16))
     else:
         x = x.to(ELEMENT)
     lane = tl.arange(0, x.shape[0])
-    if column + x.shape[0] <= length:
-        tl.store(row + column + lane, x)
+    if length is None:
+        tl.store(row + column // PER_ITEM + lane, x)
     else:
-        tl.store(row + column + lane, x, lane < (length - column).to(tl.int32))
+        tl.store(row + column // PER_ITEM + lane, x, lane < ((length - column) // PER_ITEM).to(tl.int32))
+
+
+@triton.jit
+def store_whole(row: tl.tensor, column: tl.tensor, x: tl.tensor) -> None:
+    """Stores elements that lie inside the row."""
+    _store(row, column, None, x)
+
+
+@triton.jit
+def store_clipped(row: tl.tensor, column: tl.tensor, length: tl.tensor, x: tl.tensor) -> None:
+    """Stores the elements of `x` that fall before `length`."""
+    if column + x.shape[0] <= length:
+        _store(row, column, None, x)
+    else:
+        _store(row, column, length, x)
 
 
 @triton.jit

@@ -19,7 +19,7 @@ from tritonark.kernels.cpu._linear.layout import (
     word_of,
 )
 from tritonark.kernels.cpu._products import BFLOATS, FLOATS
-from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_padded
+from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_padded, load_whole
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, as_words, exp_nonpositive, larger, nearest_integer
 
 _WIDTH = tl.constexpr(8)  # masked loads compile slowly, so keep them narrow
@@ -27,14 +27,22 @@ _LEAST_PEAK = tl.constexpr(2.0**-119)  # keeps a scale and its reciprocal normal
 
 
 @triton.jit
+def _copy_row(target: tl.tensor, row: tl.tensor, length: tl.tensor) -> None:
+    whole = length // CHUNK * CHUNK
+    for column in range(0, whole, CHUNK):
+        tl.store(target + column + tl.arange(0, CHUNK), load_whole(row, column, CHUNK))
+    copy_as_floats(target + whole, row + whole, length - whole, _WIDTH)
+
+
+@triton.jit
 def load_row(target: tl.tensor, data: tl.tensor, kind: tl.tensor, start: tl.tensor, length: tl.tensor) -> None:
     """Copies `length` elements, from element `start` of a tensor of any kind, as float32."""
     if kind == FLOAT32:
-        copy_as_floats(target, data.to(tl.pointer_type(tl.float32)) + start, length, _WIDTH)
+        _copy_row(target, data.to(tl.pointer_type(tl.float32)) + start, length)
     elif kind == FLOAT16:
-        copy_as_floats(target, data.to(tl.pointer_type(tl.float16)) + start, length, _WIDTH)
+        _copy_row(target, data.to(tl.pointer_type(tl.float16)) + start, length)
     else:
-        copy_as_floats(target, data.to(tl.pointer_type(tl.bfloat16)) + start, length, _WIDTH)
+        _copy_row(target, data.to(tl.pointer_type(tl.bfloat16)) + start, length)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tritonark.kernels.cpu._launch import Kernel, claim, next_item, wait_for_all
+from tritonark.kernels.cpu._launch import Kernel, claim, wait_for_all
 from tritonark.kernels.cpu._linear.activations import load_row, prepare_row
 from tritonark.kernels.cpu._linear.layout import (
     CHUNK,
@@ -31,7 +31,7 @@ from tritonark.kernels.cpu._linear.layout import (
 from tritonark.kernels.cpu._linear.nibbles import Packed, load_scales, packed_at
 from tritonark.kernels.cpu._linear.slabs import Slab, multiply_slab
 from tritonark.kernels.cpu._products import amx_begin, amx_end, per_word
-from tritonark.kernels.cpu._rows import fill, store_clipped
+from tritonark.kernels.cpu._rows import fill, store_clipped, store_whole
 
 
 @triton.jit
@@ -39,10 +39,16 @@ def _store_rows(
     out: tl.tensor, pitch: tl.tensor, sums: tl.tensor, bias: tl.tensor, rows: tl.tensor, columns: tl.tensor
 ) -> None:
     WIDTH: tl.constexpr = 8  # masked stores compile slowly, so keep them narrow
-    for row in range(rows):
-        for column in range(0, columns, WIDTH):
-            lane = column + tl.arange(0, WIDTH)
-            store_clipped(out + row * pitch, column, columns, tl.load(sums + row * PANEL + lane) + tl.load(bias + lane))
+    if columns == PANEL:
+        whole = tl.arange(0, PANEL)
+        for row in range(rows):
+            store_whole(out + row * pitch, 0, tl.load(sums + row * PANEL + whole) + tl.load(bias + whole))
+    else:
+        for row in range(rows):
+            for column in range(0, columns, WIDTH):
+                lane = column + tl.arange(0, WIDTH)
+                x = tl.load(sums + row * PANEL + lane) + tl.load(bias + lane)
+                store_clipped(out + row * pitch, column, columns, x)
 
 
 @triton.jit
@@ -139,10 +145,13 @@ def linear(
     if not is_null(routing.totals):
         rows, batches = tl.load(routing.totals), tl.load(routing.totals + 1)
 
-    row, prepared = next_item(counter), rows * 0
-    while row < rows:
-        prepare_row(row, source, weights, routing, sizes, areas, PLAN)
-        row, prepared = next_item(counter), prepared + 1
+    first, end = claim(counter, rows)
+    prepared = rows * 0
+    while first < end:
+        for row in range(first, end):
+            prepare_row(row, source, weights, routing, sizes, areas, PLAN)
+        prepared += end - first
+        first, end = claim(counter, rows)
     wait_for_all(counter + 1, prepared, rows)
 
     if PLAN.amx:
