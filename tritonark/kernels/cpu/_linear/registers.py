@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tritonark.kernels.cpu._linear.layout import CHUNK, PANEL, PLANES, SLAB, is_integer, word_of
 from tritonark.kernels.cpu._linear.nibbles import Packed, operand, packed_at, prefetch_words
-from tritonark.kernels.cpu._products import SMALL_BYTES, integer_total, multiply_add, per_word, tile_product
+from tritonark.kernels.cpu._products import FLOATS, SMALL_BYTES, integer_total, multiply_add, per_word, tile_product
 from tritonark.kernels.cpu._vectors import as_floats, as_words
 
 _AHEAD = tl.constexpr(8 * CHUNK.value)  # slots between a prefetch and its use: 1 KB in each plane
@@ -54,7 +54,8 @@ def _add_packed(
     sums: tl.tuple, operands: Operands, zeros: tl.tuple, chunk: tl.tensor, TILE: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tuple:
     """Adds the chunk that starts at slot `chunk`."""
-    UNROLL: tl.constexpr = PLANES if TILE.rows == 1 and is_integer(PLAN.encoding) else 1  # larger tiles would spill
+    ROOMY: tl.constexpr = is_integer(PLAN.encoding) or (PLAN.encoding == FLOATS and PLAN.lanes == 16)
+    UNROLL: tl.constexpr = PLANES if TILE.rows == 1 and ROOMY else 1  # anything more would spill
     for start in range(0, PLANES, UNROLL):
         for plane in tl.static_range(UNROLL):
             sums = _add_word(sums, operands, zeros, chunk, start + plane, TILE, PLAN)
