@@ -65,7 +65,8 @@ def pytest_ignore_collect(collection_path):
 
 
 def pytest_generate_tests(metafunc):
-    choices = {"level": list(_isa.LEVELS), "either_backend": ["native", "fallback"]}
+    some = metafunc.definition.get_closest_marker("levels")
+    choices = {"level": list(some.args if some else _isa.LEVELS), "either_backend": ["native", "fallback"]}
     for name in (name for name in choices if name in metafunc.fixturenames):
         metafunc.parametrize(name, ["native"] if devices.is_gpu() else choices[name], indirect=True)
 

@@ -11,17 +11,27 @@ from tests import devices
 
 # Relative RMS error against full precision on Gaussian inputs, the hardest case for rounding: no key stands out.
 BUDGET = {None: 1e-5, "int8": 0.015, "int4": 0.18}
-# Kernel error, as a share of sum(weight * |v|). Weights are rounded to the dtype that P.V runs in.
 FLOAT32_ERROR = 2e-5
-BFLOAT16_ERROR = 2**-8 + 3e-4
-SHARES = {
-    torch.float32: FLOAT32_ERROR,
-    torch.float16: 2**-11 + FLOAT32_ERROR,
-    torch.bfloat16: BFLOAT16_ERROR,
-    torch.float8_e4m3fn: 2**-4 + 2**-7,  # the second for the sums of one tile
+COARSE_EXP_ERROR = 3e-4
+BFLOAT16_ERROR = 2**-8 + COARSE_EXP_ERROR
+
+
+class Allowance(NamedTuple):
+    """Kernel error, as shares of the fields of `Expected`."""
+
+    magnitude: float
+    reach: float = 0  # tiny weights are off by a share of the row's largest
+    peak: float = 0  # and integer values by a share of their channel's
+
+
+# Weights are rounded to the dtype that P.V runs in.
+ALLOWANCES = {
+    torch.float32: Allowance(FLOAT32_ERROR),
+    torch.float16: Allowance(2**-11 + FLOAT32_ERROR, 2**-25),
+    torch.bfloat16: Allowance(BFLOAT16_ERROR),
+    torch.float8_e4m3fn: Allowance(2**-4 + 2**-7, 2**-18),  # the second term for the sums of one tile
 }
-# Tiny weights are off by this share of the row's largest instead.
-FLOORS = {SHARES[torch.float16]: 2**-25, SHARES[torch.float8_e4m3fn]: 2**-18}
+FLOAT32 = ALLOWANCES[torch.float32]
 
 
 class Expected(NamedTuple):
@@ -29,6 +39,7 @@ class Expected(NamedTuple):
     lse: torch.Tensor
     magnitude: torch.Tensor  # sum(weight * |v|)
     reach: torch.Tensor  # the largest weight times sum(|v|) over the visible keys
+    peak: torch.Tensor  # max(|v|) over the keys that any query sees
 
 
 def random_qkv(queries, keys, dim=64, *, batch=1, heads=2, kv_heads=None, value_dim=None, dtype=torch.float32):
@@ -62,8 +73,10 @@ def softmax_attention(
     lse = scores.logsumexp(-1)
     weights = scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0)
     v = per_query_head(v, heads)
+    visible, sizes = visible.expand_as(weights), v.abs()
     largest = weights.amax(-1, keepdim=True) if keys else 0
-    return Expected(weights @ v, lse, weights @ v.abs(), largest * (visible.expand_as(weights).double() @ v.abs()))
+    peak = sizes.masked_fill(~visible.any(2)[..., None], 0).amax(2, keepdim=True) if keys else 0
+    return Expected(weights @ v, lse, weights @ sizes, largest * (visible.double() @ sizes), peak)
 
 
 def attention(q, k, v, *, sm_scale=None, **options):
@@ -92,15 +105,15 @@ def assert_within_budget(out, expected, qk_dtype):
     assert relative_error(out, expected) <= max(BUDGET[qk_dtype], torch.finfo(out.dtype).eps)
 
 
-def assert_tight(out, lse, expected, share=FLOAT32_ERROR):
-    """Element by element. The output's own rounding comes on top of `share`."""
+def assert_tight(out, lse, expected, allowed=FLOAT32):
+    """Element by element. The output's own rounding comes on top of what is `allowed`."""
     assert out.shape == expected.out.shape
     info = torch.finfo(out.dtype)
-    bound = share * expected.magnitude + info.eps / 2 * expected.out.abs().clamp_min(info.tiny)
-    bound += FLOORS.get(share, 0) * expected.reach
+    bound = allowed.magnitude * expected.magnitude + info.eps / 2 * expected.out.abs().clamp_min(info.tiny)
+    bound += allowed.reach * expected.reach + allowed.peak * expected.peak
     excess = (out.double() - expected.out).abs() - bound
     assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} of {out.numel()} values are off, by up to {excess.max()}"
-    torch.testing.assert_close(lse.double(), expected.lse, rtol=2e-6, atol=min(share, 2e-4))
+    torch.testing.assert_close(lse.double(), expected.lse, rtol=2e-6, atol=min(allowed.magnitude, 2e-4))
 
 
 @contextmanager
@@ -126,12 +139,17 @@ def as_multiplied(v, launches):
         from tests.gpu import staged
 
         dtype = operands_of(launches[0]).v.data.dtype if launches else v.dtype
-        return staged.values(v, launches[0]) if dtype == torch.float8_e4m3fn else v.to(dtype), SHARES[dtype]
+        return staged.values(v, launches[0]) if dtype == torch.float8_e4m3fn else v.to(dtype), ALLOWANCES[dtype]
     from tritonark.kernels.cpu._products import BFLOATS
 
-    if launches and launches[0].args[2].pv == BFLOATS.value:
-        return v.bfloat16(), BFLOAT16_ERROR
-    return v, FLOAT32_ERROR
+    if not launches:
+        return v, FLOAT32
+    problem, _, plan, _, block_n, _ = launches[0].args
+    if plan.pv == BFLOATS.value:
+        return v.bfloat16(), ALLOWANCES[torch.bfloat16]
+    if plan.short_pv and problem.mask.rows.row_stride == 0:  # half a step of the weights, and half a step of V
+        return v, Allowance(COARSE_EXP_ERROR, 2**-14, block_n * 2**-19)
+    return v, FLOAT32
 
 
 def quantized_dots(problem, exact):
@@ -159,10 +177,10 @@ def check_sageattn(q, k, v, *, qk_dtype, sm_scale=None, smooth_k=True, config=No
         products = staged.quantized_dots(q, k, quantizers[0])
     else:
         products = quantized_dots(*launches[0].args[:2]) if launches and qk_dtype else dots(q, k)
-    rounded, share = as_multiplied(v, launches)
+    rounded, allowed = as_multiplied(v, launches)
     scale = q.shape[3] ** -0.5 if sm_scale is None else sm_scale
     assert out.dtype == q.dtype
-    assert_tight(out, lse, softmax_attention(products, rounded, sm_scale=scale, **options), share)
+    assert_tight(out, lse, softmax_attention(products, rounded, sm_scale=scale, **options), allowed)
     return out, lse
 
 
@@ -171,8 +189,8 @@ def check_prepacked(q, k, v, q_scale, k_scale, *, block_size=64, config=None, **
     op = tritonark.sage_s4 if q.dtype == torch.uint8 else tritonark.sage_s8
     with prefill_launches() as launches:
         out, lse = op(q, k, v, q_scale, k_scale, block_size=block_size, return_lse=True, config=config, **options)
-    rounded, share = as_multiplied(v, launches)
+    rounded, allowed = as_multiplied(v, launches)
     q, k = dequantized(q, q_scale, block_size), dequantized(k, k_scale, block_size)
     assert out.dtype == v.dtype
-    assert_tight(out, lse, attention(q, k, rounded, **options), share)
+    assert_tight(out, lse, attention(q, k, rounded, **options), allowed)
     return out, lse

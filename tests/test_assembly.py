@@ -20,9 +20,9 @@ BFLOAT16_AND_AMX = r"vdpbf16ps|vcvtne\w*bf16|%tmm"
 INSTRUCTIONS = {
     "portable": (["mulps"], ["mulps"], r"^\s+(v|pshufb|pmaddubsw|pblend|pmov[sz]x|pmulld|roundps|s[ah][lr]x)"),
     "avx2": ([r"vpmaddwd.*%ymm", "vfmadd"], [r"vpmaddubsw.*%ymm"], f"vpdp|{AVX512}|{BFLOAT16_AND_AMX}"),
-    "avx_vnni": ([r"\{vex\}\s+vpdpbusd.*%ymm"],) * 2 + (rf"^\s+vpdp|{AVX512}|{BFLOAT16_AND_AMX}",),
+    "avx_vnni": ([r"\{vex\}\s+vpdpbusd.*%ymm", "vpdpwssd"],) * 2 + (rf"^\s+vpdp|{AVX512}|{BFLOAT16_AND_AMX}",),
     "avx512bw": ([r"vpmaddwd.*%zmm"], [r"vpmaddubsw.*%zmm"], f"vpdp|vpermb|{BFLOAT16_AND_AMX}"),
-    "avx512_vnni": ([r"vpdpbusd.*%zmm"],) * 2 + (f"vpermb|{BFLOAT16_AND_AMX}",),
+    "avx512_vnni": ([r"vpdpbusd.*%zmm", r"vpdpwssd.*%zmm"],) * 2 + (f"vpermb|{BFLOAT16_AND_AMX}",),
     "avx512_bf16": ([r"vpdpbusd.*%zmm", r"vdpbf16ps.*%zmm"],) * 2 + ("vpermb|%tmm",),
     "amx": (["ldtilecfg", "tdpbusd", "tdpbf16ps", "tilerelease"],) * 2 + ("vpermb|fp16ps",),
 }

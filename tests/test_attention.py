@@ -34,7 +34,7 @@ def test_layouts_agree_with_torch_and_each_other(dtype, qk_dtype):
 def test_float32_products_on_request(qk_dtype):
     with oracle.prefill_launches() as launches:
         tritonark.sageattn(*(qkv := random_qkv(70, 70)), qk_dtype=qk_dtype, config={"bfloat16_pv": 0})
-    assert oracle.as_multiplied(qkv[2], launches)[1] == oracle.FLOAT32_ERROR
+    assert oracle.as_multiplied(qkv[2], launches)[1] == oracle.FLOAT32
     check_sageattn(*qkv, qk_dtype=qk_dtype, config={"bfloat16_pv": 0})
 
 

@@ -26,6 +26,14 @@ def test_sageattn_matches_float64(level, dtype, qk_dtype, mask_dtype, data):
     oracle.check_sageattn(*qkv, qk_dtype=qk_dtype, smooth_k=data.draw(st.booleans()), **options)
 
 
+@pytest.mark.cpu_only
+@pytest.mark.levels("avx_vnni", "avx512_vnni")
+@given(problem=problems(torch.float32))
+def test_float32_products_match_it_more_closely(level, problem):
+    qkv, options = problem
+    oracle.check_sageattn(*qkv, qk_dtype="int8", **options | {"config": options["config"] | {"bfloat16_pv": 0}})
+
+
 @pytest.mark.parametrize(("dtype", "qk_dtype"), [(torch.float32, "int8"), (torch.bfloat16, "int4")])
 @pytest.mark.parametrize("dim", [40, 128])
 def test_quantizing_stays_within_budget(level, dtype, qk_dtype, dim):

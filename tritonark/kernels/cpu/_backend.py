@@ -77,6 +77,7 @@ class CpuKernels:
             amx=isa.amx,
             qk=integer_encoding(bits, isa) if bits else floats,
             pv=floats,
+            short_pv=isa.vnni and not isa.bf16 and bits != 0 and config.bfloat16_pv != 0,
             scaled=bits != 0,
             smoothed=call.bits != 0,
             corrected=call.bits == 4,

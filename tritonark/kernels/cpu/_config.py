@@ -27,7 +27,7 @@ _ITEMS_PER_THREAD = 4
 class AttentionConfig(NamedTuple):
     block_m: int  # queries that share one unpacking of K and V
     block_n: int = 64  # keys in a tile
-    bfloat16_pv: int = 1  # 0 keeps P.V in float32 on CPUs with bfloat16 instructions
+    bfloat16_pv: int = 1  # 0 keeps P.V in float32, where it would be in bfloat16 or int16
 
     @classmethod
     def for_call(cls, call: AttentionCall, settings: Mapping[str, int]) -> AttentionConfig:

@@ -48,7 +48,7 @@ class CpuSpace:
 
     def _attention(self, shape: AttentionShape) -> list[Settings]:
         heights = _up_to(shape.seq, (512, 1024, 256, 2048, 128, 64))
-        float32_pv = [{"bfloat16_pv": 0}] if self._isa.bf16 else []
+        float32_pv = [{"bfloat16_pv": 0}] if self._isa.vnni else []
         return [REFERENCE_TILE, DEFAULT, *grid(block_n=(64, 128, 96, 256, 32), block_m=heights), *float32_pv]
 
     def _linear(self, shape: LinearShape | MoeShape) -> list[Settings]:

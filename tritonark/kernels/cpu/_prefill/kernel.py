@@ -10,6 +10,7 @@ from tritonark._sizes import ceil_div
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._prefill.layout import Areas, Block, Exact, Plan, area_sizes
 from tritonark.kernels.cpu._prefill.panel import attend_panel
+from tritonark.kernels.cpu._prefill.shorts import stage_shorts
 from tritonark.kernels.cpu._prefill.staging import (
     stage_corrections,
     stage_keys,
@@ -38,8 +39,13 @@ def _attend_block(
         if PLAN.corrected:
             stage_corrections(exact, problem.scale, block, tile, count, areas, PLAN)
         stage_values(problem, block, tile, count, areas, PLAN)
+        has_shorts = count < 0
+        if PLAN.short_pv:
+            # A mask that differs between queries would let one of them choose the others' rounding.
+            if (count % PLAN.key_step == 0) & (problem.mask.rows.row_stride == 0):
+                has_shorts = stage_shorts(count, problem.value_dim, areas, PLAN)
         for panel in range(0, block.queries, PLAN.panel):
-            attend_panel(problem, block, panel, tile, count, sink, areas, PLAN)
+            attend_panel(problem, block, panel, tile, count, sink, has_shorts, areas, PLAN)
     write_results(problem, block, areas, PLAN)
 
 

@@ -32,6 +32,7 @@ class Plan:
     amx: bool
     qk: int  # the encoding of Q and K
     pv: int  # the encoding of P and V
+    short_pv: bool  # tiles that allow it take SHORTS instead: see shorts.py
     scaled: bool  # Q and K are integers with scales
     smoothed: bool  # they come from our quantizer, with an LSE shift
     corrected: bool  # and with means of Q and a sink score
@@ -84,6 +85,8 @@ class Areas(NamedTuple):
     key_scales: tl.tensor  # [tile]
     corrections: tl.tensor  # [means of Q, PITCH]: each mean's score for each key of the tile
     v_tile: tl.tensor  # [tile or its pairs, PITCH]
+    v_shorts: tl.tensor  # [the tile's pairs, PITCH]
+    channel_scales: tl.tensor  # [channels]: of the products with `v_shorts`
     transposed: tl.tensor  # AMX: `v_tile` as [channels, PITCH]
     scores: tl.tensor  # [tile, panel]; then the weights. Staging borrows it
     bias: tl.tensor  # [panel, PITCH]
@@ -102,6 +105,8 @@ def area_sizes(plan: Plan, block_m: int, block_n: int, dim: int, value_dim: int)
         key_scales=block_n,
         corrections=means,
         v_tile=block_n * pitch,
+        v_shorts=block_n // 2 * pitch * plan.short_pv,
+        channel_scales=channels * plan.short_pv,
         transposed=channels * pitch * plan.amx_pv,
         scores=block_n * max(plan.panel, MEAN_ROWS.value * plan.lanes),
         bias=plan.panel * pitch * plan.masked,

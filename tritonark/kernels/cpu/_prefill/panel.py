@@ -9,10 +9,13 @@ import triton.language as tl
 
 from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.cpu._prefill.layout import KEY_ROWS, Areas, Block, padded_channels, panel_queries, row_words
+from tritonark.kernels.cpu._prefill.shorts import short_weights
 from tritonark.kernels.cpu._prefill.staging import stage_bias
 from tritonark.kernels.cpu._problem import Problem, add_bias, band_keys
 from tritonark.kernels.cpu._products import (
     BFLOATS,
+    FLOATS,
+    SHORTS,
     amx_product,
     bfloat16_pairs,
     integer_total,
@@ -21,7 +24,7 @@ from tritonark.kernels.cpu._products import (
     unsigned_offset,
 )
 from tritonark.kernels.cpu._rows import PITCH
-from tritonark.kernels.cpu._vectors import NEG_INF, align_up, as_words, exp_nonpositive, larger, transpose
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, as_words, exp_nonpositive, larger, transpose
 
 
 @triton.jit
@@ -54,13 +57,13 @@ def _dequantize(sums: tl.tensor, query: tl.tensor, key: tl.tensor, areas: Areas,
 def _score(
     dim: tl.tensor, panel: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, PLAN: tl.constexpr
 ) -> tl.tuple:
-    """Fills `areas.scores`. Returns each query's peak over them and all earlier tiles."""
+    """Fills `areas.scores`. Returns each query's peak over them."""
     VECTORS: tl.constexpr = PLAN.vectors
     queries, words = panel_queries(areas, panel, dim, PLAN), row_words(dim, PLAN)
     if PLAN.amx_qk:
         products = areas.scores + start * PLAN.panel
         amx_product(products, areas.k_tile + start * PITCH, queries, stop - start, words, PLAN.panel, False, PLAN.qk)
-    peaks = _load_panel(areas.peaks + panel, PLAN)
+    peaks = (tl.full([PLAN.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
     for first in range(start, stop, KEY_ROWS):
         if not PLAN.amx_qk:
             zeros = (tl.zeros([PLAN.lanes], tl.float32),) * (KEY_ROWS * VECTORS)
@@ -104,7 +107,7 @@ def _apply_band(
     """Hides the scores outside the band. Returns the peaks anew."""
     VECTORS: tl.constexpr = PLAN.vectors
     queries = [j * PLAN.lanes + tl.arange(0, PLAN.lanes) for j in range(VECTORS)]
-    peaks = _load_panel(areas.peaks + panel, PLAN)
+    peaks = (tl.full([PLAN.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
     for key in range(start, stop):
         first = tl.maximum(key - high, 0).to(tl.int32)
         last = tl.where(key < end, tl.minimum(key - low, PLAN.panel), -1).to(tl.int32)
@@ -116,47 +119,49 @@ def _apply_band(
 
 
 @triton.jit
-def _weights(row: tl.tensor, peaks: tl.tuple, PLAN: tl.constexpr) -> tl.tuple:
+def _weights(row: tl.tensor, peaks: tl.tuple, PV: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
     scores = _load_panel(row, PLAN)
-    return [exp_nonpositive(scores[j] - peaks[j], PLAN.pv == BFLOATS) for j in range(PLAN.vectors)]
+    return [exp_nonpositive(scores[j] - peaks[j], PV != FLOATS) for j in range(PLAN.vectors)]
 
 
 @triton.jit
 def _weigh(
-    peaks: tl.tuple, panel: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, PLAN: tl.constexpr
+    peaks: tl.tuple, start: tl.tensor, stop: tl.tensor, areas: Areas, PV: tl.constexpr, PLAN: tl.constexpr
 ) -> tl.tuple:
-    """Turns scores into weights, encoded for the product with V. Returns the factors that earlier tiles shrink by."""
+    """Turns scores into weights e^(score - peak), encoded for the product with V. Returns their totals."""
     VECTORS: tl.constexpr = PLAN.vectors
-    KEYS: tl.constexpr = per_word(PLAN.pv)
+    KEYS: tl.constexpr = per_word(PV)
     totals = (tl.zeros([PLAN.lanes], tl.float32),) * VECTORS
     for word in range(start // KEYS, stop // KEYS):
-        rows = [_weights(areas.scores + (word * KEYS + i) * PLAN.panel, peaks, PLAN) for i in range(KEYS)]
+        rows = [_weights(areas.scores + (word * KEYS + i) * PLAN.panel, peaks, PV, PLAN) for i in range(KEYS)]
         for i in tl.static_range(KEYS):
             totals = [totals[j] + rows[i][j] for j in range(VECTORS)]
-        encoded = [bfloat16_pairs(rows[0][j], rows[1][j]) for j in range(VECTORS)] if KEYS == 2 else rows[0]
+        if PV == BFLOATS:
+            encoded = [bfloat16_pairs(rows[0][j], rows[1][j]) for j in range(VECTORS)]
+        elif PV == SHORTS:
+            encoded = [short_weights(rows[0][j], rows[1][j]) for j in range(VECTORS)]
+        else:
+            encoded = rows[0]
         _store_panel(areas.scores + word * PLAN.panel, encoded, PLAN)
-
-    old_peaks, old_totals = _load_panel(areas.peaks + panel, PLAN), _load_panel(areas.totals + panel, PLAN)
-    factors = [exp_nonpositive(old_peaks[j] - peaks[j], False) for j in range(VECTORS)]
-    _store_panel(areas.totals + panel, [old_totals[j] * factors[j] + totals[j] for j in range(VECTORS)], PLAN)
-    _store_panel(areas.peaks + panel, peaks, PLAN)
-    return factors
+    return totals
 
 
 @triton.jit
 def _add_values(
     factors: tl.tuple,
+    gains: tl.tuple,  # only for SHORTS
     value_dim: tl.tensor,
     panel: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     areas: Areas,
+    PV: tl.constexpr,
     PLAN: tl.constexpr,
 ) -> None:
-    """outputs = outputs * factors + V^T weights."""
+    """outputs = outputs * factors + V^T weights * gains."""
     VECTORS: tl.constexpr = PLAN.vectors
     ROWS: tl.constexpr = PLAN.channel_rows
-    first, words = start // per_word(PLAN.pv), (stop - start) // per_word(PLAN.pv)
+    first, words = start // per_word(PV), (stop - start) // per_word(PV)
     weights = areas.scores + first * PLAN.panel
     channels = padded_channels(value_dim, PLAN)
     outputs = areas.outputs + panel * channels
@@ -164,17 +169,46 @@ def _add_values(
         for channel in range(value_dim):
             old = _load_panel(outputs + channel * PLAN.panel, PLAN)
             _store_panel(outputs + channel * PLAN.panel, [old[j] * factors[j] for j in range(VECTORS)], PLAN)
-        amx_product(outputs, areas.transposed + first, weights, channels, words, PLAN.panel, True, PLAN.pv)
+        amx_product(outputs, areas.transposed + first, weights, channels, words, PLAN.panel, True, PV)
     else:
+        values = (areas.v_shorts if PV == SHORTS else areas.v_tile) + first * PITCH
         for channel in range(0, value_dim, ROWS):
             zeros = (tl.zeros([PLAN.lanes], tl.float32),) * (ROWS * VECTORS)
-            tile = tile_product(
-                zeros, areas.v_tile + first * PITCH + channel, weights, words, 1, PITCH, VECTORS, PLAN.pv
-            )
+            tile = tile_product(zeros, values + channel, weights, words, 1, PITCH, VECTORS, PV)
             for i in tl.static_range(ROWS):
-                row = outputs + (channel + i) * PLAN.panel
+                row, sums = outputs + (channel + i) * PLAN.panel, tile[i * VECTORS : (i + 1) * VECTORS]
+                if PV == SHORTS:
+                    scale = tl.load(areas.channel_scales + channel + i)
+                    sums = [as_words(sums[j]).to(tl.float32) * scale * gains[j] for j in range(VECTORS)]
                 old = _load_panel(row, PLAN)
-                _store_panel(row, [old[j] * factors[j] + tile[i * VECTORS + j] for j in range(VECTORS)], PLAN)
+                _store_panel(row, [old[j] * factors[j] + sums[j] for j in range(VECTORS)], PLAN)
+
+
+@triton.jit
+def _absorb(
+    tile_peaks: tl.tuple,
+    value_dim: tl.tensor,
+    panel: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    areas: Areas,
+    PV: tl.constexpr,
+    PLAN: tl.constexpr,
+) -> None:
+    """One step of online softmax: earlier tiles shrink by `factors`, and this one's weights and values are added."""
+    VECTORS: tl.constexpr = PLAN.vectors
+    old_peaks = _load_panel(areas.peaks + panel, PLAN)
+    peaks = [larger(tile_peaks[j], old_peaks[j]) for j in range(VECTORS)]
+    totals = _weigh(tile_peaks if PV == SHORTS else peaks, start, stop, areas, PV, PLAN)
+    gains = [exp_nonpositive(tile_peaks[j] - peaks[j], False) for j in range(VECTORS)]
+    if PV == SHORTS:
+        totals = [totals[j] * gains[j] for j in range(VECTORS)]
+
+    factors = [exp_nonpositive(old_peaks[j] - peaks[j], False) for j in range(VECTORS)]
+    old_totals = _load_panel(areas.totals + panel, PLAN)
+    _store_panel(areas.totals + panel, [old_totals[j] * factors[j] + totals[j] for j in range(VECTORS)], PLAN)
+    _store_panel(areas.peaks + panel, peaks, PLAN)
+    _add_values(factors, gains, value_dim, panel, start, stop, areas, PV, PLAN)
 
 
 @triton.jit
@@ -185,6 +219,7 @@ def attend_panel(
     tile: tl.tensor,  # its first key
     count: tl.tensor,
     sink: tl.tensor,  # the key whose scores are in `areas.sink_scores`
+    has_shorts: tl.tensor,  # whether V is staged as SHORTS too
     areas: Areas,
     PLAN: tl.constexpr,
 ) -> None:
@@ -212,5 +247,7 @@ def attend_panel(
         if edited:
             peaks = _apply_band(low, high, end, panel, start, stop, areas, PLAN)
 
-        factors = _weigh(peaks, panel, start, stop, areas, PLAN)
-        _add_values(factors, problem.value_dim, panel, start, stop, areas, PLAN)
+        if PLAN.short_pv and has_shorts & ~edited & (stop - start == count):
+            _absorb(peaks, problem.value_dim, panel, start, stop, areas, SHORTS, PLAN)
+        else:
+            _absorb(peaks, problem.value_dim, panel, start, stop, areas, PLAN.pv, PLAN)
