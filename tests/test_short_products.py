@@ -11,10 +11,8 @@ FLOAT32_PV = {"bfloat16_pv": 0}
 pytestmark = [pytest.mark.cpu_only, pytest.mark.levels("avx_vnni", "avx512_vnni")]
 
 
-def change_from_float32(q, k, v, **options):
-    return oracle.relative_error(
-        tritonark.sageattn(q, k, v, **options), tritonark.sageattn(q, k, v, config=FLOAT32_PV, **options)
-    )
+def change_from_float32(q, k, v):
+    return oracle.relative_error(tritonark.sageattn(q, k, v), tritonark.sageattn(q, k, v, config=FLOAT32_PV))
 
 
 def test_it_is_used_and_barely_moves_the_output(level):

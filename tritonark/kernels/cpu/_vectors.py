@@ -102,6 +102,15 @@ def largest_lane(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def largest_magnitude(values: tl.tensor, count: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Of `count` floats in memory, read WIDTH at a time. As integers, NaN compares above everything else."""
+    peaks = tl.zeros([WIDTH], tl.int32)
+    for start in range(0, count, WIDTH):
+        peaks = tl.maximum(peaks, as_words(tl.load(values + start + tl.arange(0, WIDTH))) & 0x7FFFFFFF)
+    return as_floats(tl.max(peaks))
+
+
+@triton.jit
 def any_lane(flags: tl.tensor) -> tl.tensor:
     return tl.max(flags.to(tl.int32)) != 0
 

@@ -20,7 +20,7 @@ from tritonark.kernels.cpu._linear.layout import (
 )
 from tritonark.kernels.cpu._products import BFLOATS, FLOATS
 from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_padded, load_whole
-from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, as_words, exp_nonpositive, larger, nearest_integer
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, exp_nonpositive, larger, largest_magnitude, nearest_integer
 
 _WIDTH = tl.constexpr(8)  # masked loads compile slowly, so keep them narrow
 _LEAST_PEAK = tl.constexpr(2.0**-119)  # keeps a scale and its reciprocal normal
@@ -64,21 +64,12 @@ def _reorder(target: tl.tensor, values: tl.tensor, order: tl.tensor, slots: tl.t
 
 
 @triton.jit
-def _peak(values: tl.tensor, count: tl.tensor) -> tl.tensor:
-    """The largest magnitude. As integers, NaN compares above everything else."""
-    peaks = tl.zeros([CHUNK], tl.int32)
-    for start in range(0, count, CHUNK):
-        peaks = tl.maximum(peaks, as_words(tl.load(values + start + tl.arange(0, CHUNK))) & 0x7FFFFFFF)
-    return as_floats(tl.max(peaks))
-
-
-@triton.jit
 def _encode_block(
     target: tl.tensor, factors: tl.tensor, values: tl.tensor, count: tl.tensor, PLAN: tl.constexpr
 ) -> None:
     lane = tl.arange(0, CHUNK)
     if PLAN.rounds:
-        peak = larger(_LEAST_PEAK, _peak(values, count))
+        peak = larger(_LEAST_PEAK, largest_magnitude(values, count, CHUNK))
         scale = tl.where(peak <= FLOAT_MAX, peak / 127.0, float("nan"))  # infinity cannot be rounded either
         inverse = 127.0 / peak
     totals = tl.zeros([CHUNK], tl.int32)

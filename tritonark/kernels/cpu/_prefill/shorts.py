@@ -10,7 +10,7 @@ import triton.language as tl
 
 from tritonark.kernels.cpu._prefill.layout import Areas, padded_channels
 from tritonark.kernels.cpu._rows import PITCH
-from tritonark.kernels.cpu._vectors import as_floats, as_words, larger, nearest_integer
+from tritonark.kernels.cpu._vectors import as_floats, as_words, larger, largest_magnitude, nearest_integer
 
 _FULL_WEIGHT = tl.constexpr(2.0**13)
 _CHANNEL_TOTAL = tl.constexpr(2.0**18 - 256)  # of the magnitudes; rounding 256 keys adds at most 128
@@ -36,11 +36,7 @@ def _rows_are_alike(v_tile: tl.tensor, keys: tl.tensor, channels: tl.tensor, LAN
     """Magnitudes are compared as integers, where NaN lies above everything else."""
     least, most = tl.full([], 0x7FFFFFFF, tl.int32), tl.zeros([], tl.int32)
     for key in range(keys):
-        peaks = tl.zeros([LANES], tl.int32)
-        for column in range(0, channels, LANES):
-            x = tl.load(v_tile + key * PITCH + column + tl.arange(0, LANES))
-            peaks = tl.maximum(peaks, as_words(x) & 0x7FFFFFFF)
-        peak = tl.max(peaks)
+        peak = as_words(largest_magnitude(v_tile + key * PITCH, channels, LANES))
         least, most = tl.minimum(least, peak), tl.maximum(most, peak)
     low, high = as_floats(least), as_floats(most)
     return (high <= low * _SPREAD) & (low >= _SMALLEST) & (high <= _LARGEST)
