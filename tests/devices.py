@@ -27,12 +27,16 @@ def has_fp8():
     return _dispatch.kernels_for(torch.empty(0)).fp8
 
 
+def is_intel():
+    return NAME.endswith("xpu")
+
+
 @contextmanager
 def chosen():
     if is_interpreted():
         from tests.gpu import interpreter
 
-        with pretending(GPUS["bmg" if NAME.endswith("xpu") else "portable"], interpreter.launch):
+        with pretending(GPUS["bmg" if is_intel() else "portable"], interpreter.launch):
             yield "cpu"
     else:
         torch.set_default_device(NAME if is_gpu() else None)

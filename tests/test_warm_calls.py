@@ -1,5 +1,7 @@
 """A kind of call that has been seen skips its checks and planning. That must change nothing."""
 
+import gc
+import weakref
 from unittest import mock
 
 import pytest
@@ -8,11 +10,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
-from tests import oracle
+from tests import devices, oracle
 from tests.autotune.calls import call_of
 from tritonark import Int4Weight, _attention_ops
 
-pytestmark = pytest.mark.cpu_only
 LONG_WAY = {"config": {"block_n": 64}}
 MASKS = {
     None: lambda keys: None,
@@ -39,7 +40,18 @@ def test_warm_decoding_reads_each_calls_own_tensors(queries, keys, layout, mask,
         with mock.patch.object(_attention_ops, "attention", wraps=_attention_ops.attention) as long_way:
             actual = tritonark.sageattn(*tensors, layout, **options)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
-        assert turn < 2 or not long_way.called
+        assert turn < 2 or not long_way.called or (devices.is_gpu() and not keys)
+
+
+def test_a_warm_kind_may_come_unaligned_and_holds_no_tensor():
+    q, *memories = oracle.random_qkv(1, 71, heads=1)
+    for start in (0, 0, 0, 1, 1, 1, 4):
+        k, v = (memory.flatten()[start:][: 70 * 64].view(1, 1, 70, 64) for memory in memories)
+        assert torch.equal(tritonark.sageattn(q, k, v), tritonark.sageattn(q, k, v, **LONG_WAY))
+    watched = [weakref.ref(x) for x in (q, k, v, *memories)]
+    del q, k, v, memories
+    gc.collect()
+    assert [each() for each in watched] == [None] * 5
 
 
 def test_tensors_that_were_one_may_differ_later_and_so_may_strides():
@@ -70,6 +82,7 @@ def test_a_warm_kind_excuses_no_bad_argument():
         tritonark.sageattn(q.requires_grad_(), k, v, sm_scale=1.0).sum().backward()
 
 
+@pytest.mark.cpu_only
 def test_experts_of_one_shape_may_differ_in_all_else():
     x, *_, weights, ids = call_of("moe").arguments
     for group_size in (128, 32, 128, 64):
@@ -78,6 +91,7 @@ def test_experts_of_one_shape_may_differ_in_all_else():
         assert torch.equal(tritonark.fused_moe(*arguments), tritonark.fused_moe(*arguments, config={"bfloat16": 1}))
 
 
+@pytest.mark.cpu_only
 def test_a_graphs_weight_is_checked_whatever_came_before():
     x, weight = call_of("linear").arguments
     words, *rest = weight._panels

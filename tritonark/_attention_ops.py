@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from tritonark import _attention_checks
-from tritonark._calls import AttentionCall
+from tritonark._calls import AttentionCall, AttentionRun
 from tritonark._dispatch import is_unobserved, kernels_for, register
 from tritonark._gradients import for_inference
 from tritonark._shapes import AttentionShape
-from tritonark.autotune._lookup import launch_tuned
+from tritonark.autotune._lookup import launch_tuned, settings_for
 
 # Later fields of a call come last in the op and have defaults, so that graphs exported without them still run.
 _FIELDS = AttentionCall._fields.index("fp8")
@@ -61,6 +61,12 @@ _op = for_inference(
         _attention_results,
     )
 )
+
+
+def bound(call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> AttentionRun | None:
+    """A quicker way for more calls like one that has just been made, if there is one."""
+    kernels = kernels_for(out)
+    return kernels.bind_attention(call, settings_for(AttentionShape.of(call), kernels, out.device), out, lse)
 
 
 def attention(call: AttentionCall, rows_first: bool, settings: dict[str, int]) -> tuple[torch.Tensor, torch.Tensor]:

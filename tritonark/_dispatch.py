@@ -36,8 +36,10 @@ class Kernels(Protocol):
         self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
     ) -> None: ...
 
-    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> AttentionRun | None:
-        """A quicker way for calls with these shapes, strides and dtypes, if there is one that needs no settings."""
+    def bind_attention(
+        self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
+    ) -> AttentionRun | None:
+        """A quicker way for calls with these shapes, strides, dtypes and alignments, if there is one."""
 
     def quantize_blocks(
         self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor

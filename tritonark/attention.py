@@ -67,7 +67,7 @@ def sageattn(
     return_lse = _checks.flag("return_lse", return_lse)
     out, lse = _attend(call, tensor_layout, True, pv_dtype, config)
     if kind is not None:
-        _remember(kind, call, tensor_layout, out, lse)
+        _remember(kind, call._replace(fp8=pv_dtype is not None), tensor_layout, out, lse)
     return (out, lse) if return_lse else out
 
 
@@ -184,9 +184,10 @@ def _kind_of(
 ) -> object:
     """None for a call that must go the long way. A model's layers all make the same kind at each step."""
     try:
-        if not (_dispatch.is_unobserved(q, k, v, mask) and q.is_cpu):
+        if not _dispatch.is_unobserved(q, k, v, mask):
             return None
-        tensors = [(x.shape, x.stride(), x.dtype, x.is_cpu) for x in ((q, k, v) if mask is None else (q, k, v, mask))]
+        given = (q, k, v) if mask is None else (q, k, v, mask)
+        tensors = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) for x in given]
         # 1, 1.0 and True are equal as keys, but not to the checks.
         types = [tuple(map(type, x)) if type(x) is tuple else type(x) for x in options]
         kind = (*tensors, options, *types, _warm_calls.setting_of(q))
@@ -200,7 +201,7 @@ def _remember(kind: object, call: AttentionCall, tensor_layout: str, out: torch.
     """Binding costs as much as a call, so it waits for a kind's second one."""
     if kind not in _warm_calls.plans:
         _warm_calls.remember(kind, None)
-    elif run := _dispatch.kernels_for(out).bind_attention(call, _checks.heads_first("out", out, tensor_layout), lse):
+    elif run := _attention_ops.bound(call, _checks.heads_first("out", out, tensor_layout), lse):
         _warm_calls.remember(kind, (run, tuple(out.shape), tuple(lse.shape)))
 
 

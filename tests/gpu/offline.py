@@ -16,6 +16,7 @@ from triton.backends.compiler import GPUTarget
 
 from bench.measure import print_row
 from tests.gpu.calls import CALLS, CANDIDATES, MORE_CALLS
+from tests.gpu.hazards import overwritten_operands
 from tests.gpu.models import GPUS, pretending
 
 INTEL_CALLS = {
@@ -55,6 +56,7 @@ def for_nvidia(source, options, gpu):
         "shared": kernel.metadata.shared,
         "dots": kernel.asm["ttir"].count("tt.dot "),
         "mma": len(re.findall(r"mma\.sync|wgmma\.mma_async", kernel.asm["ptx"])),
+        "overwritten": overwritten_operands(kernel.asm["cubin"]) if "wgmma" in kernel.asm["ptx"] else 0,
     }
 
 

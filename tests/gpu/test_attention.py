@@ -28,6 +28,14 @@ def fp8(device):
         pytest.skip("this GPU has no FP8, and says so")
 
 
+@pytest.fixture
+def splitting(device):
+    if devices.is_intel():
+        with pytest.raises(ValueError, match=r"config\['splits'\] is 2"):
+            tritonark.sageattn(*random_qkv(20, 20), config={"splits": 2})
+        pytest.skip("prefill does not split keys on this GPU, and says so")
+
+
 @pytest.mark.parametrize(("qk_dtype", "mask_dtype"), [("int8", None), ("int4", None), (None, torch.bool)])
 @given(data=st.data())
 def test_fp8_matches_float64_on_the_same_values(fp8, qk_dtype, mask_dtype, data):
@@ -70,6 +78,15 @@ def test_a_late_key_far_above_the_first_tiles(dtype, qk_dtype, lead):
     check_sageattn(q, k, v, qk_dtype=qk_dtype)
 
 
+def test_scores_so_large_that_rounding_takes_them_far_below_their_maximum():
+    """All rows are alike, since one that overflowed would have them all done again."""
+    q, k, v = random_qkv(1, 128, heads=1, dtype=torch.float16)
+    k[0, 0, 7] = 2 * q[0, 0, 0]
+    q, k, q_scale, k_scale = tritonark.quantize_qk(q.repeat(1, 1, 20, 1), k, "int8")
+    for size in torch.linspace(1e6, 2e6, 12).tolist():
+        assert (tritonark.sage_s8(q, k, v, q_scale * size, k_scale * size) == v[0, 0, 7]).all()
+
+
 @pytest.mark.parametrize(("size", "sm_scale"), [(1.0, -0.125), (3e4, None)])
 def test_fp8_with_a_negative_scale_or_huge_scores(fp8, size, sm_scale):
     q, k, v = random_qkv(70, 400, heads=1, dtype=torch.bfloat16)
@@ -84,6 +101,31 @@ def test_fp8_with_a_negative_scale_or_huge_scores(fp8, size, sm_scale):
 )
 def test_every_kind_of_turn(qk_dtype, options, config):
     check_sageattn(*random_qkv(530, 530, heads=1, dtype=torch.float16), qk_dtype=qk_dtype, config=config, **options)
+
+
+@pytest.mark.parametrize(("qk_dtype", "mask_dtype"), [("int8", None), ("int4", None), (None, torch.float16)])
+@given(data=st.data(), splits=st.sampled_from([2, 3, 16]))
+def test_split_keys_match_float64_on_the_same_values(splitting, qk_dtype, mask_dtype, data, splits):
+    qkv, options = data.draw(problems(torch.float16, mask_dtype, dims=st.sampled_from([40, 128])))
+    check_sageattn(*qkv, qk_dtype=qk_dtype, **options | {"config": {"splits": splits, "block_n": 32}})
+
+
+@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window_size": (300, 3)}], ids=str)
+def test_few_queries_split_a_long_cache_unasked(splitting, options):
+    q, k, v = random_qkv(70, 2100, heads=1, dtype=torch.float16)
+    with devices.gpu_launches("_join") as joins:
+        check_sageattn(q, k + 20 * torch.randn(64).half(), v, qk_dtype="int8", causal_align="bottom_right", **options)
+    assert bool(joins) == ("window_size" not in options)
+
+
+@pytest.mark.parametrize("pv_dtype", [None, "fp8"])
+def test_split_keys_of_packed_sequences(splitting, pv_dtype):
+    arguments = packed([70, 3, 0, 20], [300, 200, 5, 40])
+    options = {"is_causal": True, "causal_align": "bottom_right", "return_lse": True}
+    options["pv_dtype"] = pv_dtype if devices.has_fp8() else None
+    whole, split = (tritonark.sageattn_varlen(*arguments, **options, config={"splits": count}) for count in (1, 3))
+    assert oracle.relative_error(split[0], whole[0]) < (FP8_BUDGET if options["pv_dtype"] else 0.005)
+    torch.testing.assert_close(split[1], whole[1], rtol=0, atol=1e-5)
 
 
 def test_int4_takes_long_sequences_in_slabs():

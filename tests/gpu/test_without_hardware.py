@@ -44,8 +44,8 @@ def compiled(triton, gpu):
 @pytest.mark.parametrize(
     ("triton", "gpu"), [("oldest", "sm_80"), ("newest", "sm_89"), ("oldest", "sm_90"), ("newest", "sm_90")]
 )
-def test_every_kernel_compiles_for_nvidia(triton, gpu):
-    assert [row for row in compiled(triton, gpu) if row["dots"] and not row["mma"]] == []
+def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
+    assert [row for row in compiled(triton, gpu) if (row["dots"] and not row["mma"]) or row["overwritten"]] == []
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="triton-xpu has no wheel for this machine")
@@ -59,7 +59,8 @@ def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
 # The interpreter is slow, so these are the tests that cover most for their time.
 COMMON = "causal_alignments or any_problem or an_empty_sequence or every_kind and default and window or unwritten"
 INTERPRETED = {
-    "interpreter": f"{COMMON} or hidden_keys and 3e or fp8_stays or far_above and 20 or in_slabs or give_nan and int4",
+    "interpreter": f"{COMMON} or hidden_keys and 3e or fp8_stays or far_above and 20 or in_slabs or give_nan and int4"
+    " or long_cache_unasked and causal",
     "interpreter-xpu": f"{COMMON} or half_precision_values or low_nibble or the_recipe or nan_query and bfloat16",
 }
 

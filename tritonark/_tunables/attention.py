@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -153,11 +152,16 @@ class _Trial:
         return out
 
     def compile(self, settings: Settings) -> None:
-        """Alignment and a few thresholds choose among GPU kernels, and short packed sequences decode."""
+        """Alignment and a few thresholds choose among GPU kernels, and short packed sequences decode.
+
+        Keys are most readily split when there are fewest queries.
+        """
         self.launcher(settings)()
-        shape, ends = self._shape, zip(bucket_ends(self._shape.seq), bucket_ends(self._shape.kv_seq), strict=True)
+        shape = self._shape
+        (fewest, most), (shortest, longest) = bucket_ends(shape.seq), bucket_ends(shape.kv_seq)
+        ends = [(fewest, shortest), (most, longest), (fewest, longest)]
         short = [(1, shape.kv_seq), (2, shape.kv_seq)] if shape.varlen else []
-        for seq, kv_seq in set(itertools.chain(ends, short)) - {(shape.seq, shape.kv_seq)}:
+        for seq, kv_seq in {*ends, *short} - {(shape.seq, shape.kv_seq)}:
             relative = shape._replace(batch=1, seq=seq, kv_seq=kv_seq)
             _Trial(relative, self._kernels, self._draws.device).launcher(settings)()
 

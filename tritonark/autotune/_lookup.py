@@ -29,17 +29,25 @@ def launch_tuned(
     if explicit:
         launch(explicit)
         return
-    context = (kernels, torch.get_num_threads(), _policy.stamp())
-    if (settings := _known.get((shape, context))) is None:
-        settings = _first_lookup(shape, kernels, device, context)
+    settings = settings_for(shape, kernels, device)
     try:
         launch(settings)
     except UnfitConfigError as error:
         if not settings:
             raise
         _cache.warn(f"is using its default in place of the tuned config {dict(settings)}: {error}")
-        _known[shape, context] = DEFAULT
+        _known[shape, _context(kernels)] = DEFAULT
         launch(DEFAULT)
+
+
+def settings_for(shape: Shape, kernels: Kernels, device: torch.device) -> Settings:
+    context = _context(kernels)
+    settings = _known.get((shape, context))
+    return _first_lookup(shape, kernels, device, context) if settings is None else settings
+
+
+def _context(kernels: Kernels) -> object:
+    return kernels, torch.get_num_threads(), _policy.stamp()
 
 
 def _first_lookup(shape: Shape, kernels: Kernels, device: torch.device, context: object) -> Settings:

@@ -22,7 +22,9 @@ class TorchKernels:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""
         _attention.attention(call, out, lse)
 
-    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> None:
+    def bind_attention(
+        self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
+    ) -> None:
         return None
 
     def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:

@@ -50,7 +50,9 @@ class CpuKernels:
         if call.max_queries > DECODE_QUERIES.value:
             self._prefill(call, problem, AttentionConfig.for_call(call, settings))
 
-    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> AttentionRun | None:
+    def bind_attention(
+        self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
+    ) -> AttentionRun | None:
         dense = call.offsets is None and call.q_scale is None and all(x.stride(3) == 1 for x in call[:3])
         if dense and lse.numel() and call.max_queries <= DECODE_QUERIES.value:
             apart = call._replace(q=call.q.detach(), k=call.k.detach(), v=call.v.detach())

@@ -6,9 +6,9 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, LinearRun, MoeCall, MoeRun
+from tritonark._calls import AttentionCall, AttentionRun, LinearRun, MoeCall, MoeRun
 from tritonark._gpus import Gpu
-from tritonark.kernels.gpu._attention.launcher import launch_attention
+from tritonark.kernels.gpu._attention.launcher import bind_attention, launch_attention
 from tritonark.kernels.gpu._integers import launch_convert, launch_quantize_blocks
 from tritonark.kernels.gpu._linear.launcher import bind_linear, bind_moe
 from tritonark.kernels.gpu._space import GpuSpace
@@ -30,8 +30,10 @@ class GpuKernels:
     def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
         launch_attention(call, settings, out, lse, self._gpu)
 
-    def bind_attention(self, call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> None:
-        return None
+    def bind_attention(
+        self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
+    ) -> AttentionRun | None:
+        return bind_attention(call, settings, out, lse, self._gpu)
 
     def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
         launch_quantize_blocks(x, block_size, integers, scales, self._gpu)

@@ -13,8 +13,9 @@ from tritonark.kernels.gpu._launch import Options
 from tritonark.weights._panels import Panels
 from tritonark.weights._spans import SPAN, UNITS
 
-MOST_SPLITS = 8
+MOST_SPLITS, MOST_PREFILL_SPLITS, MOST_DECODE_SPLITS = 8, 16, 64
 PRESCALES_ABOVE = 96  # rows
+_FULL = 0.7  # programs for each processor
 _FLAG = (0, 1)
 _COMMON_SETTINGS = {
     "warps": (1, 2, 4, 8, 16, 32),
@@ -22,12 +23,13 @@ _COMMON_SETTINGS = {
     "registers": (0, 128, 168, 256),
     "descriptors": _FLAG,
 }
-ATTENTION_SETTINGS = {
+_ATTENTION_SETTINGS = {
     "block_m": (64, 128, 256),
     "block_n": (32, 64, 128, 256),
     "step": (32, 64, 128, 256),
     **_COMMON_SETTINGS,
     "quick": _FLAG,
+    "splits": tuple(range(1, MOST_PREFILL_SPLITS + 1)),
     "bfloat16_pv": _FLAG,
     "decode_block_n": (16, 32, 64, 128),
     "decode_warps": _COMMON_SETTINGS["warps"],
@@ -84,6 +86,15 @@ class Shape(NamedTuple):
     mask_bytes: int  # of an element, if the mask differs between queries
 
 
+def may_split(gpu: Gpu) -> bool:
+    """Of prefill's keys. Intel's few cores are soon filled, and its parts would overfill shared memory."""
+    return not gpu.intel
+
+
+def attention_settings(gpu: Gpu) -> Mapping[str, tuple[int, ...]]:
+    return _ATTENTION_SETTINGS if may_split(gpu) else {**_ATTENTION_SETTINGS, "splits": (1,)}
+
+
 def check_settings(settings: Mapping[str, int], known: Mapping[str, tuple[int, ...]]) -> None:
     for key, value in settings.items():
         if key not in known:
@@ -103,6 +114,13 @@ def prefill_config(shape: Shape, settings: Mapping[str, int], gpu: Gpu) -> Atten
     if "block_m" in settings:
         config = config._replace(warps=min(config.warps * settings["block_m"] // config.block_m, 32))
     return config._replace(**{key: value for key, value in settings.items() if key in config._fields})
+
+
+def prefill_splits(tiles: int, keys: int, settings: Mapping[str, int], gpu: Gpu) -> int:
+    """Among how many programs each tile of queries shares its keys."""
+    room = 2 * gpu.processors // tiles if may_split(gpu) else 1
+    least_keys = max(512, 16 * tiles)  # that repay joining so many rows
+    return settings.get("splits", max(min(room, keys // least_keys, MOST_PREFILL_SPLITS), 1))
 
 
 def _intel_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
@@ -150,13 +168,20 @@ def linear_config(
     used = max(min(choices, len(weight.words)), 1)
     rows = ceil_div(choices, used)
     prescales = prescales and bool(settings.get("prescale", 1))
-    config = _intel_linear(rows, dtype) if gpu.intel else _nvidia_linear(rows, dtype, prescales, gpu)
-    config = config._replace(**settings)
-    if "splits" not in settings:
-        tiles = used * ceil_div(max(rows, 1), config.block_m) * ceil_div(weight.outputs, config.block_n)
-        wanted = gpu.processors * (32 if gpu.intel else 8) // config.warps  # programs
-        config = config._replace(splits=max(1, min(wanted // tiles, MOST_SPLITS, weight.slots // (4 * SPAN))))
-    return config
+
+    def tiles(config: LinearConfig) -> int:
+        return used * ceil_div(max(rows, 1), config.block_m) * ceil_div(weight.outputs, config.block_n)
+
+    def fills(config: LinearConfig) -> bool:
+        return tiles(config) >= _FULL * gpu.processors
+
+    *larger, least = [_intel_linear(rows, dtype)] if gpu.intel else _nvidia_linear(rows, dtype, prescales, gpu)
+    config = next(filter(fills, larger), least)._replace(**settings)
+    if "splits" in settings or (config.prescale and fills(config)):
+        return config
+    wanted = gpu.processors * (32 if gpu.intel else 8) // config.warps  # programs
+    most = min(MOST_SPLITS, weight.slots // ((8 if config.prescale else 4) * SPAN))
+    return config._replace(splits=max(1, min(wanted // tiles(config), most)))
 
 
 def _intel_linear(rows: int, dtype: torch.dtype) -> LinearConfig:
@@ -165,15 +190,17 @@ def _intel_linear(rows: int, dtype: torch.dtype) -> LinearConfig:
     return LinearConfig(block_m, 128, 16, 2, depth=UNITS, registers=256, descriptors=1)
 
 
-def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> LinearConfig:
+def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> list[LinearConfig]:
+    """Largest first. The first whose tiles fill the GPU is best."""
     if dtype == torch.float32:
-        return LinearConfig(16 if rows <= 16 else 64, 64, 4, 2, depth=UNITS)
+        return [LinearConfig(16 if rows <= 16 else 64, 64, 4, 2, depth=UNITS)]
     if rows <= 16:  # two warps use the older matrix instructions, which wait less
-        return LinearConfig(16, 64, 2, 4, depth=SPAN if rows > 4 or dtype == torch.int8 else UNITS)
+        return [LinearConfig(16, 64, 2, 4, depth=SPAN if rows > 4 or dtype == torch.int8 else UNITS)]
     if rows <= PRESCALES_ABOVE or not is_like_hopper(gpu):
-        return LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if is_like_hopper(gpu) else 3)
+        return [LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if is_like_hopper(gpu) else 3)]
     if dtype == torch.int8:
-        return LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)
+        return [LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)]
     if not prescales:  # which needs a second set of sums
-        return LinearConfig(64, 128, 4, 4, descriptors=1)
-    return LinearConfig(256 if rows > 384 or 128 < rows <= 256 else 128, 128, 8, 3, descriptors=1, prescale=1)
+        return [LinearConfig(64, 128, 4, 4, descriptors=1)]
+    tall = [(256, 128, 8)] if rows > 384 or 128 < rows <= 256 else []
+    return [LinearConfig(*tile, 3, descriptors=1, prescale=1) for tile in (*tall, (128, 128, 4), (128, 64, 4))]

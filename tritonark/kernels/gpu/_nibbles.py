@@ -62,18 +62,34 @@ def weight_floats(
 
 
 @triton.jit
-def weight_integers(units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """The same as int8. NVIDIA's form adds 128 while it subtracts, so that no byte borrows from its neighbour."""
+def weight_levels(units: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """One nibble of int16 `units`, as int8 from 0 to 15."""
     if PTX:
-        offsets = tl.broadcast_to((128 - zeros).to(tl.int8), units.shape)
         return tl.inline_asm_elementwise(
             f"{{ .reg .b32 t; prmt.b32 t, $1, $2, {0x6420 + NIBBLE // 2 * 0x1111}; shr.b32 t, t, {NIBBLE % 2 * 4}; "
-            "and.b32 t, t, 0x0F0F0F0F; add.u32 t, t, $3; xor.b32 $0, t, 0x80808080; }",
-            "=r,r,r,r",
-            [units, offsets],
+            "and.b32 $0, t, 0x0F0F0F0F; }",
+            "=r,r,r",
+            [units],
             tl.int8,
             is_pure=True,
             pack=4,
         )
     else:
-        return (((units >> (4 * NIBBLE)) & 15) - zeros.to(tl.int16)).to(tl.int8)
+        return ((units >> (4 * NIBBLE)) & 15).to(tl.int8)
+
+
+@triton.jit
+def less_zeros(levels: tl.tensor, zeros: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """NVIDIA's form adds 128 while it subtracts, so that no byte borrows from its neighbour."""
+    if PTX:
+        offsets = tl.broadcast_to((128 - zeros).to(tl.int8), levels.shape)
+        return tl.inline_asm_elementwise(
+            "{ .reg .b32 t; add.u32 t, $1, $2; xor.b32 $0, t, 0x80808080; }",
+            "=r,r,r",
+            [levels, offsets],
+            tl.int8,
+            is_pure=True,
+            pack=4,
+        )
+    else:
+        return levels - zeros.to(tl.int8)

@@ -11,9 +11,9 @@ from tritonark._shapes import AttentionShape, LinearShape, MoeShape, Shape, buck
 from tritonark._sizes import power_of_two
 from tritonark.kernels._space import DEFAULT, REFERENCE_TILE, Machine, Settings, distinct, grid, source_digest
 from tritonark.kernels.gpu._config import (
-    ATTENTION_SETTINGS,
     LINEAR_SETTINGS,
     PRESCALES_ABOVE,
+    attention_settings,
     check_settings,
     is_like_hopper,
 )
@@ -33,7 +33,9 @@ class GpuSpace:
         return shape.bucket()
 
     def check(self, shape: Shape, settings: Settings) -> None:
-        check_settings(settings, ATTENTION_SETTINGS if isinstance(shape, AttentionShape) else LINEAR_SETTINGS)
+        check_settings(
+            settings, attention_settings(self._gpu) if isinstance(shape, AttentionShape) else LINEAR_SETTINGS
+        )
 
     def stand_in(self, shape: Shape) -> Shape:
         """How programs fill the GPU depends on every size."""

@@ -79,5 +79,5 @@ def correct_slab(
     call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
 ) -> None:
     tiling = tiling_of(sequences, call.k.shape[2], sequences.max_keys, STAGE.value)
-    launch = _correct.on(gpu, _Plan(means.width), Options(16, registers=256) if gpu.intel else Options())
+    launch = _correct.on(gpu, _Plan(means.width), Options(16, registers=256) if gpu.intel else Options(stages=3))
     launch(call.q.shape[1] * tiling.total, sequences, tiling, means, rows_of(call.k), first_query, corrections)

@@ -1,59 +1,32 @@
 """Attention for sequences of up to DECODE_QUERIES queries, which is bound by reading K and V.
 
-A tile's rows are the queries of all the heads that share a key head. The keys are split among programs, and a second
-kernel joins the parts in a fixed order.
-
-    parts: float32 [sequence, key head, row, split], for each field of `State`; `sums` has a last axis of channels
+A tile's rows are the queries of all the heads that share a key head. The keys are always split: see `splits.py`.
 """
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from collections.abc import Callable
 
-import torch
 import triton
 import triton.language as tl
 
 from tritonark._gpus import Gpu
 from tritonark._sizes import ceil_div
-from tritonark.kernels.gpu._attention.problem import (
-    DECODE_QUERIES,
-    Rows,
-    Sequences,
-    load_rows,
-    locate,
-    query_offset,
-    store_rows,
-)
-from tritonark.kernels.gpu._attention.scores import HIDDEN, KEY_MASK, Operands, Plan, make_queries, open_keys
-from tritonark.kernels.gpu._attention.softmax import (
-    State,
-    attend,
-    finite_level,
-    log_sum_exp,
-    new_state,
-    normalized,
-    power,
-)
-from tritonark.kernels.gpu._config import AttentionConfig
-from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, Rows, Sequences, load_rows, locate, query_offset
+from tritonark.kernels.gpu._attention.scores import KEY_MASK, Operands, Plan, make_queries, open_keys
+from tritonark.kernels.gpu._attention.softmax import attend, new_state
+from tritonark.kernels.gpu._attention.splits import Parts, bind_join, new_parts, store_part
+from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, AttentionConfig
+from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import signed_halves
 
-_MOST_SPLITS = tl.constexpr(64)
 _LEAST_SPLIT_KEYS = 256
-
-
-class _JoinPlan(NamedTuple):
-    value_dim: int
-    additive: bool
 
 
 @Kernel
 @triton.jit
-def _decode(
-    sequences: Sequences, operands: Operands, rows: tl.tensor, splits: tl.tensor, parts: State, PLAN: tl.constexpr
-) -> None:
-    tiles = tl.cdiv(rows, PLAN.block_m)
+def _decode(sequences: Sequences, operands: Operands, parts: Parts, PLAN: tl.constexpr) -> None:
+    tiles, splits = tl.cdiv(parts.rows, PLAN.block_m), parts.splits
     item, split, tile = (
         tl.program_id(0) // tiles // splits,
         tl.program_id(0) // tiles % splits,
@@ -86,39 +59,7 @@ def _decode(
     state, steps = new_state(PLAN), tl.cdiv(sequence.keys, PLAN.block_n)
     for step in range((split * steps // splits).to(tl.int32), ((split + 1) * steps // splits).to(tl.int32)):
         state = attend(state, queries, keys, step * PLAN.block_n, True, PLAN)
-
-    part = (item * rows + row) * splits + split
-    tl.store(parts.level + part, state.level, wanted)
-    tl.store(parts.total + part, state.total, wanted)
-    tl.store(
-        parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], state.sums, wanted[:, None]
-    )
-
-
-@Kernel
-@triton.jit
-def _join(
-    sequences: Sequences, rows: tl.tensor, splits: tl.tensor, parts: State, out: Rows, lse: Rows, PLAN: tl.constexpr
-) -> None:
-    item, row = tl.program_id(0) // rows, tl.program_id(0) % rows
-    sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
-    if (sequence.queries > DECODE_QUERIES) | (row >= sequences.group * sequence.queries):
-        return
-
-    split = tl.arange(0, _MOST_SPLITS)
-    part, exists = tl.program_id(0) * splits + split, split < splits
-    levels = tl.load(parts.level + part, exists, HIDDEN)
-    level = tl.max(levels, 0, keep_dims=True)
-    shares = power(levels - finite_level(level), PLAN)
-    total = tl.sum(tl.load(parts.total + part, exists, 0.0) * shares, 0, keep_dims=True)
-    sums = tl.load(
-        parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], exists[:, None], 0.0
-    )
-    result = normalized(tl.sum(sums * shares[:, None], 0, keep_dims=True), total, out.data.dtype.element_ty)
-
-    head, query = kv_head * sequences.group + row // sequence.queries, row % sequence.queries + tl.arange(0, 1)
-    store_rows(out, query_offset(out, sequence, head) + query * out.row_stride, query >= 0, result)
-    tl.store(lse.data + query_offset(lse, sequence, head) + query, log_sum_exp(level, total, PLAN))
+    store_part(parts, item, row, split, wanted, state)
 
 
 def decode_rows(sequences: Sequences) -> int:
@@ -126,18 +67,19 @@ def decode_rows(sequences: Sequences) -> int:
     return rows
 
 
-def launch_decode(
-    sequences: Sequences, operands: Operands, plan: Plan, config: AttentionConfig, out: Rows, lse: Rows, gpu: Gpu
-) -> None:
-    items, rows = sequences.total * sequences.kv_heads, decode_rows(sequences)
-    programs = items * ceil_div(rows, plan.block_m)
+def bind_decode(
+    sequences: Sequences, plan: Plan, config: AttentionConfig, gpu: Gpu
+) -> Callable[[Operands, Rows, Rows], None]:
+    """A function of the operands, the output and the LSE."""
+    rows = decode_rows(sequences)
+    programs = sequences.total * sequences.kv_heads * ceil_div(rows, plan.block_m)
     keys = min(sequences.max_keys, sequences.left + sequences.right + DECODE_QUERIES.value)
-    splits = min(config.programs * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS.value) or 1
-    parts = State(
-        *(lse.data.new_empty(items * rows * splits * width, dtype=torch.float32) for width in (1, 1, plan.value_dim))
-    )
-    _decode.on(gpu, plan, config.options)(programs * splits, sequences, operands, rows, splits, parts)
-    join = _join.on(
-        gpu, _JoinPlan(plan.value_dim, plan.additive), Options.for_tile(_MOST_SPLITS.value * plan.value_dim, 32, gpu)
-    )
-    join(items * rows, sequences, rows, splits, parts, out, lse)
+    splits = min(config.programs * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, MOST_DECODE_SPLITS) or 1
+    decode, join = _decode.on(gpu, plan, config.options), bind_join(sequences, plan, gpu, prefilled=False)
+
+    def run(operands: Operands, out: Rows, lse: Rows) -> None:
+        parts = new_parts(sequences, rows, splits, plan, lse)
+        decode(programs * splits, sequences, operands, parts)
+        join(parts, out, lse)
+
+    return run

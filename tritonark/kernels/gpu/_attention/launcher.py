@@ -4,19 +4,20 @@
 2. `decode.py` serves the sequences with few queries, unquantized. The rest is for the others.
 3. `smoothing.py` and `quantize.py` make integers of Q and K, and `values.py` narrows V if that is wanted.
 4. `prefill.py` attends, for INT4 a slab at a time after `corrections.py`.
+5. `splits.py` joins what the programs of step 2 or 4 found, if they shared a tile's keys.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall
+from tritonark._calls import AttentionCall, AttentionRun
 from tritonark._gpus import Gpu
-from tritonark._sizes import power_of_two
+from tritonark._sizes import ceil_div, power_of_two, round_up
 from tritonark.kernels.gpu._attention.corrections import SLAB_QUERIES, correct_slab, new_corrections
-from tritonark.kernels.gpu._attention.decode import decode_rows, launch_decode
+from tritonark.kernels.gpu._attention.decode import bind_decode, decode_rows
 from tritonark.kernels.gpu._attention.offsets import check_offsets
 from tritonark.kernels.gpu._attention.prefill import prefill
 from tritonark.kernels.gpu._attention.prepacked import key_scales, transposed_keys
@@ -24,14 +25,18 @@ from tritonark.kernels.gpu._attention.problem import DECODE_QUERIES, Rows, Seque
 from tritonark.kernels.gpu._attention.quantize import quantize
 from tritonark.kernels.gpu._attention.scores import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Operands, Plan
 from tritonark.kernels.gpu._attention.smoothing import measure_statistics, seen_keys
+from tritonark.kernels.gpu._attention.splits import Parts, bind_join, new_parts
 from tritonark.kernels.gpu._attention.values import narrow_values
 from tritonark.kernels.gpu._config import (
-    ATTENTION_SETTINGS,
     AttentionConfig,
     Shape,
+    attention_settings,
     check_settings,
     decode_config,
+    is_like_hopper,
+    may_split,
     prefill_config,
+    prefill_splits,
 )
 from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
 
@@ -42,7 +47,7 @@ _LEAST_DEPTH = 32  # of a product of integers
 def launch_attention(
     call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor, gpu: Gpu
 ) -> None:
-    check_settings(settings, ATTENTION_SETTINGS)
+    check_settings(settings, attention_settings(gpu))
     if not lse.numel() or not call.k.shape[2]:
         out.zero_()
         lse.fill_(-torch.inf)
@@ -60,11 +65,35 @@ def launch_attention(
     operands, results = _operands(call, sequences, gpu), (rows_of(written), rows_of(lse))
     if sequences.total and sequences.max_queries:
         if sequences.packed or sequences.max_queries <= DECODE_QUERIES.value:
-            _decode(call, sequences, operands, settings, *results, gpu)
+            _decoder(call, sequences, operands, settings, gpu)(operands, *results)
         if sequences.max_queries > DECODE_QUERIES.value:
             _prefill(call, sequences, operands, settings, *results, gpu)
     if written is not out:
         out.copy_(written[..., :dim])
+
+
+def bind_attention(
+    call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor, gpu: Gpu
+) -> AttentionRun | None:
+    """For dense, unquantized decoding that copies nothing. The function keeps none of these tensors alive."""
+    decodes = call.offsets is None and call.q_scale is None and call.max_queries <= DECODE_QUERIES.value
+    if not (decodes and lse.numel() and call.max_keys and all(is_readable(x, gpu) for x in (*call[:3], out))):
+        return None
+    sequences = sequences_of(call)
+    like = _operands(call, sequences, gpu)
+    decode, mask_dtype, scale = _decoder(call, sequences, like, settings, gpu), like.mask.data.dtype, like.scale
+    layouts = [rows[1:] for rows in (like.q, like.k, like.v, like.mask, rows_of(out), rows_of(lse))]
+
+    def run(
+        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, *results: torch.Tensor
+    ) -> None:
+        tensors = (q, k, v, v if mask is None else mask.view(mask_dtype), *results)
+        of_q, of_k, of_v, of_mask, of_out, of_lse = [
+            Rows(x, *layout) for x, layout in zip(tensors, layouts, strict=True)
+        ]
+        decode(Operands(of_q, of_k, of_v, of_v, 1, of_v, of_mask, of_v, v, v, scale), of_out, of_lse)
+
+    return run
 
 
 def _operands(call: AttentionCall, sequences: Sequences, gpu: Gpu) -> Operands:
@@ -107,6 +136,7 @@ def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config
     q, k, v = operands[:3]
     smoothed, nibbles, fp8 = bool(q.staged), q.data.dtype == torch.uint8, v.data.dtype == torch.float8_e4m3fn
     step = min(config.step, config.block_n)
+    quick = bool(config.quick) and mask == NO_MASK.value and not (fp8 and smoothed and nibbles)
     return Plan(
         block_m=config.block_m,
         block_n=step,
@@ -123,23 +153,19 @@ def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config
         described=bool(config.descriptors) and describable(max(q.data.shape[2], k.data.shape[2]), 0, gpu),
         keys_transposed=k.channel_stride != 1,
         nvidia=gpu.nvidia,
-        quick=bool(config.quick) and mask == NO_MASK.value and not (fp8 and smoothed and nibbles),
+        quick=quick,
+        ahead=quick and step == config.block_n and is_like_hopper(gpu) and _padded(v.width) <= 128,
+        may_split=may_split(gpu),
         narrow=v.data.dtype == torch.float16,
     )
 
 
-def _decode(
-    call: AttentionCall,
-    sequences: Sequences,
-    operands: Operands,
-    settings: Mapping[str, int],
-    out: Rows,
-    lse: Rows,
-    gpu: Gpu,
-) -> None:
+def _decoder(
+    call: AttentionCall, sequences: Sequences, operands: Operands, settings: Mapping[str, int], gpu: Gpu
+) -> Callable[[Operands, Rows, Rows], None]:
     width, mask = _padded(operands.q.width), _mask_kind(call, sequences, operands.mask, True, gpu)
     config = decode_config(_shape(call, operands, width, mask), decode_rows(sequences), settings, gpu)
-    launch_decode(sequences, operands, _plan(call, operands, width, mask, config, gpu), config, out, lse, gpu)
+    return bind_decode(sequences, _plan(call, operands, width, mask, config, gpu), config, gpu)
 
 
 def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[str, int]) -> torch.dtype:
@@ -156,6 +182,17 @@ def _scratch(out: Rows, plan: Plan) -> Rows:
         return out
     rows = out.data.view(torch.int8)
     return rows_of(rows if rows.shape[3] >= 2 * plan.width else rows.new_empty(*rows.shape[:3], 2 * plan.width))
+
+
+def _parts(sequences: Sequences, plan: Plan, settings: Mapping[str, int], lse: Rows, gpu: Gpu) -> tuple[Parts, int]:
+    """Prefill's parts, and the keys of each split, which are whole turns."""
+    keys = min(sequences.max_keys, sequences.left + sequences.right + sequences.max_queries)
+    tiles = sequences.total * sequences.kv_heads * sequences.group * ceil_div(sequences.max_queries, plan.block_m)
+    splits = prefill_splits(tiles, keys, settings, gpu)
+    if splits == 1:
+        return Parts(lse.data, lse.data, lse.data, 0, 1), sequences.max_keys
+    parts = new_parts(sequences, sequences.group * sequences.max_queries, splits, plan, lse)
+    return parts, round_up(ceil_div(keys, splits), plan.block_n * plan.steps)
 
 
 def _prefill(
@@ -187,10 +224,14 @@ def _prefill(
     config = prefill_config(_shape(call, operands, width, mask), settings, gpu)
     plan = _plan(call, operands, width, mask, config, gpu)
     launch, scratch = prefill.on(gpu, plan, config.options), _scratch(out, plan)
+    parts, split_keys = _parts(sequences, plan, settings, lse, gpu)
     slab = SLAB_QUERIES.value if plan.corrected else sequences.max_queries
     for first in range(0, sequences.max_queries, slab):
         if plan.corrected:
             correct_slab(call, sequences, means, first, operands.corrections, gpu)
         longest = sequences.max_queries if sequences.packed else min(slab, sequences.max_queries - first)
         tiling = tiling_of(sequences, call.q.shape[2], longest, config.block_m)
-        launch(call.q.shape[1] * tiling.total, sequences, operands, first, tiling, out, scratch, lse)
+        programs = call.q.shape[1] * tiling.total * parts.splits
+        launch(programs, sequences, operands, first, tiling, out, scratch, lse, parts, split_keys)
+    if parts.splits > 1:
+        bind_join(sequences, plan, gpu, prefilled=True)(parts, out, lse)

@@ -39,6 +39,8 @@ class Plan(NamedTuple):
     keys_transposed: bool
     nvidia: bool
     quick: bool  # see `softmax.attend_quickly`
+    ahead: bool  # see `walk._ahead`
+    may_split: bool
     narrow: bool  # weights are float16
 
 
@@ -155,14 +157,14 @@ def _columns(k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def products_of(queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """float32 [block_m, block_n], before any scale."""
+    """int32 or float32 [block_m, block_n], before any scale."""
     k = _load(keys.k, first, PLAN.width, PLAN.keys_transposed, PLAN)
     if PLAN.nibbles:
         low, high = signed_halves(k, PLAN.nvidia)
         products = multiply(queries.high, _columns(high, PLAN), multiply(queries.low, _columns(low, PLAN), None))
     else:
         products = multiply(queries.low, _columns(k, PLAN), None)
-    return products.to(tl.float32)
+    return products
 
 
 @triton.jit
@@ -186,12 +188,12 @@ def corrections_of(keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def scores_of(queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def scores_of(products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     """With nothing hidden. The two scales meet first, since either alone may overflow."""
     factors = queries.factors[:, None]
     if PLAN.scaled:
         factors = factors * of_keys(keys.scales, keys, first, PLAN)
-    scores = products_of(queries, keys, first, PLAN) * factors
+    scores = products.to(tl.float32) * factors
     if PLAN.corrected:
         scores = tl.fma(corrections_of(keys, first, PLAN), queries.gain, scores)
     return scores

@@ -23,6 +23,7 @@ from tritonark.kernels.gpu._attention.scores import (
 from tritonark.kernels.gpu._attention.values import in_fp8_order
 
 _TINY = tl.constexpr(2.0**-100)
+_STRANDS = tl.constexpr(4)
 _FP8_GAIN = tl.constexpr(8.0)  # FP8 weights are times 2 ** this, to use its whole range
 
 
@@ -30,7 +31,7 @@ class State(NamedTuple):
     """The output is `sums / total`."""
 
     level: tl.tensor  # a weight is 2 ** (score - level)
-    total: tl.tensor
+    total: tl.tensor  # for each row, or see `in_strands`
     sums: tl.tensor
 
 
@@ -59,37 +60,90 @@ def _raised(level: tl.tensor, largest: tl.tensor, PLAN: tl.constexpr) -> tl.tens
 
 
 @triton.jit
+def _by_thread(weights: tl.tensor) -> tl.tensor:
+    """[row, run of keys, strand, pair]."""
+    return tl.reshape(weights, [weights.shape[0], weights.shape[1] // (2 * _STRANDS), _STRANDS, 2])
+
+
+@triton.jit
+def in_strands(state: State) -> State:
+    """Starts each row's total afresh as four, one for each NVIDIA thread that holds its weights, to spare shuffles."""
+    return State(state.level, tl.zeros([state.sums.shape[0], _STRANDS], tl.float32), state.sums)
+
+
+@triton.jit
+def in_rows(state: State, before: State, PLAN: tl.constexpr) -> State:
+    """Undoes `in_strands(before)`."""
+    earlier = before.total * power(before.level - finite_level(state.level), PLAN) if PLAN.fp8 else before.total
+    return State(state.level, earlier + tl.sum(state.total, 1), state.sums)
+
+
+@triton.jit
+def _added(total: tl.tensor, decay: tl.tensor, weights: tl.tensor) -> tl.tensor:
+    """`decay` may be None."""
+    if len(total.shape) == 1:
+        return total + tl.sum(weights, 1) if decay is None else tl.fma(total, decay, tl.sum(weights, 1))
+    else:
+        strands = tl.sum(tl.sum(_by_thread(weights), 3), 1)
+        return total + strands if decay is None else tl.fma(total, decay[:, None], strands)
+
+
+@triton.jit
+def _after(total: tl.tensor, weights: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """`weights`, none of which exceeds its total. Seeming to need that keeps Hopper from adding it up amid P.V."""
+    if len(total.shape) == 2 and (PLAN.block_n >= 128 and not PLAN.nibbles):  # it slows the others
+        pairs = _by_thread(weights)
+        first = (tl.arange(0, pairs.shape[1])[None, :, None, None] == 0) & (tl.arange(0, 2)[None, None, None, :] == 0)
+        weights = tl.reshape(tl.where(first, tl.minimum(total[:, None, :, None], pairs), pairs), weights.shape)
+    return weights
+
+
+@triton.jit
+def leveled(state: State, largest: tl.tensor, PLAN: tl.constexpr) -> State:
+    """The same state, at a level that suits each row's `largest` score too."""
+    level = _raised(state.level, largest, PLAN)
+    decay = power(state.level - finite_level(level), PLAN)
+    return State(level, state.total * decay, state.sums * decay[:, None])
+
+
+@triton.jit
 def _accumulate(
     state: State, level: tl.tensor, weights: tl.tensor, keys: Keys, first: tl.tensor, PLAN: tl.constexpr
 ) -> State:
     """Adds `weights`, which are relative to a new `level`."""
     decay = power(state.level - finite_level(level), PLAN)
+    total = _added(state.total, decay, weights)
+    weights = _after(total, weights, PLAN)
     v = load_values(keys, first, PLAN)
     if PLAN.fp8:  # Hopper's FP8 products are summed in about 14 bits, so each tile starts from zero
         sums = tl.fma(state.sums, decay[:, None], multiply(in_fp8_order(weights.to(v.dtype)), tl.trans(v), None))
     else:
         sums = multiply(weights.to(v.dtype), v, state.sums * decay[:, None])
-    return State(level, tl.fma(state.total, decay, tl.sum(weights, 1)), sums)
+    return State(level, total, sums)
 
 
 @triton.jit
-def attend(state: State, queries: Queries, keys: Keys, first: tl.tensor, hides: tl.tensor, PLAN: tl.constexpr) -> State:
-    """One step of online softmax. Unless it `hides`, which may be a constant, every query must see all the keys."""
-    scores = scores_of(queries, keys, first, PLAN)
-    if hides:
+def attend(
+    state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: tl.constexpr, PLAN: tl.constexpr
+) -> State:
+    """One step of online softmax. Unless it HIDES, every query must see all the keys."""
+    scores = scores_of(products_of(queries, keys, first, PLAN), queries, keys, first, PLAN)
+    if HIDES:
         scores = visible(scores, queries, keys, first, PLAN)
     level = _raised(state.level, tl.max(scores, 1), PLAN)
     return _accumulate(state, level, power(scores - finite_level(level)[:, None], PLAN), keys, first, PLAN)
 
 
 @triton.jit
-def attend_quickly(state: State, queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> State:
+def attend_quickly(
+    state: State, products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr
+) -> State:
     """A cheaper step where nothing is hidden. It can overflow, which `is_sound` detects afterwards.
 
-    Floating-point weights need only a level near the largest score, so this keeps the one that earlier steps found,
+    Floating-point weights need only a level near the largest score, so this keeps the one that `leveled` found,
     and spares the maximum and the rescaling. FP8 has too little range for that, and only fuses a multiplication.
     """
-    products = products_of(queries, keys, first, PLAN)
+    products = products.to(tl.float32)
     if PLAN.scaled:
         products *= of_keys(keys.scales, keys, first, PLAN)
     level = _raised(state.level, tl.max(products, 1) * queries.factors, PLAN) if PLAN.fp8 else state.level
@@ -101,7 +155,8 @@ def attend_quickly(state: State, queries: Queries, keys: Keys, first: tl.tensor,
         return _accumulate(state, level, weights, keys, first, PLAN)
     else:
         v = load_values(keys, first, PLAN)
-        return State(level, state.total + tl.sum(weights, 1), multiply(weights.to(v.dtype), v, state.sums))
+        total = _added(state.total, None, weights)
+        return State(level, total, multiply(_after(total, weights, PLAN).to(v.dtype), v, state.sums))
 
 
 @triton.jit
@@ -109,6 +164,7 @@ def is_sound(state: State, queries: Queries, PLAN: tl.constexpr) -> tl.tensor:
     """Whether quick steps were right for every row."""
     largest = tl.abs(state.level + _FP8_GAIN if PLAN.fp8 else state.level)
     sound = finite(tl.sum(tl.abs(state.sums), 1) + state.total)
+    sound &= state.total > 0.5  # huge scores may have rounded to far below their level
     # Before a tiny factor, a product that overflowed downwards need not have had a weight of zero.
     sound &= (tl.abs(queries.factors) > _TINY) | (largest < _TINY)
     if PLAN.fp8:  # the level was the rounded product of a maximum

@@ -58,7 +58,7 @@ class _Product:
         self._rows = self.row_tiles * block_m if routed else choices
         self._programs = self.splits * self.row_tiles * ceil_div(weight.outputs, config.block_n)
 
-        scaled = _is_scaled(dtype, gated)
+        scaled, prescaled = _is_scaled(dtype, gated), bool(config.prescale) and _can_prescale(weight, dtype, gated)
         described = bool(config.descriptors) and describable(weight.words.shape[1:3].numel(), 4 * weight.slots, gpu)
         self.plan = product.Plan(
             block_m=block_m,
@@ -67,7 +67,9 @@ class _Product:
             block=weight.block,
             depth=min(config.depth, weight.block),
             scaled=scaled,
-            prescaled=bool(config.prescale) and _can_prescale(weight, dtype, gated),
+            prescaled=prescaled,
+            totaled=dtype == torch.int8 and (4 * block_m <= weight.block),
+            overlapped=prescaled and gpu.nvidia and gpu.capability == 90 and config.warps >= 4,
             routed=routed,
             biased=False,
             even=weight.outputs % (ALIGNMENT // 2) == 0,
@@ -77,7 +79,7 @@ class _Product:
             early=gpu.launches_early,
         )
         # Started beside a busy staging kernel, programs crowd onto the multiprocessors that are free.
-        early = gpu.launches_early and not (scaled and choices > 4)
+        early = gpu.launches_early and not (scaled and choices > 16)
         options = Options(config.warps, config.stages, config.registers, early, spread=early)
         self._plain = product.product.on(gpu, self.plan, options)
         self._biased = product.product.on(gpu, self.plan._replace(biased=True), options)
@@ -86,7 +88,8 @@ class _Product:
         """From [token, input], or if gated from the parts of an earlier product."""
         plan, width, padded_rows = self.plan, self._spans * SPAN, self.row_tiles * self.plan.block_m
         data = x.new_empty(self._rows, width, dtype=self._dtype)
-        scales = x.new_empty(width // plan.block, padded_rows, dtype=torch.float32) if plan.scaled else data
+        scale_dtype = torch.int64 if plan.totaled else torch.float32
+        scales = x.new_empty(width // plan.block, padded_rows, dtype=scale_dtype) if plan.scaled else data
         target = Activations(data, width, scales, self._rows)
 
         *_, row_stride, input_stride = x.stride()

@@ -7,7 +7,8 @@ registers of a second set of sums, and lets unpacking overlap the dots.
 
 With few rows there are too few tiles to fill a GPU, so the spans are *split* among programs.
 
-    x: [row, slot], readable and in whole spans. Its scales, if it has any: float32 [block, row], in whole tiles
+    x: [row, slot], readable and in whole spans. Its scales, if it has any: float32 [block, row], in whole tiles.
+       If totaled they are int64, with the negated sum of the block's integers in the high half
     tiles: for experts, int32 [tile, 2]: the expert and the number of rows
     out: [split, row, output]
 """
@@ -21,7 +22,7 @@ import triton.language as tl
 
 from tritonark.kernels.gpu._arithmetic import multiply, side_by_side
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
-from tritonark.kernels.gpu._nibbles import WIDE_GAIN, weight_floats, weight_integers
+from tritonark.kernels.gpu._nibbles import WIDE_GAIN, less_zeros, weight_floats, weight_levels
 from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, open_tiles
 from tritonark.weights import _panels, _spans
 
@@ -39,6 +40,8 @@ class Plan(NamedTuple):
     depth: int  # slots in one dot
     scaled: bool  # x has scales
     prescaled: bool  # weights are scaled first, and rounded to x's dtype
+    totaled: bool  # x's scales come with its totals, through which zero points cost less for few rows
+    overlapped: bool  # dots run on into the next span: see `_await_dots`
     routed: bool
     biased: bool
     even: bool  # the output's rows are whole multiples of 16 bytes
@@ -129,7 +132,8 @@ def _unpack(
     pieces = ()  # type: tuple[tl.tensor, ...]
     for nibble in tl.static_range(FIRST // _UNITS, (FIRST + PLAN.depth) // _UNITS):
         if DTYPE == tl.int8:
-            pieces += (weight_integers(units, zeros, nibble, PLAN.nvidia),)
+            levels = weight_levels(units, nibble, PLAN.nvidia)
+            pieces += (levels if PLAN.totaled else less_zeros(levels, zeros, PLAN.nvidia),)
         else:
             pieces += (
                 weight_floats(units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, PLAN.nvidia),
@@ -139,6 +143,13 @@ def _unpack(
     if len(pieces) == 2:
         pieces = (side_by_side(pieces[0], pieces[1]),)
     return pieces[0]
+
+
+@triton.jit
+def _await_dots(PLAN: tl.constexpr) -> None:
+    """Hopper's dots go on reading their weights from registers, and the next ones would be unpacked over them."""
+    if PLAN.overlapped:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
@@ -164,7 +175,9 @@ def _add_span(
 
         products = sums if PLAN.prescaled else tl.zeros(sums.shape, tl.int32 if DTYPE == tl.int8 else tl.float32)
         for first in tl.static_range(part * PLAN.block, (part + 1) * PLAN.block, PLAN.depth):
-            x, weights = _load_x(sources, span * SPAN + first, PLAN), _unpack(units, zeros & 15, first, DTYPE, PLAN)
+            x = _load_x(sources, span * SPAN + first, PLAN)
+            _await_dots(PLAN)
+            weights = _unpack(units, zeros & 15, first, DTYPE, PLAN)
             if PLAN.prescaled:
                 weights *= scales.to(DTYPE)
             products = multiply(weights, x, products)
@@ -173,6 +186,9 @@ def _add_span(
             sums = products
         elif PLAN.scaled:
             x_scales = tl.load(sources.x_scales + block * sources.padded_rows)[None, :]
+            if PLAN.totaled:
+                products += (zeros & 15) * (x_scales >> 32).to(tl.int32)
+                x_scales = x_scales.to(tl.int32).to(tl.float32, bitcast=True)
             sums = tl.fma(products.to(tl.float32) * scales, x_scales, sums)
         else:
             sums = tl.fma(products, scales, sums)
@@ -220,6 +236,7 @@ def product(
     await_earlier_kernels(PLAN.early and not WAITS_FIRST)
     admit_next_kernel(PLAN.early and not PLAN.scaled)  # each place measured best for its kind
     sums = tl.zeros([PLAN.block_n, PLAN.block_m], tl.float32)
+    tl.assume(start < end)  # or NVIDIA's assembler waits after every matrix instruction
     for span in tl.range(start, end, num_stages=PLAN.stages):
         sums = _add_span(sums, sources, span, x.data.dtype.element_ty, PLAN)
 

@@ -90,13 +90,13 @@ def stage(source: Source, routes: Routes, target: Activations, padded_rows: tl.t
         blocks = tl.reshape(x, [WIDTH // PLAN.block, PLAN.block])
         peaks = largest_magnitude(blocks, 1)
         scales = tl.maximum(peaks / (127.0 if ROUNDS else _FLOAT16_PEAK), _LEAST_SCALE)
-        block = first // PLAN.block + tl.arange(0, WIDTH // PLAN.block)
-        tl.store(
-            target.scales + block * padded_rows + row,
-            tl.where(finite(peaks), scales, float("nan")),
-            block * PLAN.block < target.pitch,
-        )
-        x = tl.reshape(blocks * (1.0 / scales)[:, None], [WIDTH])
+        blocks *= (1.0 / scales)[:, None]
+        scales = tl.where(finite(peaks), scales, float("nan"))
         if ROUNDS:
-            x = nearest_integer(x)
+            blocks = nearest_integer(blocks)
+        if target.scales.dtype.element_ty == tl.int64:
+            scales = scales.to(tl.uint32, bitcast=True).to(tl.int64) | -tl.sum(blocks, 1).to(tl.int64) << 32
+        block = first // PLAN.block + tl.arange(0, WIDTH // PLAN.block)
+        tl.store(target.scales + block * padded_rows + row, scales, block * PLAN.block < target.pitch)
+        x = tl.reshape(blocks, [WIDTH])
     tl.store(target.data + row * target.pitch + slot, x, slot < target.pitch)

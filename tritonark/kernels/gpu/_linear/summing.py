@@ -11,16 +11,18 @@ import triton.language as tl
 from tritonark._gpus import Gpu
 from tritonark._sizes import ceil_div
 from tritonark.kernels.gpu._config import MOST_SPLITS
-from tritonark.kernels.gpu._launch import Kernel, Options, admit_next_kernel, await_earlier_kernels
+from tritonark.kernels.gpu._launch import ALIGNMENT, Kernel, Options, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._linear.routing import Routes, route_of
+from tritonark.kernels.gpu._tiles import aligned
 
-_WIDTH = tl.constexpr(256)
+_WIDTH = tl.constexpr(512)
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 
 
 class _Plan(NamedTuple):
     routed: bool  # `extra` is each choice's weight
     biased: bool  # `extra` is the bias
+    even: bool  # rows are whole multiples of 16 bytes
     early: bool
 
 
@@ -50,6 +52,8 @@ def _add_parts(
 ) -> None:
     await_earlier_kernels(PLAN.early)
     admit_next_kernel(PLAN.early)
+    if PLAN.even:
+        outputs = aligned(outputs, out)
     pieces = tl.cdiv(outputs, _WIDTH).to(tl.int32)
     token, output = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * _WIDTH + tl.arange(0, _WIDTH)
     if PLAN.routed:
@@ -75,7 +79,7 @@ def launch_sum(
 ) -> None:
     """An MoE has `routes` and `weights`, and a linear layer may have a `bias`."""
     splits, rows, outputs = parts.shape
-    plan = _Plan(weights is not None, bias is not None, gpu.launches_early)
+    plan = _Plan(weights is not None, bias is not None, outputs * out.itemsize % ALIGNMENT == 0, gpu.launches_early)
     extra = weights if weights is not None else bias if bias is not None else out
     programs = out.numel() // outputs * ceil_div(outputs, _WIDTH.value)
     _add_parts.on(gpu, plan, Options(early=plan.early))(programs, parts, splits, rows, outputs, routes, extra, out)
