@@ -12,6 +12,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import tritonark
+from bench.gpu_timing import gpu_seconds
 from bench.measure import Call, median_seconds
 from bench.results import Growth, Result
 
@@ -62,13 +63,13 @@ def peak_bytes(call: Call, device: str) -> int:
 def _growth(case: str, grown: str, sized: Callable[..., Sized], options: argparse.Namespace) -> Growth:
     new = partial(torch.randn, dtype=options.dtype, device=options.device)
     usual, large = sized(new), sized(new, **{grown: FACTOR})
-
-    def finished(call: Call) -> None:
-        call()
-        getattr(torch, options.device).synchronize()
-
-    calls = {"usual": partial(finished, usual.call), "large": partial(finished, large.call)}
-    times = median_seconds(calls, options.seconds / 4, least_rounds=3)
+    calls = {"usual": usual.call, "large": large.call}
+    if options.device == "cpu":
+        times = median_seconds(calls, options.seconds / 4, least_rounds=3)
+    else:
+        for call in calls.values():  # a graph cannot capture a compile
+            call()
+        times = gpu_seconds({name: [call] for name, call in calls.items()}, options)
     memory = peak_bytes(large.call, options.device) / peak_bytes(usual.call, options.device)
     return Growth(
         case, grown, large.work / usual.work, times["large"] / times["usual"], large.nbytes / usual.nbytes, memory

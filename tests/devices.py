@@ -47,6 +47,16 @@ def chosen():
 
 
 @contextmanager
+def unobserved():
+    """A default device is a mode that observes every call, and observed calls take no warm path."""
+    torch.set_default_device(None)
+    try:
+        yield
+    finally:
+        torch.set_default_device(NAME if is_gpu() and not is_interpreted() else None)
+
+
+@contextmanager
 def gpu_launches(*names):
     """Records (plan, arguments) for each launch of the GPU kernels with these names, or of any."""
     from tritonark.kernels.gpu._launch import Variant

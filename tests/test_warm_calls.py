@@ -37,7 +37,10 @@ def test_warm_decoding_reads_each_calls_own_tensors(queries, keys, layout, mask,
         tensors = [x if layout == "HND" else x.transpose(1, 2) for x in (q, k[:, :, 5:], v[:, :, 5:])]
         options["attn_mask"] = MASKS[mask](keys)
         expected = tritonark.sageattn(*tensors, layout, **options, **LONG_WAY)
-        with mock.patch.object(_attention_ops, "attention", wraps=_attention_ops.attention) as long_way:
+        with (
+            devices.unobserved(),
+            mock.patch.object(_attention_ops, "attention", wraps=_attention_ops.attention) as long_way,
+        ):
             actual = tritonark.sageattn(*tensors, layout, **options)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
         assert turn < 2 or not long_way.called or (devices.is_gpu() and not keys)
@@ -47,7 +50,8 @@ def test_a_warm_kind_may_come_unaligned_and_holds_no_tensor():
     q, *memories = oracle.random_qkv(1, 71, heads=1)
     for start in (0, 0, 0, 1, 1, 1, 4):
         k, v = (memory.flatten()[start:][: 70 * 64].view(1, 1, 70, 64) for memory in memories)
-        assert torch.equal(tritonark.sageattn(q, k, v), tritonark.sageattn(q, k, v, **LONG_WAY))
+        with devices.unobserved():
+            assert torch.equal(tritonark.sageattn(q, k, v), tritonark.sageattn(q, k, v, **LONG_WAY))
     watched = [weakref.ref(x) for x in (q, k, v, *memories)]
     del q, k, v, memories
     gc.collect()
@@ -57,9 +61,11 @@ def test_a_warm_kind_may_come_unaligned_and_holds_no_tensor():
 def test_tensors_that_were_one_may_differ_later_and_so_may_strides():
     q, k, v = torch.randn(3, 1, 2, 8, 8)
     for tensors in [(q, q, q)] * 3 + [(q, k, v), *[(q, k.mT, v)] * 3, (q, k, v.flip(0).mT)]:
-        assert torch.equal(tritonark.sageattn(*tensors), tritonark.sageattn(*tensors, **LONG_WAY))
+        with devices.unobserved():
+            assert torch.equal(tritonark.sageattn(*tensors), tritonark.sageattn(*tensors, **LONG_WAY))
 
 
+@pytest.mark.cpu_only
 def test_a_warm_kind_excuses_no_bad_argument():
     q, k, v = oracle.random_qkv(1, 9)
     x, w1, w2, weights, ids = call_of("moe").arguments

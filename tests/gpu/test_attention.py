@@ -118,6 +118,16 @@ def test_few_queries_split_a_long_cache_unasked(splitting, options):
     assert bool(joins) == ("window_size" not in options)
 
 
+@pytest.mark.parametrize("scores", [{300: 87, 1020: 87.5}, {300: 88, 700: 88, 900: 88}], ids=["share", "sum"])
+def test_splits_whose_quick_weights_nearly_overflow(splitting, scores):
+    """Each part is finite, but in the join one's share would underflow, or their sum overflow."""
+    q, k, v = random_qkv(20, 1024, heads=1, dtype=torch.bfloat16)
+    q, k = torch.ones_like(q), torch.zeros_like(k)
+    for key, score in scores.items():
+        k[0, 0, key] = score / 8
+    check_sageattn(q, k, v / 2048, qk_dtype=None, config={"splits": 2})
+
+
 @pytest.mark.parametrize("pv_dtype", [None, "fp8"])
 def test_split_keys_of_packed_sequences(splitting, pv_dtype):
     arguments = packed([70, 3, 0, 20], [300, 200, 5, 40])

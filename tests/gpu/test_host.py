@@ -17,6 +17,8 @@ from tests.gpu.models import GPUS, pretending
 from tests.linear.oracle import OPS, Truth
 from tests.linear.test_weights import truths
 from tritonark import _dispatch, _gpus, backends, cli
+from tritonark.autotune._shape_files import read_shape
+from tritonark.autotune._tune import trial_of
 from tritonark.kernels.gpu._backend import GpuKernels
 from tritonark.kernels.gpu._launch import Variant, shared_to_spread
 from tritonark.weights import _layouts, _spans
@@ -158,6 +160,18 @@ def test_200_lengths_need_few_variants(gpu):
 
     sources = {(repr(v.plan), v.options, v.source(arguments).hash()) for v, arguments in recorded(GPUS[gpu], calls)}
     assert len(sources) <= 12
+
+
+def test_warming_a_narrow_window_compiles_the_join_that_a_wider_one_needs():
+    def warm():
+        kernels, cpu = _dispatch.kernels_for(torch.empty(0)), torch.device("cpu")
+        entry = {"op": "attention", "heads": 2, "seq": 64, "kv_seq": 2048, "head_dim": 64, "window": 256}
+        trial_of(*read_shape(entry, cpu), kernels, kernels.space, cpu).compile({})
+
+    qkv, band = oracle.random_qkv(64, 2048), {"window_size": (256, None), "causal_align": "top_left"}
+    needed = {variant for variant, _ in recorded(GPUS["sm_90"], lambda: tritonark.sageattn(*qkv, **band))}
+    assert "_join" in {variant.function.__name__ for variant in needed}
+    assert needed <= {variant for variant, _ in recorded(GPUS["sm_90"], warm)}
 
 
 def test_programs_follow_the_rows_of_packed_sequences_and_not_the_longest():

@@ -154,15 +154,15 @@ class _Trial:
     def compile(self, settings: Settings) -> None:
         """Alignment and a few thresholds choose among GPU kernels, and short packed sequences decode.
 
-        Keys are most readily split when there are fewest queries.
+        Keys are most readily split when there are fewest queries and no window.
         """
         self.launcher(settings)()
         shape = self._shape
         (fewest, most), (shortest, longest) = bucket_ends(shape.seq), bucket_ends(shape.kv_seq)
-        ends = [(fewest, shortest), (most, longest), (fewest, longest)]
         short = [(1, shape.kv_seq), (2, shape.kv_seq)] if shape.varlen else []
-        for seq, kv_seq in {*ends, *short} - {(shape.seq, shape.kv_seq)}:
-            relative = shape._replace(batch=1, seq=seq, kv_seq=kv_seq)
+        lengths = {(fewest, shortest), (most, longest), *short} - {(shape.seq, shape.kv_seq)}
+        relatives = {shape._replace(batch=1, seq=seq, kv_seq=kv_seq) for seq, kv_seq in lengths}
+        for relative in relatives | {shape._replace(batch=1, seq=fewest, kv_seq=longest, window=None)}:
             _Trial(relative, self._kernels, self._draws.device).launcher(settings)()
 
 

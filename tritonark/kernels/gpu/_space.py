@@ -110,13 +110,10 @@ def _nvidia_linear(shape: LinearShape | MoeShape, gpu: Gpu) -> list[Settings]:
         sizes += (
             [(64, 64, 8, 4)] if height > 128 else [(64, 128, 4, 3), (32, 64, 4, 4), (32, 128, 4, 3), (64, 64, 8, 4)]
         )
+        if prescale := int(is_like_hopper(gpu) and _may_prescale(shape)):  # which leaves room for more sums
+            sizes = [(256, 64, 4, 3), (128, 128, 4, 3), *sizes]
         tiles = [
-            {
-                **tile,
-                "descriptors": described,
-                "registers": 0,
-                "prescale": int(is_like_hopper(gpu) and _may_prescale(shape)),
-            }
+            {**tile, "descriptors": described, "registers": 0, "prescale": prescale}
             for tile in _tiles("block_m block_n warps stages", *sizes)
             for described in ((1, 0) if gpu.capability >= 90 else (0,))
             if tile["block_m"] <= height

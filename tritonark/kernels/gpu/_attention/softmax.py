@@ -7,7 +7,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu._arithmetic import finite, multiply
+from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._attention.scores import (
     HIDDEN,
     LOG2_E,
@@ -163,8 +163,8 @@ def attend_quickly(
 def is_sound(state: State, queries: Queries, PLAN: tl.constexpr) -> tl.tensor:
     """Whether quick steps were right for every row."""
     largest = tl.abs(state.level + _FP8_GAIN if PLAN.fp8 else state.level)
-    sound = finite(tl.sum(tl.abs(state.sums), 1) + state.total)
-    sound &= state.total > 0.5  # huge scores may have rounded to far below their level
+    # Splits need room to be joined. And huge scores may have rounded to far below their level.
+    sound = (tl.sum(tl.abs(state.sums), 1) < 2.0**120) & (state.total < 2.0**64) & (state.total > 0.5)
     # Before a tiny factor, a product that overflowed downwards need not have had a weight of zero.
     sound &= (tl.abs(queries.factors) > _TINY) | (largest < _TINY)
     if PLAN.fp8:  # the level was the rounded product of a maximum
