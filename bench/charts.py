@@ -35,17 +35,28 @@ def _draw(path: Path, title: str, groups: Mapping[str, Sequence[Row]]) -> None:
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
+def _by_target(report: Report) -> dict[str, list[Row]]:
+    """The rows that have one. A variant with several targets has a group for each, named for its peers."""
+    kinds: dict[str, dict[float, list[Row]]] = {}
+    for name, section in report.sections.items():
+        for row in section.rows:
+            if row.target:
+                size = row.case.rpartition(", ")[2] if ", " in row.case else ""
+                kind = kinds.setdefault(", ".join(filter(None, (name, size, row.variant))), {})
+                kind.setdefault(row.target, []).append(row)
+    return {
+        f"{label} over {' or '.join(sorted({row.rival for row in rows}))}" if len(kind) > 1 else label: rows
+        for label, kind in kinds.items()
+        for rows in kind.values()
+    }
+
+
 def draw_charts(report: Report, folder: Path) -> None:
     """One for each suite, and `overview.svg` of all the rows that have a target."""
-    overview: dict[str, list[Row]] = {}
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tritonark", "font.size": 9}):
         for name, section in report.sections.items():
             if section.rows:
                 bars = {f"{row.case}: {row.variant} over {row.rival}": [row] for row in section.rows}
                 _draw(folder / f"{name}.svg", name, bars)
-            for row in section.rows:
-                if row.target:
-                    size = row.case.rpartition(", ")[2] if ", " in row.case else ""
-                    overview.setdefault(", ".join(filter(None, (name, size, row.variant))), []).append(row)
-        if overview:
+        if overview := _by_target(report):
             _draw(folder / "overview.svg", report.machine.partition(";")[0], overview)
