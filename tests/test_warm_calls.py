@@ -58,6 +58,13 @@ def test_a_warm_kind_may_come_unaligned_and_holds_no_tensor():
     assert [each() for each in watched] == [None] * 5
 
 
+def test_a_kind_that_cannot_be_bound_is_tried_once():
+    qkv = oracle.random_qkv(19, 23, heads=1)
+    with devices.unobserved(), mock.patch.object(_attention_ops, "bound", wraps=_attention_ops.bound) as bound:
+        first, *others = (tritonark.sageattn(*qkv, sm_scale=0.1357) for _ in range(4))
+    assert bound.call_count == 1 and all(torch.equal(first, each) for each in others)
+
+
 def test_tensors_that_were_one_may_differ_later_and_so_may_strides():
     q, k, v = torch.randn(3, 1, 2, 8, 8)
     for tensors in [(q, q, q)] * 3 + [(q, k, v), *[(q, k.mT, v)] * 3, (q, k, v.flip(0).mT)]:

@@ -198,11 +198,12 @@ def _kind_of(
 
 
 def _remember(kind: object, call: AttentionCall, tensor_layout: str, out: torch.Tensor, lse: torch.Tensor) -> None:
-    """Binding costs as much as a call, so it waits for a kind's second one."""
+    """Binding costs as much as a call, so it waits for a kind's second one, and is tried only then."""
     if kind not in _warm_calls.plans:
         _warm_calls.remember(kind, None)
-    elif run := _attention_ops.bound(call, _checks.heads_first("out", out, tensor_layout), lse):
-        _warm_calls.remember(kind, (run, tuple(out.shape), tuple(lse.shape)))
+    elif _warm_calls.plans.get(kind) is None:
+        run = _attention_ops.bound(call, _checks.heads_first("out", out, tensor_layout), lse)
+        _warm_calls.remember(kind, (run, tuple(out.shape), tuple(lse.shape)) if run else ())
 
 
 def _length(name: str, value: Any) -> int:

@@ -60,7 +60,7 @@ def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
 COMMON = "causal_alignments or any_problem or an_empty_sequence or every_kind and default and window or unwritten"
 INTERPRETED = {
     "interpreter": f"{COMMON} or hidden_keys and 3e or fp8_stays or far_above and 20 or in_slabs or give_nan and int4"
-    " or long_cache_unasked and causal or nearly_overflow",
+    " or long_cache_unasked and causal or nearly_overflow or rounding_takes or may_come_unaligned",
     "interpreter-xpu": f"{COMMON} or half_precision_values or low_nibble or the_recipe or nan_query and bfloat16",
 }
 

@@ -18,7 +18,7 @@ from tritonark._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall
 from tritonark._dispatch import Kernels
 from tritonark._shapes import AttentionShape, bucket_ends
 from tritonark._sizes import ceil_div
-from tritonark._tunables.scratch import DTYPE, Draws, default_dtype, is_close, is_close_overall
+from tritonark._tunables.scratch import DTYPE, Draws, compiles_much, default_dtype, is_close, is_close_overall
 from tritonark.autotune._fields import FLAG, Field, choice, count
 from tritonark.autotune._ops import Op
 from tritonark.kernels._space import DEFAULT, Settings
@@ -154,7 +154,7 @@ class _Trial:
     def compile(self, settings: Settings) -> None:
         """Alignment and a few thresholds choose among GPU kernels, and short packed sequences decode.
 
-        Keys are most readily split when there are fewest queries and no window.
+        A GPU most readily splits keys when there are fewest queries and no window.
         """
         self.launcher(settings)()
         shape = self._shape
@@ -162,7 +162,9 @@ class _Trial:
         short = [(1, shape.kv_seq), (2, shape.kv_seq)] if shape.varlen else []
         lengths = {(fewest, shortest), (most, longest), *short} - {(shape.seq, shape.kv_seq)}
         relatives = {shape._replace(batch=1, seq=seq, kv_seq=kv_seq) for seq, kv_seq in lengths}
-        for relative in relatives | {shape._replace(batch=1, seq=fewest, kv_seq=longest, window=None)}:
+        if compiles_much(self._kernels):
+            relatives.add(shape._replace(batch=1, seq=fewest, kv_seq=longest, window=None))
+        for relative in relatives:
             _Trial(relative, self._kernels, self._draws.device).launcher(settings)()
 
 

@@ -13,7 +13,7 @@ from tritonark._calls import MoeCall
 from tritonark._dispatch import Kernels
 from tritonark._shapes import DTYPES, LinearShape, MoeShape, bucket_ends
 from tritonark._sizes import ceil_div
-from tritonark._tunables.scratch import DTYPE, FLOAT, Draws, default_dtype, is_close
+from tritonark._tunables.scratch import DTYPE, FLOAT, Draws, compiles_much, default_dtype, is_close
 from tritonark.autotune._fields import FLAG, Field, Kind, choice, count
 from tritonark.autotune._ops import Op
 from tritonark.kernels._space import Settings
@@ -91,13 +91,8 @@ def _copies(*weights: Panels) -> list[tuple[Panels, ...]]:
 def _lengths(tokens: int, kernels: Kernels) -> set[int]:
     """A GPU's default changes tiles at numbers of rows that lie at least a third apart."""
     least, most = bucket_ends(tokens)
-    between = [least * 5 // 4, least * 8 // 5] if _compiles_much(kernels) else []
+    between = [least * 5 // 4, least * 8 // 5] if compiles_much(kernels) else []
     return {tokens, least, most, *(min(length, most) for length in between)}
-
-
-def _compiles_much(kernels: Kernels) -> bool:
-    """Then each dtype of each tensor needs its own kernel too."""
-    return kernels.space is not None and kernels.space.compiles_configs
 
 
 class _LinearTrial:
@@ -130,7 +125,7 @@ class _LinearTrial:
         return is_close(self._out, self._exact, _TOLERANCES[self._shape.dtype])
 
     def compile(self, settings: Settings) -> None:
-        dtypes = {self._shape.dtype, "float32"} if _compiles_much(self._kernels) else set()
+        dtypes = {self._shape.dtype, "float32"} if compiles_much(self._kernels) else set()
         biases = [None, *(self._draws.normal(dtype, self._shape.out_features) for dtype in dtypes)]
         for x, out in map(self._rows, _lengths(self._shape.tokens, self._kernels)):
             run = self._kernels.bind_linear(x, self._weight, self._rounds, settings)
@@ -182,7 +177,7 @@ class _MoeTrial:
 
     def compile(self, settings: Settings) -> None:
         routers = [(torch.float32, torch.int64)]
-        if _compiles_much(self._kernels):
+        if compiles_much(self._kernels):
             routers = list(itertools.product({torch.float32, DTYPES[self._shape.dtype]}, (torch.int32, torch.int64)))
         for (call, out), (weights, ids) in itertools.product(
             map(self._tokens, _lengths(self._shape.tokens, self._kernels)), routers

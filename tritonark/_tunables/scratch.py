@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import torch
 
+from tritonark._dispatch import Kernels
 from tritonark._shapes import DTYPES
 from tritonark.autotune._fields import Field, choice
 
@@ -13,6 +14,11 @@ DTYPE = Field("dtype", FLOAT, "of the inputs (default: float32 on a CPU, float16
 
 def default_dtype(device: torch.device) -> str:
     return "float32" if device.type == "cpu" else "float16"
+
+
+def compiles_much(kernels: Kernels) -> bool:
+    """Then other dtypes, and sizes past a threshold, need kernels of their own too."""
+    return kernels.space is not None and kernels.space.compiles_configs
 
 
 class Draws:

@@ -51,7 +51,7 @@ def order_of(sequence: Sequence, first: tl.tensor, share: tl.tensor, size: tl.te
 
 
 @triton.jit
-def inner_at(order: Order, place: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def inner_at(order: Order, place: tl.tensor) -> tl.tensor:
     """The inner turn at `place`, once the opening one has swapped with the first."""
     swapped = tl.where(place == order.opening, order.inner_start, place)
     return tl.multiple_of(tl.where(place == order.inner_start, order.opening, swapped), _LEAST_STEP)
@@ -63,5 +63,5 @@ def careful_at(order: Order, place: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
     past = place - order.inner_start - (order.end - order.inner_end)
     step = past % (PLAN.block_n * PLAN.steps)
     edge = tl.where(place < order.inner_start, place, order.end + past)
-    inner = inner_at(order, order.inner_start + past - step, PLAN) + step
+    inner = inner_at(order, order.inner_start + past - step) + step
     return tl.multiple_of(tl.where(past < 0, edge, inner), _LEAST_STEP)

@@ -140,7 +140,7 @@ def attend_quickly(
 ) -> State:
     """A cheaper step where nothing is hidden. It can overflow, which `is_sound` detects afterwards.
 
-    Floating-point weights need only a level near the largest score, so this keeps the one that `leveled` found,
+    Floating-point weights need only a level near the largest score, so this keeps the one that it is given,
     and spares the maximum and the rescaling. FP8 has too little range for that, and only fuses a multiplication.
     """
     products = products.to(tl.float32)

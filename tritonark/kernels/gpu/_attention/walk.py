@@ -33,7 +33,7 @@ def _plainly(state: State, queries: Queries, keys: Keys, order: Order, left: tl.
     """Takes the `left` keys that `_carefully` left out."""
     for place in range(order.inner_end - left, order.inner_end, PLAN.block_n * PLAN.steps):
         for step in tl.static_range(PLAN.steps):
-            first = inner_at(order, place, PLAN) + step * PLAN.block_n
+            first = inner_at(order, place) + step * PLAN.block_n
             if PLAN.quick:
                 state = attend_quickly(state, products_of(queries, keys, first, PLAN), queries, keys, first, PLAN)
             else:
@@ -56,8 +56,8 @@ def _ahead(state: State, queries: Queries, keys: Keys, order: Order, PLAN: tl.co
 
     state = in_strands(before)
     for place in range(order.inner_start, order.inner_end, PLAN.block_n):
-        state = attend_quickly(state, products, queries, keys, inner_at(order, place, PLAN), PLAN)
-        products = products_of(queries, keys, inner_at(order, place + PLAN.block_n, PLAN), PLAN)
+        state = attend_quickly(state, products, queries, keys, inner_at(order, place), PLAN)
+        products = products_of(queries, keys, inner_at(order, place + PLAN.block_n), PLAN)
     return in_rows(state, before, PLAN)
 
 
