@@ -42,7 +42,7 @@ setup: $(VENV)/.installed
 	@$(RUN) -m tritonark doctor --fix --no-parity
 
 $(VENV)/.installed: pyproject.toml
-	@$(PYTHON) tritonark/_toolchain.py
+	@$(PYTHON) tritonark/backends/_toolchain.py
 	$(PYTHON) -m venv $(VENV)
 	$(RUN) -m pip install --quiet --disable-pip-version-check '$(TORCH)'
 	$(RUN) -m pip install --quiet --disable-pip-version-check --editable '.[dev]'

@@ -20,7 +20,7 @@ from bench import runner
 from bench.measure import checked_errors, median_seconds
 from bench.results import Entrant, Result, rows_of
 from bench.s4_s8 import prepacked_calls
-from tritonark._calls import DECODE_QUERIES
+from tritonark.kernels._calls import DECODE_QUERIES
 
 # The most that each call may differ from float32 SDPA on Gaussian inputs. S8 is given S4's integers.
 BUDGETS = {"SDPA": 0.01, "unquantized": 0.01, "INT8": 0.02, "INT4": 0.2, "S8": 0.35, "S4": 0.35}

@@ -19,7 +19,7 @@ from bench.gpu_timing import gpu_seconds, is_hopper, serves
 from bench.measure import Call, checked_errors
 from bench.results import Entrant, Result, rows_of
 from bench.s4_s8 import prepacked_calls
-from tritonark._calls import DECODE_QUERIES
+from tritonark.kernels._calls import DECODE_QUERIES
 
 # The most that each call may differ from float32 SDPA on Gaussian inputs. S8 is given S4's integers.
 BUDGETS = {"INT8": 0.015, "FP8": 0.045, "INT4": 0.18, "S8": 0.35, "S4": 0.35, "SageAttention": 0.03, "ARK": 0.03}

@@ -14,7 +14,7 @@ import triton.language as tl
 
 import tritonark
 from bench.measure import Call
-from tritonark._isa import LEVELS, Isa
+from tritonark.backends._isa import LEVELS, Isa
 from tritonark.kernels.cpu._instructions import effect
 from tritonark.kernels.cpu._launch import Kernel
 from tritonark.kernels.cpu._products import (

@@ -12,11 +12,11 @@ from typing import Any
 import torch
 from tqdm import tqdm
 
-from tritonark import _dispatch
 from tritonark.autotune import _cache
 from tritonark.autotune._shape_files import read_shapes
 from tritonark.autotune._tune import tune
 from tritonark.autotune._warmup import usable_device
+from tritonark.kernels import _dispatch
 
 LEAST_GAIN = 1.03
 KEPT_FACTS = ("date", "torch", "microseconds", "default_microseconds")

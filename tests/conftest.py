@@ -15,7 +15,10 @@ import tritonark
 from tests import devices
 from tests.emulator import emulating
 from tests.levels import runnable_levels
-from tritonark import _dispatch, _isa, _warm_calls, backends
+from tritonark import backends
+from tritonark.backends import _isa
+from tritonark.kernels import _dispatch
+from tritonark.plans import _warm_calls
 
 # Each example may compile new kernels on a GPU, and is slow in the interpreter.
 EXAMPLES = {"cpu": 40, "cuda": 16, "xpu": 16, "interpreter": 6, "interpreter-xpu": 6}

@@ -10,7 +10,7 @@ from unittest import mock
 import torch
 
 from tests.gpu.models import GPUS, pretending
-from tritonark import _dispatch
+from tritonark.kernels import _dispatch
 
 NAME = "cpu"
 

@@ -16,7 +16,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
-from tritonark import _isa, backends
+from tritonark import backends
+from tritonark.backends import _isa
 
 _SOURCE = Path(__file__).with_suffix(".c")
 _CALL = re.compile(r"call (void|<[^>]*>) @(llvm\.x86\.(?:avx512\w*\.)?(?!avx2)(\w+)[\w.]*)\((.*)\)")

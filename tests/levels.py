@@ -1,6 +1,6 @@
 """Which instruction-set levels the tests can run here."""
 
-from tritonark import _isa
+from tritonark.backends import _isa
 
 
 def runnable_levels():

@@ -10,7 +10,8 @@ import torch
 
 import tritonark
 from tests import oracle
-from tritonark import _dispatch, _isa
+from tritonark.backends import _isa
+from tritonark.kernels import _dispatch
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only an x86 Triton generates x86 code")
 

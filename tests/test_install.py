@@ -15,7 +15,8 @@ import pytest
 import triton
 
 import tritonark
-from tritonark import _install, _toolchain, backends, cli
+from tritonark import backends, cli
+from tritonark.backends import _install, _toolchain
 
 DOCTOR = ["doctor", "--no-parity"]
 FILES = {"__init__.py": "version = 'fb'", "backends/cpu/driver.py": "cpu = 1", "_C/libtriton.so": "x" * (2 << 20)}

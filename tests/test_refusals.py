@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import tritonark
-from tritonark import _isa
+from tritonark.backends import _isa
 
 pytestmark = pytest.mark.cpu_only
 

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 import tritonark
 from tests import devices, oracle
 from tests.autotune.calls import call_of
-from tritonark import Int4Weight, _attention_ops
+from tritonark import Int4Weight
+from tritonark.attention import _op
 
 LONG_WAY = {"config": {"block_n": 64}}
 MASKS = {
@@ -39,7 +40,7 @@ def test_warm_decoding_reads_each_calls_own_tensors(queries, keys, layout, mask,
         expected = tritonark.sageattn(*tensors, layout, **options, **LONG_WAY)
         with (
             devices.unobserved(),
-            mock.patch.object(_attention_ops, "attention", wraps=_attention_ops.attention) as long_way,
+            mock.patch.object(_op, "attention", wraps=_op.attention) as long_way,
         ):
             actual = tritonark.sageattn(*tensors, layout, **options)
         torch.testing.assert_close(actual, expected, rtol=0, atol=0, check_stride=True)
@@ -60,7 +61,7 @@ def test_a_warm_kind_may_come_unaligned_and_holds_no_tensor():
 
 def test_a_kind_that_cannot_be_bound_is_tried_once():
     qkv = oracle.random_qkv(19, 23, heads=1)
-    with devices.unobserved(), mock.patch.object(_attention_ops, "bound", wraps=_attention_ops.bound) as bound:
+    with devices.unobserved(), mock.patch.object(_op, "bound", wraps=_op.bound) as bound:
         first, *others = (tritonark.sageattn(*qkv, sm_scale=0.1357) for _ in range(4))
     assert bound.call_count == 1 and all(torch.equal(first, each) for each in others)
 

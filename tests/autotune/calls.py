@@ -7,10 +7,11 @@ import torch
 
 import tritonark
 from tests.oracle import random_qkv
-from tritonark import Int4Weight, _dispatch
+from tritonark import Int4Weight
 from tritonark.autotune import _cache
 from tritonark.autotune._ops import written
 from tritonark.autotune._shape_files import read_shape
+from tritonark.kernels import _dispatch
 
 SHAPES = {
     "attention": {"op": "attention", "heads": 2, "seq": 100, "head_dim": 64, "dtype": "float16"},

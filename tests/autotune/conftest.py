@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tritonark import _dispatch
 from tritonark.autotune import _cache, _search, _tune
+from tritonark.kernels import _dispatch
 
 
 @pytest.fixture(autouse=True)

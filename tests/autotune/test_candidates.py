@@ -10,14 +10,15 @@ from tests import devices, oracle
 from tests.autotune.calls import SHAPES, shape_of
 from tests.gpu.models import GPUS
 from tests.linear.oracle import Truth, check_linear
-from tritonark import _isa, autotune
-from tritonark._shapes import AttentionShape
-from tritonark._tunables import attention
-from tritonark._tunables.scratch import Draws
+from tritonark import autotune
+from tritonark.attention import _tuning
 from tritonark.autotune import _cache
 from tritonark.autotune._ops import written
+from tritonark.autotune._scratch import Draws
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
+from tritonark.backends import _isa
+from tritonark.kernels._shapes import AttentionShape
 from tritonark.kernels._space import DEFAULT, REFERENCE_TILE
 
 pytestmark = pytest.mark.hardware
@@ -104,7 +105,7 @@ def test_intel_keeps_the_tiles_that_spill_least_and_no_one_prescales_sooner_than
 
 @given(attention_shapes())
 def test_a_scratch_call_has_the_key_of_its_shape(shape):
-    assert AttentionShape.of(attention._call(shape, Draws(torch.empty(0).device))).bucket() in (
+    assert AttentionShape.of(_tuning._call(shape, Draws(torch.empty(0).device))).bucket() in (
         shape.bucket(),
         shape._replace(mask="keys").bucket(),  # if it has one query
     )

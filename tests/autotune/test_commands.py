@@ -13,8 +13,8 @@ import tritonark
 from tests import devices
 from tests.autotune.calls import SHAPES, call_of
 from tritonark import autotune, cli
-from tritonark._commands import model_shapes, parity
 from tritonark.autotune import _cache, _tune
+from tritonark.cli import _model_shapes, _parity
 
 pytestmark = pytest.mark.hardware
 ROOT = Path(__file__).parents[2]
@@ -150,7 +150,7 @@ def test_a_checkpoints_config_tells_its_groups_and_scales(scheme, expected, tmp_
     pytest.importorskip("transformers", "5.27")
     config = {"model_type": "llama", "dtype": "bfloat16", "quantization_config": scheme, **SIZES}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    entries = list(model_shapes.entries(str(tmp_path), {"qk_dtype": "none", "dtype": "fp32"}))
+    entries = list(_model_shapes.entries(str(tmp_path), {"qk_dtype": "none", "dtype": "fp32"}))
     assert {(entry["group_size"], entry["scale_dtype"], entry["act_order"]) for entry in entries} == {expected}
     assert {(entry["in_features"], entry["out_features"]) for entry in entries} == {(128, 128), (128, 64), (64, 128)}
 
@@ -203,7 +203,7 @@ def test_the_doctor_checks_every_op(capsys, monkeypatch):
 def test_the_doctor_fails_on_a_wrong_op_and_goes_on(fault, capsys, monkeypatch):
     moe = tritonark.fused_moe
     monkeypatch.setattr(tritonark, "fused_moe", lambda *arguments, **options: fault(moe(*arguments, **options)))
-    monkeypatch.setattr(parity, "CHECKS", parity.CHECKS[::-1][:3])
+    monkeypatch.setattr(_parity, "CHECKS", _parity.CHECKS[::-1][:3])
     assert cli.main(["doctor"]) == 1
     printed = capsys.readouterr().out
     assert (

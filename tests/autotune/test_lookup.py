@@ -153,7 +153,7 @@ def test_a_tuned_config_that_does_not_fit_gives_way_to_the_default(kernels, monk
 
 def test_no_room_for_scratch_tensors_costs_only_the_tuning():
     with (
-        mock.patch("tritonark._tunables.linear._copies", side_effect=torch.OutOfMemoryError),
+        mock.patch("tritonark.linear._tuning._copies", side_effect=torch.OutOfMemoryError),
         autotune.tuning(),
         pytest.warns(RuntimeWarning, match="has no room"),
     ):

@@ -6,9 +6,10 @@ import torch
 
 import tritonark
 from tests.oracle import random_qkv
-from tritonark import Int4Weight, _dispatch
+from tritonark import Int4Weight
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
+from tritonark.kernels import _dispatch
 
 half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
 

@@ -3,8 +3,8 @@
 from contextlib import contextmanager
 from unittest import mock
 
-from tritonark import _dispatch
-from tritonark._gpus import Gpu
+from tritonark.backends._gpus import Gpu
+from tritonark.kernels import _dispatch
 
 GPUS = {
     "sm_80": Gpu("cuda", 0, 80, 108, 166912),

@@ -16,12 +16,14 @@ from tests.gpu.calls import CALLS
 from tests.gpu.models import GPUS, pretending
 from tests.linear.oracle import OPS, Truth
 from tests.linear.test_weights import truths
-from tritonark import _dispatch, _gpus, backends, cli
+from tritonark import backends, cli
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
+from tritonark.backends import _gpus
+from tritonark.kernels import _dispatch
 from tritonark.kernels.gpu._backend import GpuKernels
 from tritonark.kernels.gpu._launch import Variant, shared_to_spread
-from tritonark.weights import _layouts, _spans
+from tritonark.weights import _k_tiles, _layouts
 
 pytestmark = pytest.mark.cpu_only
 B60 = {"name": "Arc Pro B60", "gpu_subslice_count": 20, "local_mem_size": 131072}
@@ -184,14 +186,14 @@ def test_programs_follow_the_rows_of_packed_sequences_and_not_the_longest():
 @given(truth=truths())
 def test_the_layouts_convert_both_ways(truth):
     panels = truth.weight()._panels
-    spans = _layouts.checked(_layouts.arranged(panels, _spans.LAYOUT))
+    spans = _layouts.checked(_layouts.arranged(panels, _k_tiles.LAYOUT))
     torch.testing.assert_close(_layouts.arranged(spans, panels.layout), panels, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("act_dtype", OPS)
 def test_a_weight_in_the_gpus_layout_takes_four_and_a_quarter_bits_and_works_anywhere(either_backend, act_dtype):
     weight, x = Truth.random(64, 512).weight(), torch.randn(3, 512)
-    moved = weight._around(_layouts.arranged(weight._panels, _spans.LAYOUT), (64, 512), 128)
+    moved = weight._around(_layouts.arranged(weight._panels, _k_tiles.LAYOUT), (64, 512), 128)
     assert 8 * moved.nbytes / (64 * 512) == 4.25
     assert torch.equal(OPS[act_dtype](x, moved), OPS[act_dtype](x, weight))
     torch.testing.assert_close(moved.__getstate__(), weight.__getstate__(), rtol=0, atol=0)

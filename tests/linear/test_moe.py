@@ -93,7 +93,7 @@ def test_gates_far_from_zero():
 
 
 def test_a_long_input_is_taken_in_pieces(monkeypatch):
-    limit = "gpu._linear.launcher._FLOATS_AT_ONCE" if devices.is_gpu() else "cpu._experts._WORDS_AT_ONCE"
+    limit = "gpu.linear._steps._FLOATS_AT_ONCE" if devices.is_gpu() else "cpu.linear._experts._WORDS_AT_ONCE"
     monkeypatch.setattr(f"tritonark.kernels.{limit}", 5000)
     check_moe(torch.randn(50, 64), *random_experts(3, 64, 32), *random_routing(50, 3, 2), None)
 

@@ -93,7 +93,7 @@ def test_a_captured_graph_refuses_what_it_was_not_made_for(block, monkeypatch):
     with pytest.raises(ValueError, match="topk_ids has shape"):
         moe(torch.ones(2, 100), *routing)
     monkeypatch.setattr("tritonark.weights._panels.LAYOUT", 98)
-    monkeypatch.setattr("tritonark.weights._spans.LAYOUT", 99)
-    monkeypatch.setattr("tritonark._warm_calls.plans", {})  # another release is another process
+    monkeypatch.setattr("tritonark.weights._k_tiles.LAYOUT", 99)
+    monkeypatch.setattr("tritonark.plans._warm_calls.plans", {})  # another release is another process
     with pytest.raises(ValueError, match="export it again"):
         linear(torch.ones(6, 300))

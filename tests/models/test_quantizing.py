@@ -14,7 +14,7 @@ import tritonark
 from bench.measure import relative_error
 from tests.models import tiny
 from tests.models.tiny import transformers
-from tritonark._layers import layers_to_convert
+from tritonark.models._layers import layers_to_convert
 
 pytestmark = pytest.mark.cpu_only
 

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 import torch
 
-from tritonark._dispatch import Kernels
-from tritonark._shapes import Shape
 from tritonark.autotune import _cache, _policy
 from tritonark.autotune._cache import Entry
 from tritonark.autotune._ops import written
 from tritonark.autotune._tune import searching, tune
+from tritonark.kernels._dispatch import Kernels
+from tritonark.kernels._shapes import Shape
 from tritonark.kernels._space import DEFAULT, Settings, Space, UnfitConfigError
 
 _MOST_KNOWN = 8192

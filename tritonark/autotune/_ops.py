@@ -1,4 +1,4 @@
-"""What the tuner knows of an op. Each op describes itself in `_tunables/`."""
+"""What the tuner knows of an op. Each op describes itself in the `_tuning.py` of its folder."""
 
 from __future__ import annotations
 
@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tritonark._dispatch import Kernels
-from tritonark._shapes import Shape
 from tritonark.autotune._fields import Field
+from tritonark.kernels._dispatch import Kernels
+from tritonark.kernels._shapes import Shape
 from tritonark.kernels._space import Settings
 
 

@@ -10,8 +10,8 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, TypeVar
 
-from tritonark import _environment
-from tritonark._shapes import Shape
+from tritonark.common import _environment
+from tritonark.kernels._shapes import Shape
 
 MODE_VARIABLE = "TRITONARK_AUTOTUNE"
 FOLDER_VARIABLE = "TRITONARK_CACHE_DIR"

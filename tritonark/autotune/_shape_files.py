@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
-from tritonark._shapes import Shape
 from tritonark.autotune import _files, _policy
 from tritonark.autotune._fields import plain, read_fields, unknown
 from tritonark.autotune._ops import OPS, written
+from tritonark.kernels._shapes import Shape
 
 FORMAT = _files.Format("tritonark-shapes", 1, "shapes")
 

@@ -9,13 +9,13 @@ import threading
 
 import torch
 
-from tritonark._dispatch import Kernels
-from tritonark._shapes import Shape
 from tritonark.autotune import _cache
 from tritonark.autotune._cache import Entry
 from tritonark.autotune._clocks import clock_for
 from tritonark.autotune._ops import OPS, Trial, written
 from tritonark.autotune._search import Progress, search
+from tritonark.kernels._dispatch import Kernels
+from tritonark.kernels._shapes import Shape
 from tritonark.kernels._space import Space
 
 _MOST_COMPILERS = 8

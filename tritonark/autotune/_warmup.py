@@ -11,9 +11,6 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks, _dispatch
-from tritonark._gpus import gpu_names
-from tritonark._shapes import Shape
 from tritonark.autotune import _policy
 from tritonark.autotune._lookup import find
 from tritonark.autotune._ops import written
@@ -21,6 +18,10 @@ from tritonark.autotune._search import Progress
 from tritonark.autotune._shape_files import entries_in, read_shapes
 from tritonark.autotune._tune import searching, trial_of, tune
 from tritonark.backends import backend_for
+from tritonark.backends._gpus import gpu_names
+from tritonark.common import _checks
+from tritonark.kernels import _dispatch
+from tritonark.kernels._shapes import Shape
 from tritonark.kernels._space import DEFAULT, UnfitConfigError
 
 

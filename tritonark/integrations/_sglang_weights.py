@@ -11,8 +11,8 @@ import math
 
 import torch
 
-from tritonark import _checks
-from tritonark._sizes import ceil_div
+from tritonark.common import _checks
+from tritonark.common._sizes import ceil_div
 from tritonark.weights import Int4Weight
 from tritonark.weights._panels import BLOCKS, CHUNK, LAYOUT, PANEL, PLANES, Panels
 

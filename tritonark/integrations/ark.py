@@ -13,8 +13,9 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from tritonark import _checks, attention
-from tritonark._sizes import ceil_div
+from tritonark import attention
+from tritonark.common import _checks
+from tritonark.common._sizes import ceil_div
 from tritonark.integrations import _arguments
 
 __all__ = ["sage", "sage_s4", "sageattn", "sageattn_varlen", "sagev1", "sdpa"]

@@ -13,8 +13,9 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks, attention
-from tritonark._sdpa import scaled_dot_product_attention
+from tritonark import attention
+from tritonark.attention._sdpa import scaled_dot_product_attention
+from tritonark.common import _checks
 from tritonark.integrations import _arguments
 
 __all__ = [

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks
+from tritonark.common import _checks
 from tritonark.integrations import _sglang_weights
 from tritonark.linear import w4a8_linear
 from tritonark.moe import fused_moe

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from tritonark._shapes import Shape
+from tritonark.kernels._shapes import Shape
 
 Settings = Mapping[str, int]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks
+from tritonark.common import _checks
 from tritonark.weights import _formats, _integers, _layouts, _rounding, _saved, _shards
 from tritonark.weights._integers import Integers
 from tritonark.weights._panels import LAYOUT, Panels, from_panels, to_panels

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from tritonark import _checks
+from tritonark.common import _checks
 from tritonark.weights._integers import (
     SMALLEST_GROUP,
     SYMMETRIC_ZERO,

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from tritonark._sizes import ceil_div
+from tritonark.common._sizes import ceil_div
 
 WHOLE_ROW = -1
 SMALLEST_GROUP = 32

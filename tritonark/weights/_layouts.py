@@ -4,31 +4,31 @@ from __future__ import annotations
 
 import torch
 
-from tritonark._checks import FLOATS
-from tritonark._gpus import GPU_TYPES
-from tritonark.weights import _panels, _spans
+from tritonark.backends._gpus import GPU_TYPES
+from tritonark.common._checks import FLOATS
+from tritonark.weights import _k_tiles, _panels
 from tritonark.weights._panels import BLOCKS, CHUNK, Panels
 
 
 def arranged(weight: Panels, layout: int) -> Panels:
     if weight.layout == layout:
         return weight
-    return _spans.to_spans(weight) if layout == _spans.LAYOUT else _spans.from_spans(weight)
+    return _k_tiles.to_spans(weight) if layout == _k_tiles.LAYOUT else _k_tiles.from_spans(weight)
 
 
 def for_its_device(weight: Panels) -> Panels:
     """On the meta device a weight keeps its layout, since offloading tools put the same tensors back."""
     if weight.words.is_meta:
         return weight
-    return arranged(weight, _spans.LAYOUT if weight.words.device.type in GPU_TYPES else _panels.LAYOUT)
+    return arranged(weight, _k_tiles.LAYOUT if weight.words.device.type in GPU_TYPES else _panels.LAYOUT)
 
 
 def checked(weight: Panels) -> Panels:
     """For tensors that have been through other hands, such as a compiler's. Kernels trust all of this."""
     words, scales, zeros, order, _, inputs, slots, block, layout = weight
-    if layout not in (_panels.LAYOUT, _spans.LAYOUT):
+    if layout not in (_panels.LAYOUT, _k_tiles.LAYOUT):
         raise ValueError("this graph was exported with another release of tritonark; export it again")
-    forms_of, experts = _spans.forms_of if layout == _spans.LAYOUT else _panels.forms_of, len(words)
+    forms_of, experts = _k_tiles.forms_of if layout == _k_tiles.LAYOUT else _panels.forms_of, len(words)
     if not (
         block in BLOCKS
         and slots % CHUNK == 0

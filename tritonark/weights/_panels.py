@@ -15,7 +15,7 @@ from typing import NamedTuple
 import torch
 import torch.nn.functional as F
 
-from tritonark._sizes import ceil_div, round_up
+from tritonark.common._sizes import ceil_div, round_up
 from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs, word_count
 
 LAYOUT = 1  # a changed layout takes a new number: exported graphs do hold these tensors, and must then be refused

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark import _checks
+from tritonark.common import _checks
 from tritonark.weights._formats import Reader
 from tritonark.weights._integers import Integers, group_count, is_group_size, with_groups, word_count
 

@@ -11,8 +11,8 @@ import torch
 from transformers.integrations.sdpa_attention import create_position_bias_mask
 from transformers.masking_utils import eager_mask, sdpa_mask
 
-from tritonark._sdpa import _autocast
 from tritonark.attention import sageattn
+from tritonark.attention._sdpa import _autocast
 
 _UNSERVED = ("softcap", "head_mask", "indices", "block_indices")
 _INSTEAD = "use attn_implementation='eager'"

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import torch
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
-from tritonark import _layers
 from tritonark.integrations.transformers._matrices import Matrix, fields_of, required_fields
 from tritonark.integrations.transformers._schemes import Scheme
+from tritonark.models import _layers
 
 _GATE, _UP, _DOWN = _ROLES = ("gate_proj", "up_proj", "down_proj")
 _EXPERT_ROLES = {**{role: role for role in _ROLES}, "w1": _GATE, "w3": _UP, "w2": _DOWN}

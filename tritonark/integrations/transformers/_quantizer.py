@@ -16,13 +16,14 @@ from transformers.quantizers import auto
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from tritonark import _checks, _layers
-from tritonark._modules import WeightHolder
+from tritonark.common import _checks
 from tritonark.integrations.transformers._files import Tensors
 from tritonark.integrations.transformers._matrices import weight_of
 from tritonark.integrations.transformers._placement import Placed, has_own_names, place
 from tritonark.integrations.transformers._schemes import scheme_of
+from tritonark.models import _layers
 from tritonark.nn import Int4Experts, module_around
+from tritonark.nn._holder import WeightHolder
 
 METHOD = "tritonark"
 FORMAT_VERSION = 1

@@ -6,21 +6,21 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, AttentionRun, LinearRun, MoeCall, MoeRun
-from tritonark._isa import Isa
+from tritonark.backends._isa import Isa
+from tritonark.kernels._calls import AttentionCall, AttentionRun, LinearRun, MoeCall, MoeRun
 from tritonark.kernels.cpu._config import ATTENTION_SETTINGS, AttentionConfig, check_settings
-from tritonark.kernels.cpu._decode import bind_decode, launch_decode
-from tritonark.kernels.cpu._experts import bind_moe
-from tritonark.kernels.cpu._integers import launch_convert, launch_quantize_blocks
-from tritonark.kernels.cpu._linear.launcher import bind_linear
-from tritonark.kernels.cpu._prefill.kernel import launch_prefill
-from tritonark.kernels.cpu._prefill.layout import Exact, Plan
-from tritonark.kernels.cpu._problem import DECODE_QUERIES, NO_INDICES, Problem, problem_of
 from tritonark.kernels.cpu._products import BFLOATS, FLOATS, integer_encoding
-from tritonark.kernels.cpu._quantize import quantize_problem
 from tritonark.kernels.cpu._rows import NO_ROWS
-from tritonark.kernels.cpu._smoothing import Statistics, measure_statistics
 from tritonark.kernels.cpu._space import CpuSpace
+from tritonark.kernels.cpu.attention._block_quantize import launch_convert, launch_quantize_blocks
+from tritonark.kernels.cpu.attention._decode import bind_decode, launch_decode
+from tritonark.kernels.cpu.attention._layout import Exact, Plan
+from tritonark.kernels.cpu.attention._prefill import launch_prefill
+from tritonark.kernels.cpu.attention._problem import DECODE_QUERIES, NO_INDICES, Problem, problem_of
+from tritonark.kernels.cpu.attention._quantize import quantize_problem
+from tritonark.kernels.cpu.attention._smoothing import Statistics, measure_statistics
+from tritonark.kernels.cpu.linear._experts import bind_moe
+from tritonark.kernels.cpu.linear._steps import bind_linear
 from tritonark.weights._panels import LAYOUT, Panels
 
 _NOTHING_EXACT = Exact(NO_ROWS, 0, Statistics(NO_ROWS, NO_ROWS, NO_INDICES))

@@ -24,7 +24,7 @@ from triton.backends.cpu.compiler import CPUBackend
 from triton.backends.cpu.driver import CPUDriver
 from triton.compiler import ASTSource, CompiledKernel
 
-from tritonark._isa import LEVELS, Isa
+from tritonark.backends._isa import LEVELS, Isa
 from tritonark.kernels._space import source_digest
 from tritonark.kernels.cpu._instructions import DEFINITIONS, ORDERED
 

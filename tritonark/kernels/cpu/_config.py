@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from tritonark._calls import AttentionCall
-from tritonark._isa import Isa
+from tritonark.backends._isa import Isa
+from tritonark.kernels._calls import AttentionCall
 
 ATTENTION_SETTINGS = {
     "block_m": range(64, 2049, 64),

@@ -22,8 +22,8 @@ import triton.language as tl
 from triton.backends.cpu.driver import CPULauncher, CPUUtils
 from triton.compiler import CompiledKernel
 
-from tritonark._isa import Isa
-from tritonark._sizes import round_up
+from tritonark.backends._isa import Isa
+from tritonark.common._sizes import round_up
 from tritonark.kernels.cpu._compiler import compile_kernel
 
 _NUMBER_TYPES = {int: "i64", float: "fp32"}

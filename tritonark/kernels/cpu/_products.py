@@ -12,7 +12,7 @@ The sums of ROWS rows by VECTORS vectors stay in registers, as a flat tuple, row
 import triton
 import triton.language as tl
 
-from tritonark._isa import Isa
+from tritonark.backends._isa import Isa
 from tritonark.kernels.cpu._instructions import effect, instruction
 from tritonark.kernels.cpu._rows import PITCH, load_padded
 from tritonark.kernels.cpu._vectors import as_floats, as_words

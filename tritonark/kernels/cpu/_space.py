@@ -7,9 +7,9 @@ from pathlib import Path
 
 import torch
 
-from tritonark._isa import Isa
-from tritonark._shapes import AttentionShape, LinearShape, MoeShape, Shape
-from tritonark._sizes import ceil_div, power_of_two
+from tritonark.backends._isa import Isa
+from tritonark.common._sizes import ceil_div, power_of_two
+from tritonark.kernels._shapes import AttentionShape, LinearShape, MoeShape, Shape
 from tritonark.kernels._space import DEFAULT, REFERENCE_TILE, Machine, Settings, distinct, grid, source_digest
 from tritonark.kernels.cpu._compiler import host_name
 from tritonark.kernels.cpu._config import ATTENTION_SETTINGS, LINEAR_SETTINGS, check_settings

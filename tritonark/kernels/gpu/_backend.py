@@ -6,14 +6,14 @@ from collections.abc import Mapping
 
 import torch
 
-from tritonark._calls import AttentionCall, AttentionRun, LinearRun, MoeCall, MoeRun
-from tritonark._gpus import Gpu
-from tritonark.kernels.gpu._attention.launcher import bind_attention, launch_attention
-from tritonark.kernels.gpu._integers import launch_convert, launch_quantize_blocks
-from tritonark.kernels.gpu._linear.launcher import bind_linear, bind_moe
+from tritonark.backends._gpus import Gpu
+from tritonark.kernels._calls import AttentionCall, AttentionRun, LinearRun, MoeCall, MoeRun
 from tritonark.kernels.gpu._space import GpuSpace
+from tritonark.kernels.gpu.attention._block_quantize import launch_convert, launch_quantize_blocks
+from tritonark.kernels.gpu.attention._steps import bind_attention, launch_attention
+from tritonark.kernels.gpu.linear._steps import bind_linear, bind_moe
+from tritonark.weights._k_tiles import LAYOUT
 from tritonark.weights._panels import Panels
-from tritonark.weights._spans import LAYOUT
 
 
 class GpuKernels:

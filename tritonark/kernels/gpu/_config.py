@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from tritonark._gpus import Gpu
-from tritonark._sizes import ceil_div, power_of_two
+from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import ceil_div, power_of_two
 from tritonark.kernels.gpu._launch import Options
+from tritonark.weights._k_tiles import SPAN, UNITS
 from tritonark.weights._panels import Panels
-from tritonark.weights._spans import SPAN, UNITS
 
 MOST_SPLITS, MOST_PREFILL_SPLITS, MOST_DECODE_SPLITS = 8, 16, 64
 PRESCALES_ABOVE = 96  # rows

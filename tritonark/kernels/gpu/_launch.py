@@ -16,8 +16,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonark._gpus import Gpu
-from tritonark._sizes import ceil_div
+from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import ceil_div
 from tritonark.kernels._space import UnfitConfigError
 
 ALIGNMENT = 16  # bytes

@@ -6,9 +6,9 @@ from pathlib import Path
 
 import triton
 
-from tritonark._gpus import Gpu
-from tritonark._shapes import AttentionShape, LinearShape, MoeShape, Shape, bucket_ends
-from tritonark._sizes import power_of_two
+from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import power_of_two
+from tritonark.kernels._shapes import AttentionShape, LinearShape, MoeShape, Shape, bucket_ends
 from tritonark.kernels._space import DEFAULT, REFERENCE_TILE, Machine, Settings, distinct, grid, source_digest
 from tritonark.kernels.gpu._config import (
     LINEAR_SETTINGS,

@@ -13,8 +13,8 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonark._gpus import Gpu
-from tritonark._sizes import round_up
+from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import round_up
 from tritonark.kernels.gpu._launch import ALIGNMENT
 
 _INTEL_LEAST_WIDTH = 64  # bytes

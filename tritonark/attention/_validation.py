@@ -1,0 +1,153 @@
+"""Checks the tensors and options of an attention call, and turns them into the fields of an `AttentionCall`."""
+
+from __future__ import annotations
+
+import numbers
+
+import numpy as np
+import torch
+
+from tritonark.common import _checks
+from tritonark.kernels._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim, needs_equal_lengths
+
+Window = tuple[int | None, int | None]
+
+
+def check_floats(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    _checks.tensor("q", q, _checks.FLOATS)
+    _checks.tensor("k", k, (q.dtype,), q.device)
+    _checks.tensor("v", v, (q.dtype,), q.device)
+
+
+def check_integers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> None:
+    _checks.tensor("q", q, (dtype,))
+    _checks.tensor("k", k, (dtype,), q.device)
+    _checks.tensor("v", v, _checks.FLOATS, q.device)
+
+
+def heads_first(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str
+) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    return _checks.heads_first("q", q, layout), _checks.heads_first("k", k, layout), _checks.heads_first("v", v, layout)
+
+
+def check_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
+    """Takes [batch, head, row, channel] views."""
+    (batch, heads, _, width), (key_batch, kv_heads, _, key_width) = q.shape, k.shape
+    if key_batch != batch:
+        raise ValueError(f"k has batch size {key_batch}; it must have q's, {batch}")
+    if key_width != width:
+        raise ValueError(f"k has head dim {head_dim(k)}; it must have q's, {head_dim(q)}")
+    if v.shape[:3] != k.shape[:3]:
+        raise ValueError(
+            f"v has batch size, heads and length {list(v.shape[:3])}; it must have k's, {list(k.shape[:3])}"
+        )
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise ValueError(f"q has {heads} heads; it must have a multiple of k's {kv_heads}. Is tensor_layout right?")
+    for name, dim in (("q", head_dim(q)), ("v", v.shape[3])):
+        if not 1 <= dim <= MAX_HEAD_DIM:
+            raise ValueError(f"{name} has head dim {dim}; it must be from 1 to {MAX_HEAD_DIM}")
+
+
+def check_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> None:
+    if mask is not None:
+        _checks.tensor("attn_mask", mask, (torch.bool, *_checks.FLOATS), q.device)
+        scores = [*q.shape[:3], k.shape[2]]
+        if not _checks.broadcasts(mask.shape, scores):
+            raise ValueError(
+                f"attn_mask has shape {list(mask.shape)}; it must broadcast to [batch, heads, queries, keys] = {scores}"
+            )
+
+
+def wants_fp8(pv_dtype: str | None) -> bool:
+    _checks.one_of("pv_dtype", pv_dtype, (None, "fp8"))
+    return pv_dtype is not None
+
+
+def softmax_scale(sm_scale: float | None, dim: int) -> float:
+    if sm_scale is None:
+        return float(dim**-0.5)
+    if isinstance(sm_scale, bool) or not isinstance(sm_scale, (float, numbers.Real)):
+        raise TypeError(f"sm_scale is a {type(sm_scale).__name__}; it must be a float or None")
+    if not abs(sm_scale) <= _checks.FLOAT32_MAX:
+        raise ValueError(f"sm_scale is {sm_scale}; it must be finite in float32")
+    return float(sm_scale)
+
+
+def band(is_causal: bool, window_size: Window | None) -> tuple[int, int]:
+    """How many keys a query sees to the left and right of its diagonal."""
+    left = right = UNLIMITED
+    if window_size is not None:
+        if not isinstance(window_size, (tuple, list)) or len(window_size) != 2:
+            raise TypeError(f"window_size is {window_size!r}; it must be a pair (left, right) or None")
+        left, right = _window_side(window_size[0]), _window_side(window_size[1])
+    return left, 0 if _checks.flag("is_causal", is_causal) else right
+
+
+def _window_side(side: int | None) -> int:
+    keys = -1 if side is None else _checks.integer("a side of window_size", side, -1)
+    return UNLIMITED if keys == -1 else min(keys, UNLIMITED)
+
+
+def check_alignment(call: AttentionCall, queries: int, keys: int, where: str = "") -> None:
+    """Libraries differ on where the diagonal lies when lengths are unequal, so we never guess."""
+    if needs_equal_lengths(call) and queries != keys:
+        raise ValueError(
+            f"causal_align is None, but {queries} queries meet {keys} keys in {where}a causal or windowed call; pass "
+            "'bottom_right' if the last query belongs with the last key, as with a cache, or 'top_left' for "
+            "PyTorch's meaning"
+        )
+
+
+def block_scales(name: str, scales: torch.Tensor, x: torch.Tensor, block_size: int) -> torch.Tensor:
+    """The [batch, head, block] view of the scales of `x`."""
+    _checks.tensor(name, scales, (torch.float32,), x.device)
+    wanted = [*x.shape[:2], (x.shape[2] + block_size - 1) // block_size]
+    if list(scales.shape) == wanted:
+        return scales
+    if list(scales.shape) != [*wanted, 1]:
+        raise ValueError(
+            f"{name} has shape {list(scales.shape)}; with block_size={block_size} it must be {[*wanted, 1]}"
+        )
+    return scales.squeeze(3)
+
+
+def stacked_offsets(cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, device: torch.device) -> torch.Tensor:
+    for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
+        _checks.tensor(name, offsets, (torch.int32, torch.int64), device)
+        if offsets.ndim != 1 or offsets.shape[0] == 0:
+            raise ValueError(f"{name} has shape {list(offsets.shape)}; it must be [sequences + 1]")
+    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+        raise ValueError(
+            f"cu_seqlens_k has {len(cu_seqlens_k)} entries; it must have cu_seqlens_q's {len(cu_seqlens_q)}"
+        )
+    return torch.stack([cu_seqlens_q.long(), cu_seqlens_k.long()])
+
+
+def with_true_lengths(call: AttentionCall, offsets: torch.Tensor) -> AttentionCall:
+    """Reads a packed call's offsets, checks them, and replaces the stated longest lengths with the true ones."""
+    queries = _lengths("q", offsets[0], call.q.shape[2], call.max_queries)
+    keys = _lengths("k", offsets[1], call.k.shape[2], call.max_keys)
+    unequal = (queries != keys) & (queries > 0) & (keys > 0)
+    if unequal.any():
+        at = int(unequal.argmax())
+        check_alignment(call, queries[at], keys[at], f"sequence {at} of ")
+    return call._replace(
+        offsets=offsets.contiguous(), max_queries=int(queries.max(initial=0)), max_keys=int(keys.max(initial=0))
+    )
+
+
+def _lengths(side: str, offsets: torch.Tensor, rows: int, stated: int) -> np.ndarray:
+    starts = offsets.numpy(force=True)
+    wrong = (starts < 0) | (starts > rows)
+    wrong[1:] |= starts[1:] < starts[:-1]
+    if wrong.any():
+        at = int(wrong.argmax())
+        raise ValueError(
+            f"cu_seqlens_{side}[{at}] is {starts[at]}; offsets must never fall, "
+            f"and must lie from 0 to {side}'s {rows} rows"
+        )
+    lengths = np.diff(starts)
+    if (longest := lengths.max(initial=0)) > stated:
+        raise ValueError(f"max_seqlen_{side} is {stated}; it must be at least the longest sequence's {longest}")
+    return lengths

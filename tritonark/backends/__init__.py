@@ -1,0 +1,112 @@
+"""Which kernels serve a device."""
+
+from __future__ import annotations
+
+import functools
+import os
+from dataclasses import dataclass
+
+import torch
+
+from tritonark.backends import _gpus, _install, _isa, _toolchain
+from tritonark.common import _checks, _environment
+
+__all__ = ["Backend", "backend_for"]
+
+_isa_setting = _environment.watch(_isa.VARIABLE)
+
+_OLDEST_GPU_TRITON = (3, 6)
+_TRITON_BACKENDS = {"cuda": "nvidia", "xpu": "intel"}
+
+
+@dataclass(frozen=True)
+class Backend:
+    """What `backend_for` reports."""
+
+    name: str  # "triton-cpu", "triton-xpu", "triton-cuda", or "torch" for the plain PyTorch fallback
+    isa: str | None = None  # the CPU instruction-set level in use
+    reason: str | None = None  # for the fallback: why, and what to do about it
+
+
+def backend_for(device: torch.device | str) -> Backend:
+    """The backend that ops use for tensors on `device`. The first call imports Triton."""
+    device = _checks.device(device)
+    if device.type == "cpu":
+        return _cpu_backend_now()
+    gpu = _usable_gpu(device)
+    return Backend("torch", reason=gpu) if isinstance(gpu, str) else Backend(f"triton-{gpu.kind}")
+
+
+def _usable_gpu(device: torch.device) -> _gpus.Gpu | str:
+    """The GPU, or why the kernels cannot run on it."""
+    if device.type not in _gpus.GPU_TYPES:
+        return f"it has no Triton kernels for {device.type} devices. Use CPU, XPU or CUDA tensors."
+    runtime = getattr(torch, device.type)
+    if not runtime.is_available() or (device.index or 0) >= runtime.device_count():
+        return f"torch finds no {device} device. Check the driver, and that torch is a build for {device.type}."
+    gpu = _gpus.describe(device.type, runtime.current_device() if device.index is None else device.index)
+    return gpu if isinstance(gpu, str) else _gpu_obstacle(device.type) or gpu
+
+
+@functools.cache
+def _gpu_obstacle(kind: str) -> str | None:
+    fix = f"Reinstall the Triton that torch's {kind} build brings, and keep the cpu extra out of this environment."
+    if _is_interpreting():
+        return "TRITON_INTERPRET is set, and the kernels would be too slow to use. Unset it."
+    try:
+        import triton
+
+        if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_GPU_TRITON:
+            return f"Triton is {triton.__version__}, and the GPU kernels need 3.6 or later. {fix}"
+        if _TRITON_BACKENDS[kind] not in triton.backends.backends:
+            return f"this Triton has no backend for {kind} devices. {fix}"
+        if obstacle := os.name == "posix" and _toolchain.obstacle(cpp=False):
+            return obstacle
+        import tritonark.kernels.gpu._backend  # noqa: F401
+    except Exception as error:  # a damaged Triton can fail in any way
+        return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
+    return _driver_obstacle(kind)
+
+
+def _driver_obstacle(kind: str) -> str | None:
+    """Triton builds its driver's bindings on first use."""
+    import triton
+
+    try:
+        _ = triton.runtime.driver.active.utils
+    except Exception as error:
+        needs = "a C++ compiler and Level Zero's headers and loader" if kind == "xpu" else "a C compiler and libcuda"
+        return f"Triton could not start its driver ({type(error).__name__}: {error}). It needs {needs}."
+    return None
+
+
+def _is_interpreting() -> bool:
+    return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
+
+
+def _cpu_backend_now() -> Backend:
+    return _cpu_backend(_isa_setting())
+
+
+@functools.cache
+def _cpu_backend(_setting: object) -> Backend:
+    """Cached for each value of the variable, which may change while the process runs."""
+    cap = _isa.requested_cap()
+    if reason := _cpu_obstacle():
+        return Backend("torch", reason=reason)
+    from tritonark.kernels.cpu._compiler import host_features
+
+    return Backend("triton-cpu", _isa.usable_levels(host_features(), cap)[-1].name)
+
+
+@functools.cache
+def _cpu_obstacle() -> str | None:
+    if _is_interpreting():
+        return "TRITON_INTERPRET is set, and the CPU kernels cannot be interpreted. Unset it."
+    if obstacle := _install.inspect_triton().obstacle() or _toolchain.obstacle():
+        return obstacle
+    try:
+        import tritonark.kernels.cpu._backend  # noqa: F401
+    except Exception as error:  # a damaged Triton can fail in any way
+        return f"Triton failed to load ({type(error).__name__}: {error}). Run `{_install.FIX_COMMAND}`."
+    return None

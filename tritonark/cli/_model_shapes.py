@@ -1,0 +1,126 @@
+"""The shapes that a Hugging Face model calls, read from its config. No weight is loaded."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from tritonark.autotune import _cache
+from tritonark.autotune._fields import FLAG, Field, choice, count, read_fields
+from tritonark.autotune._scratch import FLOAT
+from tritonark.cli._model_attention import SIZES, Attention, attentions_of
+from tritonark.common._sizes import power_of_two
+from tritonark.kernels._calls import MAX_HEAD_DIM
+from tritonark.linear._tuning import GROUP_SIZE
+from tritonark.models import _layers
+
+FIELDS = (
+    Field("max_tokens", count(1 << 24), "the longest prompt with its answer (default: 2048)"),
+    Field("batch", count(1 << 16), "the most sequences at once (default: 1)"),
+    Field("dtype", FLOAT, "that the model will run in (default: its config's)"),
+    Field("act_dtype", choice("int8", optional=True), "int8 for W4A8, or none (default) for W4A16"),
+    Field("qk_dtype", choice("int8", "int4", optional=True), "for attention: int8 (default), int4, or none to skip it"),
+    Field("group_size", GROUP_SIZE, "of the weights (default: the checkpoint's, or 128)"),
+    Field("head", FLAG, "the output head and the routers will be at 4 bits too"),
+)
+_FLOAT16_SCALES = ("awq", "gptq", "auto-round")
+_TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")
+
+
+def entries(name_or_dir: str, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """As a file of shapes would hold them."""
+    combinations, model = list(read_fields(given, FIELDS)), _empty_model(name_or_dir)
+    config = model.config.get_text_config(decoder=True)
+    scheme = getattr(model.config, "quantization_config", None) or getattr(config, "quantization_config", None) or {}
+    dtype = str(model.config.dtype or config.dtype or torch.float32).removeprefix("torch.")
+    combinations = [
+        {"max_tokens": 2048, "batch": 1, "dtype": dtype, "qk_dtype": "int8", **each} for each in combinations
+    ]
+    attentions = attentions_of(model) if any(options["qk_dtype"] for options in combinations) else []
+    for options in combinations:
+        yield from _layer_entries(model, config, _numerics(scheme, dtype, options), options)
+        for attention in attentions if options["qk_dtype"] else []:
+            if max(attention.head_dim, attention.value_dim) <= MAX_HEAD_DIM:
+                yield from _attention_entries(attention, options)
+
+
+def _empty_model(name_or_dir: str) -> Any:
+    try:
+        import transformers
+    except ImportError:
+        raise ImportError("`warmup model` needs transformers; install `tritonark[transformers]`") from None
+    path = Path(name_or_dir)
+    is_local = path.exists() or path.is_absolute() or name_or_dir.startswith(".")
+    if is_local and not (path.is_file() or (path / "config.json").is_file()):
+        raise ValueError(f"{path} is not a folder with a config.json")
+    try:
+        config = transformers.AutoConfig.from_pretrained(name_or_dir, trust_remote_code=False)
+        generates = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and not config.is_encoder_decoder
+        named = getattr(transformers, (config.architectures or [""])[0], None)
+        with torch.device("meta"):
+            if isinstance(named, type) and issubclass(named, transformers.PreTrainedModel):
+                model = named(config)
+            else:
+                model = (transformers.AutoModelForCausalLM if generates else transformers.AutoModel).from_config(config)
+    except Exception as error:  # a config can be wrong in any way
+        raise ValueError(f"transformers cannot build {name_or_dir}: {type(error).__name__}: {error}") from error
+    return model.eval()
+
+
+def _numerics(scheme: Mapping[str, Any], saved_dtype: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """`scheme` is the config's `quantization_config`. Scales keep the dtype that they were made in."""
+    groups = [group.get("weights") for group in (scheme.get("config_groups") or {}).values() if isinstance(group, dict)]
+    weights = next(filter(None, groups), scheme)
+    method = str(scheme.get("quant_method")).lower()
+    return {
+        "group_size": options.get("group_size") or weights.get("group_size") or weights.get("q_group_size") or 128,
+        "dtype": options["dtype"],
+        "scale_dtype": "float16" if method in _FLOAT16_SCALES else saved_dtype if scheme else options["dtype"],
+        "act_dtype": options.get("act_dtype"),
+        "act_order": bool(weights.get("desc_act")) or weights.get("actorder") in ("group", "dynamic"),
+    }
+
+
+def _lengths(longest: int) -> list[int]:
+    """One from each bucket."""
+    return [1 << shift for shift in range(power_of_two(longest).bit_length())]
+
+
+def _layer_entries(
+    model: Any, config: Any, numerics: Mapping[str, Any], options: Mapping[str, Any]
+) -> Iterator[dict[str, Any]]:
+    for name, layer in list(model.named_modules()):
+        if _layers.are_experts(layer) and _layers.why_unserved(layer):
+            _cache.warn(f"is leaving out experts that {_layers.why_unserved(layer)}")
+            model.set_submodule(name, torch.nn.Identity())
+    layers = _layers.layers_to_convert(model, () if options.get("head") else None).values()
+    shared = {"tokens": _lengths(options["batch"] * options["max_tokens"]), **numerics}
+    for *experts, outputs, inputs in dict.fromkeys(_layers.matrices_of(layer)[-1].shape for layer in layers):
+        if not experts:
+            yield {"op": "linear", "in_features": inputs, "out_features": outputs, **shared}
+            continue
+        top_k = next((value for name in _TOP_K if (value := getattr(config, name, None))), None)
+        yield {"op": "moe", "experts": experts[0], "top_k": top_k, "hidden": outputs, "intermediate": inputs, **shared}
+
+
+def _attention_entries(attention: Attention, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
+    """For padding and for windows, transformers passes a mask in place of `is_causal`."""
+    lengths, sizes = _lengths(options["max_tokens"]), {name: getattr(attention, name) for name in SIZES}
+    shared = {"op": "attention", **sizes, "batch": _lengths(options["batch"])}
+    shared |= {name: options[name] for name in ("dtype", "qk_dtype")}
+    may_be_masked = options["batch"] > 1 or (attention.window is not None and attention.window <= lengths[-1])
+    for masked in (False, True) if may_be_masked else (False,):
+        mask = (
+            {"mask": "heads", "mask_dtype": options["dtype"]}
+            if attention.biased
+            else {"mask": "queries"}
+            if masked
+            else {}
+        )
+        if not attention.crosses:
+            yield {**shared, **mask, "seq": lengths, "causal": attention.causal and not masked}
+        if attention.causal or attention.crosses:
+            yield {**shared, **mask, "seq": 1, "kv_seq": lengths}

@@ -1,0 +1,1 @@
+"""Private: argument checks, and arithmetic on sizes."""

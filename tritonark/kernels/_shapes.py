@@ -1,0 +1,184 @@
+"""Calls without their tensors: what the tuner, its cache and a file of shapes know of them.
+
+Fields are stored by name, and left out at their defaults. So names and defaults are fixed, and a new field needs a
+default that means what its absence meant. docs/tuning.md describes each.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+
+from tritonark.common._checks import FLOATS
+from tritonark.common._sizes import ceil_div, power_of_two
+from tritonark.kernels._calls import DECODE_QUERIES, AttentionCall, MoeCall, head_dim
+from tritonark.weights._panels import Panels
+
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, torch.bool)}
+_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+_QK_DTYPES = {0: None, 8: "int8", 4: "int4", torch.int8: "int8", torch.uint8: "int4"}
+
+
+def bucket_ends(length: int) -> tuple[int, int]:
+    """The least and the most that share a config with `length`."""
+    return power_of_two(length) // 2 + 1, power_of_two(length)
+
+
+class AttentionShape(NamedTuple):
+    batch: int
+    heads: int
+    kv_heads: int
+    seq: int
+    kv_seq: int
+    head_dim: int
+    value_dim: int
+    dtype: str
+    qk_dtype: str | None
+    pv_dtype: str | None = None
+    causal: bool = False
+    window: int | None = None
+    causal_align: str = "bottom_right"
+    mask: str | None = None  # what it varies with: "keys", also "queries", or also "heads"
+    mask_dtype: str = "bool"
+    varlen: bool = False
+    smooth_k: bool = True
+    block_size: int | None = None  # of the scales, if Q and K come quantized
+
+    @classmethod
+    def of(cls, call: AttentionCall) -> AttentionShape:
+        batch, heads, seq, _ = call.q.shape
+        _, kv_heads, kv_seq, value_dim = call.v.shape
+        if call.offsets is not None:  # as many of the longest sequences as fill the rows
+            rows, seq, kv_seq = (seq, kv_seq), min(call.max_queries, seq), min(call.max_keys, kv_seq)
+            batch = min(ceil_div(rows[0], seq or 1), ceil_div(rows[1], kv_seq or 1))
+        prepacked = call.q_scale is not None
+        return cls(
+            *(batch, heads, kv_heads, seq, kv_seq, head_dim(call.q), value_dim),
+            dtype=_NAMES[call.v.dtype],
+            qk_dtype=_QK_DTYPES[call.q.dtype if prepacked else call.bits],
+            pv_dtype="fp8" if call.fp8 else None,
+            causal=call.right == 0,
+            window=call.left if call.left < max(seq, kv_seq) else None,
+            causal_align=call.align or "bottom_right",
+            mask=None if call.mask is None else _mask_kind(call.mask, (*call.q.shape[:3], call.k.shape[2])),
+            mask_dtype="bool" if call.mask is None else _NAMES[call.mask.dtype],
+            varlen=call.offsets is not None,
+            smooth_k=call.smooth_k or prepacked,
+            block_size=min(call.block_size, max(seq, kv_seq)) if prepacked else None,
+        )
+
+    @property
+    def op(self) -> str:
+        return "attention"
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.batch and self.heads and self.seq and self.kv_seq)
+
+    @property
+    def decodes(self) -> bool:
+        return self.seq <= DECODE_QUERIES
+
+    def bucket(self) -> AttentionShape:
+        """Lengths are rounded up, and an option that has no effect takes its default."""
+        seq, kv_seq = power_of_two(self.seq), power_of_two(self.kv_seq)
+        window = None if self.window is None or power_of_two(self.window) >= max(seq, kv_seq) else self.window
+        causal = (self.causal or self.window == 0) and (seq > 1 or self.causal_align == "top_left")
+        quantizes = not self.decodes and self.block_size is None and self.qk_dtype is not None
+        return self._replace(
+            batch=1 if self.varlen else power_of_two(self.batch),
+            seq=seq,
+            kv_seq=kv_seq,
+            qk_dtype=self.qk_dtype if quantizes or self.block_size else None,
+            pv_dtype=None if self.decodes else self.pv_dtype,
+            causal=causal,
+            window=None if window is None else power_of_two(window),
+            causal_align=self.causal_align if seq != kv_seq and (causal or window is not None) else "bottom_right",
+            mask="keys" if seq == 1 and self.mask == "queries" else self.mask,
+            mask_dtype=self.mask_dtype if self.mask else "bool",
+            smooth_k=self.smooth_k or not quantizes,
+            block_size=self.block_size and min(power_of_two(self.block_size), max(seq, kv_seq)),
+        )
+
+
+def _mask_kind(mask: torch.Tensor, scores: tuple[int, ...]) -> str:
+    strides = mask.expand(scores).stride()
+    over_heads, over_queries = (scores[axis] > 1 and strides[axis] != 0 for axis in (1, 2))
+    if over_heads and (over_queries or scores[2] <= DECODE_QUERIES):
+        return "heads"
+    return "queries" if over_queries else "keys"
+
+
+class LinearShape(NamedTuple):
+    tokens: int
+    in_features: int
+    out_features: int
+    group_size: int  # at most 128: kernels take a longer group in blocks
+    dtype: str
+    scale_dtype: str
+    act_dtype: str | None = None
+    act_order: bool = False
+
+    @classmethod
+    def of(cls, x: torch.Tensor, weight: Panels, rounds: bool) -> LinearShape:
+        return cls(x.shape[:-1].numel(), weight.inputs, weight.outputs, *_numerics(x, weight, rounds))
+
+    @property
+    def op(self) -> str:
+        return "linear"
+
+    @property
+    def is_empty(self) -> bool:
+        return not self.tokens
+
+    @property
+    def rows(self) -> int:
+        """That one matrix multiplies."""
+        return self.tokens
+
+    def bucket(self) -> LinearShape:
+        return self._replace(tokens=power_of_two(self.tokens))
+
+
+class MoeShape(NamedTuple):
+    tokens: int
+    experts: int
+    top_k: int
+    hidden: int
+    intermediate: int
+    group_size: int
+    dtype: str
+    scale_dtype: str
+    act_dtype: str | None = None
+    act_order: bool = False
+
+    @classmethod
+    def of(cls, call: MoeCall) -> MoeShape:
+        """`call` is flattened."""
+        (tokens, top_k), (experts, *_) = call.topk_ids.shape, call.w1.words.shape
+        return cls(tokens, experts, top_k, call.w1.inputs, call.w2.inputs, *_numerics(call.x, call.w1, call.rounds))
+
+    @property
+    def op(self) -> str:
+        return "moe"
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.tokens and self.top_k)
+
+    @property
+    def rows(self) -> int:
+        """That one expert multiplies, on average."""
+        return ceil_div(self.tokens * self.top_k, self.experts)
+
+    def bucket(self) -> MoeShape:
+        return self._replace(tokens=power_of_two(self.tokens))
+
+
+def _numerics(x: torch.Tensor, weight: Panels, rounds: bool) -> tuple[int, str, str, str | None, bool]:
+    act_dtype = "int8" if rounds else None
+    return weight.block, _NAMES[x.dtype], _NAMES[weight.scales.dtype], act_dtype, weight.order is not None
+
+
+Shape = AttentionShape | LinearShape | MoeShape

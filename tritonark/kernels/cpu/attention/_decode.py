@@ -1,0 +1,264 @@
+"""Attention for a few queries against many keys, in float32, reading K and V once as they lie.
+
+One work item is a part of the keys of one key head, against the rows of all the query heads that share it. Row r is
+query `r % queries` of the group's head `r // queries`. The item that finishes a head's last part merges them all, in
+a fixed order.
+
+    partials: float32 [sequence, key head, part, row, padded value dim + 16]: weighted sums of V, peak, total
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.backends._isa import Isa
+from tritonark.common._sizes import ceil_div, round_up
+from tritonark.kernels._calls import AttentionRun
+from tritonark.kernels.cpu._launch import (
+    Kernel,
+    Scratch,
+    allocate_scratch,
+    borrow_scratch,
+    empty,
+    next_item,
+    own_areas,
+    program_count,
+    tally,
+)
+from tritonark.kernels.cpu._rows import PITCH, copy_as_floats, expand_scales, fill, row_at
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, exp_nonpositive, larger, largest_lane
+from tritonark.kernels.cpu.attention._gemv import add_weighted_rows, dot_rows
+from tritonark.kernels.cpu.attention._problem import (
+    DECODE_QUERIES,
+    NO_MASK,
+    Problem,
+    Sequence,
+    add_bias,
+    band_keys,
+    key_run,
+    lanes_between,
+    load_bias,
+    locate,
+    query_row,
+    write_output,
+)
+
+_TILE = tl.constexpr(64)  # keys
+_PEAK, _TOTAL = tl.constexpr(-2), tl.constexpr(-1)  # counted from the end of a row of partials
+_LEAST_PART = tl.constexpr(256)  # keys
+_ITEMS_PER_THREAD = 4
+
+
+class _Partials(NamedTuple):
+    data: tl.tensor
+    parts: tl.tensor
+    rows: tl.tensor
+    width: tl.tensor
+
+
+class _Areas(NamedTuple):
+    queries: tl.tensor  # [rows, PITCH]
+    query_scales: tl.tensor  # [rows], times the softmax scale
+    key_scales: tl.tensor  # [tile]
+    products: tl.tensor  # [tile, ROWS, lanes]: dot products before their lanes are summed
+    weights: tl.tensor  # [ROWS, PITCH]: dot products, then scores, then weights
+    factors: tl.tensor  # [ROWS]: what earlier tiles shrink by
+
+
+class _Tile(NamedTuple):
+    sequence: Sequence
+    kv_head: tl.tensor
+    first: tl.tensor  # key
+    keys: tl.tensor
+
+
+@triton.jit
+def _stage_queries(
+    problem: Problem, sequence: Sequence, kv_head: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr
+) -> None:
+    rows = problem.group * sequence.queries
+    fill(areas.queries + rows * PITCH, (align_up(rows, ROWS) - rows) * PITCH, 0.0, LANES)
+    for row in range(rows):
+        head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
+        copy_as_floats(areas.queries + row * PITCH, query_row(problem.q, sequence, head, query), problem.dim, LANES)
+        scale = problem.scale
+        if problem.q.data.dtype.element_ty.is_int():
+            scale *= tl.load(row_at(problem.q_scales, sequence.batch, head, query // problem.scale_block))
+        tl.store(areas.query_scales + row, scale)
+
+
+@triton.jit
+def _weigh(
+    problem: Problem,
+    tile: _Tile,
+    row: tl.tensor,
+    weights: tl.tensor,
+    state: tl.tensor,  # the end of the row's partials
+    areas: _Areas,
+    MASKED: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """One step of online softmax on a row's dot products. Returns the factor that earlier tiles shrink by."""
+    lane, sequence = tl.arange(0, LANES), tile.sequence
+    head, query = tile.kv_head * problem.group + row // sequence.queries, row % sequence.queries
+    start, end = band_keys(sequence, query, 1)
+    start, end = start - tile.first, tl.minimum(end - tile.first, tile.keys)
+    old_peak = tl.load(state + _PEAK)
+    peaks = tl.zeros([LANES], tl.float32) + old_peak
+    for key in range(0, tile.keys, LANES):
+        scale = tl.load(areas.query_scales + row)
+        if problem.k.data.dtype.element_ty.is_int():
+            scale *= tl.load(areas.key_scales + key + lane)
+        scores = tl.load(weights + key + lane) * scale
+        if MASKED:
+            mask_row = row_at(problem.mask.rows, sequence.batch, head, query)
+            scores = add_bias(scores, load_bias(problem.mask, mask_row, tile.first + key, sequence.keys, LANES))
+        scores = tl.where(lanes_between(start - key, end - key, LANES), scores, NEG_INF)
+        tl.store(weights + key + lane, scores)
+        peaks = larger(scores, peaks)
+
+    peak, totals = largest_lane(peaks), tl.zeros([LANES], tl.float32)
+    for key in range(0, tile.keys, LANES):
+        some = exp_nonpositive(tl.load(weights + key + lane) - peak, False)
+        tl.store(weights + key + lane, some)
+        totals += some
+    factor = exp_nonpositive(old_peak - peak, False)
+    tl.store(state + _PEAK, peak)
+    tl.store(state + _TOTAL, tl.load(state + _TOTAL) * factor + tl.sum(totals))
+    return factor
+
+
+@triton.jit
+def _attend_tile(
+    problem: Problem,
+    tile: _Tile,
+    sums: tl.tensor,
+    width: tl.tensor,
+    areas: _Areas,
+    MASKED: tl.constexpr,
+    ROWS: tl.constexpr,
+    LANES: tl.constexpr,
+) -> None:
+    if problem.k.data.dtype.element_ty.is_int():
+        scales, stride = row_at(problem.k_scales, tile.sequence.batch, tile.kv_head, 0), problem.k_scales.row_stride
+        expand_scales(areas.key_scales, scales, stride, problem.scale_block, tile.first, tile.keys, 1.0)
+    rows = problem.group * tile.sequence.queries
+    keys = key_run(problem.k, tile.sequence, tile.kv_head, tile.first, tile.keys, problem.dim)
+    values = key_run(problem.v, tile.sequence, tile.kv_head, tile.first, tile.keys, problem.value_dim)
+    next_keys = key_run(problem.k, tile.sequence, tile.kv_head, tile.first + _TILE, tile.keys, problem.dim)
+    for row in range(0, rows, ROWS):
+        dot_rows(areas.weights, areas.products, areas.queries + row * PITCH, keys, values, 1.0, ROWS, LANES)
+        fill(areas.factors, ROWS, 0.0, ROWS)
+        for i in range(tl.minimum(rows - row, ROWS)):
+            weights, state = areas.weights + i * PITCH, sums + (row + i + 1) * width
+            tl.store(areas.factors + i, _weigh(problem, tile, row + i, weights, state, areas, MASKED, LANES))
+        add_weighted_rows(sums + row * width, width, areas.factors, areas.weights, values, next_keys, ROWS, LANES)
+
+
+@triton.jit
+def _merge(
+    problem: Problem,
+    sequence: Sequence,
+    kv_head: tl.tensor,
+    first_part: tl.tensor,
+    partials: _Partials,
+    LANES: tl.constexpr,
+) -> None:
+    """Adds every part into the first, at a common peak, and writes the results."""
+    lane, step = tl.arange(0, LANES), partials.rows * partials.width
+    for row in range(problem.group * sequence.queries):
+        sums = first_part + row * partials.width
+        state = sums + partials.width
+        peak, total = tl.load(state + _PEAK), tl.load(state + _TOTAL)
+        for other in range(step, partials.parts * step, step):
+            other_peak = tl.load(state + other + _PEAK)
+            new_peak = larger(other_peak, peak)
+            ours, theirs = exp_nonpositive(peak - new_peak, False), exp_nonpositive(other_peak - new_peak, False)
+            peak, total = new_peak, total * ours + tl.load(state + other + _TOTAL) * theirs
+            for column in range(0, problem.value_dim, LANES):
+                place = sums + column + lane
+                tl.store(place, tl.load(place) * ours + tl.load(place + other) * theirs)
+        head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
+        write_output(query_row(problem.out, sequence, head, query), sums, total, problem.value_dim, LANES)
+        tl.store(query_row(problem.lse, sequence, head, query), tl.where(total == 0, NEG_INF, peak + tl.log(total)))
+
+
+@Kernel
+@triton.jit
+def _decode(
+    counter: tl.tensor,
+    problem: Problem,
+    partials: _Partials,
+    scratch: Scratch,
+    MASKED: tl.constexpr,
+    ROWS: tl.constexpr,  # of queries in a register tile
+    ISA: tl.constexpr,
+) -> None:
+    LANES: tl.constexpr = ISA.lanes
+    areas = _Areas(*own_areas(scratch))
+    item = next_item(counter)
+    while item < problem.sequences.total * problem.kv_heads * partials.parts:
+        unit, part = item // partials.parts, item % partials.parts
+        sequence, kv_head = locate(problem.sequences, unit // problem.kv_heads), unit % problem.kv_heads
+        if (sequence.queries > 0) & (sequence.queries <= DECODE_QUERIES):
+            _stage_queries(problem, sequence, kv_head, areas, ROWS, LANES)
+            size = partials.rows * partials.width
+            sums = partials.data + item * size
+            for row in range(align_up(problem.group * sequence.queries, ROWS)):
+                fill(sums + row * partials.width, partials.width, 0.0, LANES)
+                tl.store(sums + (row + 1) * partials.width + _PEAK, -FLOAT_MAX)
+
+            start, end = band_keys(sequence, 0, sequence.queries)
+            span = align_up(tl.maximum(tl.cdiv(end - start, partials.parts), _LEAST_PART), _TILE)
+            end = tl.minimum(start + (part + 1) * span, end)
+            for first in range(start + part * span, end, _TILE):
+                tile = _Tile(sequence, kv_head, first, tl.minimum(end - first, _TILE))
+                _attend_tile(problem, tile, sums, partials.width, areas, MASKED, ROWS, LANES)
+
+            if tally(counter, unit) == partials.parts - 1:
+                _merge(problem, sequence, kv_head, sums - part * size, partials, LANES)
+        item = next_item(counter)
+
+
+class _Launch(NamedTuple):
+    programs: int
+    arguments: tuple[Problem, _Partials, Scratch]
+    constants: tuple[bool, int]
+    isa: Isa
+    tallies: int
+
+
+def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
+    """Serves the sequences with few queries, of which the longest has `queries`."""
+    _decode.launch(*_plan(problem, queries, isa))
+
+
+def bind_decode(problem: Problem, isa: Isa) -> AttentionRun:
+    """For a dense problem whose q, k and v are three objects."""
+    launch = _plan(problem, problem.sequences.max_queries, isa)
+    _, partials, scratch = launch.arguments
+    mask = None if problem.mask is NO_MASK else problem.mask.rows.data
+    tensors = (problem.q.data, problem.k.data, problem.v.data, mask, problem.out.data, problem.lse.data)
+    repeat = _decode.repeatable(*launch, (*tensors, partials.data, scratch.memory))
+    partial_words, scratch_words = partials.data.numel(), scratch.memory.numel()
+    return lambda *tensors: repeat(*tensors, empty(partial_words), borrow_scratch(scratch_words))
+
+
+def _plan(problem: Problem, queries: int, isa: Isa) -> _Launch:
+    sequences = problem.sequences
+    units = sequences.total * problem.kv_heads
+    tile_rows = 1 if problem.group * queries == 1 else 4
+    rows = round_up(problem.group * queries, tile_rows)
+    most_parts = max(1, ceil_div(sequences.max_keys, _LEAST_PART.value))
+    programs = program_count(units * most_parts, units * rows * sequences.max_keys * problem.dim)
+    parts = min(most_parts, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
+    width = round_up(problem.value_dim, 16) + 16
+    partials = _Partials(empty(units * parts * rows * width), parts, rows, width)
+    tile, pitch = _TILE.value, PITCH.value
+    sizes = _Areas(rows * pitch, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
+    scratch = allocate_scratch(programs, sizes)
+    return _Launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa, units)

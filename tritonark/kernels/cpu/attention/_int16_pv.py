@@ -1,0 +1,64 @@
+"""P.V in 16-bit integers, for CPUs with VNNI but no bfloat16 instructions. Without VNNI it gains too little.
+
+A query's weights are counted in units of its largest weight in the tile. V has a scale for each channel of the tile,
+as fine as lets the int32 sums hold whatever the weights are. The keys of a tile thus share scales, so only a tile
+that every query of a panel sees whole, and whose rows of V are alike in size, is multiplied this way.
+"""
+
+import triton
+import triton.language as tl
+
+from tritonark.kernels.cpu._rows import PITCH
+from tritonark.kernels.cpu._vectors import as_floats, as_words, larger, largest_magnitude, nearest_integer
+from tritonark.kernels.cpu.attention._layout import Areas, padded_channels
+
+_FULL_WEIGHT = tl.constexpr(2.0**13)
+_CHANNEL_TOTAL = tl.constexpr(2.0**18 - 256)  # of the magnitudes; rounding 256 keys adds at most 128
+_CHANNEL_PEAK = tl.constexpr(32766.0)
+_SPREAD = tl.constexpr(8.0)  # the most that one row's largest element may exceed another's
+_SMALLEST, _LARGEST = tl.constexpr(2.0**-60), tl.constexpr(2.0**60)  # keep the scales and their products normal
+
+
+@triton.jit
+def _pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Rounds two float32 vectors into one vector of SHORTS words, lane by lane."""
+    return as_floats(nearest_integer(first) & 0xFFFF | nearest_integer(second) << 16)
+
+
+@triton.jit
+def short_weights(first: tl.tensor, second: tl.tensor) -> tl.tensor:
+    """Two keys' weights, from 0 to 1."""
+    return _pairs(first * _FULL_WEIGHT, second * _FULL_WEIGHT)
+
+
+@triton.jit
+def _rows_are_alike(v_tile: tl.tensor, keys: tl.tensor, channels: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Magnitudes are compared as integers, where NaN lies above everything else."""
+    least, most = tl.full([], 0x7FFFFFFF, tl.int32), tl.zeros([], tl.int32)
+    for key in range(keys):
+        peak = as_words(largest_magnitude(v_tile + key * PITCH, channels, LANES))
+        least, most = tl.minimum(least, peak), tl.maximum(most, peak)
+    low, high = as_floats(least), as_floats(most)
+    return (high <= low * _SPREAD) & (low >= _SMALLEST) & (high <= _LARGEST)
+
+
+@triton.jit
+def stage_shorts(keys: tl.tensor, value_dim: tl.tensor, areas: Areas, PLAN: tl.constexpr) -> tl.tensor:
+    """Rounds the float32 `v_tile` into `v_shorts` and `channel_scales`. Returns whether the tile allows it."""
+    LANES: tl.constexpr = PLAN.lanes
+    channels = padded_channels(value_dim, PLAN)
+    alike = _rows_are_alike(areas.v_tile, keys, channels, LANES)
+    if alike:
+        for column in range(0, channels, LANES):
+            lane = column + tl.arange(0, LANES)
+            total, peak = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32) + _SMALLEST * 2.0**-20
+            for key in range(keys):
+                size = tl.abs(tl.load(areas.v_tile + key * PITCH + lane))
+                total, peak = total + size, larger(size, peak)
+            scale = larger(total * (1 / _CHANNEL_TOTAL), peak * (1 / _CHANNEL_PEAK))
+            tl.store(areas.channel_scales + lane, scale * (1 / _FULL_WEIGHT))
+            inverse = 1.0 / scale
+            for word in range(keys // 2):
+                x = [tl.load(areas.v_tile + (2 * word + i) * PITCH + lane) * inverse for i in range(2)]
+                tl.store(areas.v_shorts + word * PITCH + lane, _pairs(x[0], x[1]))
+    return alike

@@ -1,0 +1,146 @@
+"""What the parts of the prefill kernel share: its variant, its scratch memory and its work item.
+
+Queries lie across vector lanes, so the kernel computes S^T = K Q^T and O^T = V^T P^T. Softmax then needs no sums
+across lanes. A panel is the queries of one register tile. A block is the panels that share one staging of K and V.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonark.common._sizes import round_up
+from tritonark.kernels._recipe import MEAN_BLOCK
+from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, BFLOATS, FLOATS, per_word
+from tritonark.kernels.cpu._rows import PITCH, Rows
+from tritonark.kernels.cpu._vectors import align_up
+from tritonark.kernels.cpu.attention._problem import Sequence
+from tritonark.kernels.cpu.attention._smoothing import Statistics
+
+KEY_ROWS = tl.constexpr(4)  # keys in a register tile of scores
+MEAN_ROWS = tl.constexpr(4)  # means of Q multiplied with K at once
+
+
+@dataclass(frozen=True)
+class Plan:
+    """One compiled variant."""
+
+    lanes: int
+    amx: bool
+    qk: int  # the encoding of Q and K
+    pv: int  # the encoding of P and V
+    short_pv: bool  # tiles that allow it take SHORTS instead: see shorts.py
+    scaled: bool  # Q and K are integers with scales
+    smoothed: bool  # they come from our quantizer, with an LSE shift
+    corrected: bool  # and with means of Q and a sink score
+    masked: bool
+
+    @property
+    def vectors(self) -> int:
+        return 4 if self.lanes == 16 else 2
+
+    @property
+    def panel(self) -> int:
+        return self.vectors * self.lanes
+
+    @property
+    def integer_sums(self) -> bool:
+        return self.qk not in (FLOATS.value, BFLOATS.value)
+
+    @property
+    def amx_qk(self) -> bool:
+        return self.amx and self.qk != FLOATS.value
+
+    @property
+    def amx_pv(self) -> bool:
+        return self.amx and self.pv == BFLOATS.value
+
+    @property
+    def key_step(self) -> int:
+        """A panel takes a tile's keys in multiples of this."""
+        return int(AMX_BLOCK.value) if self.amx else self.lanes
+
+    @property
+    def channel_rows(self) -> int:
+        """Channels in a register tile of output."""
+        return int(AMX_BLOCK.value) if self.amx_pv else 4 if self.lanes == 16 else 6
+
+
+class Areas(NamedTuple):
+    """Per-query areas hold the block's panels one after another."""
+
+    queries: tl.tensor  # [panels, words, panel]
+    query_scales: tl.tensor  # [queries], times the softmax scale
+    query_offsets: tl.tensor  # int32 [queries]: what making K unsigned adds to each product
+    sink_scores: tl.tensor  # [queries]
+    lse_shifts: tl.tensor  # [queries]
+    peaks: tl.tensor  # [queries]: the largest score so far
+    totals: tl.tensor  # [queries]: the sum of e^(score - peak) so far
+    outputs: tl.tensor  # [panels, channels, panel]: the sum of e^(score - peak) v so far
+    means: tl.tensor  # [means of Q, PITCH]
+    k_tile: tl.tensor  # [tile, PITCH]
+    key_scales: tl.tensor  # [tile]
+    corrections: tl.tensor  # [means of Q, PITCH]: each mean's score for each key of the tile
+    v_tile: tl.tensor  # [tile or its pairs, PITCH]
+    v_shorts: tl.tensor  # [the tile's pairs, PITCH]
+    channel_scales: tl.tensor  # [channels]: of the products with `v_shorts`
+    transposed: tl.tensor  # AMX: `v_tile` as [channels, PITCH]
+    scores: tl.tensor  # [tile, panel]; then the weights. Staging borrows it
+    bias: tl.tensor  # [panel, PITCH]
+
+
+def area_sizes(plan: Plan, block_m: int, block_n: int, dim: int, value_dim: int) -> Areas:
+    pitch = PITCH.value
+    channels = round_up(round_up(value_dim, plan.channel_rows), plan.lanes)
+    means = round_up(block_m // MEAN_BLOCK.value, MEAN_ROWS.value) * pitch * plan.corrected
+    return Areas(
+        block_m * round_up(dim, 16),
+        *(block_m,) * 6,
+        outputs=block_m * channels,
+        means=means,
+        k_tile=block_n * pitch,
+        key_scales=block_n,
+        corrections=means,
+        v_tile=block_n * pitch,
+        v_shorts=block_n // 2 * pitch * plan.short_pv,
+        channel_scales=channels * plan.short_pv,
+        transposed=channels * pitch * plan.amx_pv,
+        scores=block_n * max(plan.panel, MEAN_ROWS.value * plan.lanes),
+        bias=plan.panel * pitch * plan.masked,
+    )
+
+
+class Exact(NamedTuple):
+    """The unquantized side of INT4 scores."""
+
+    k: Rows
+    dim: tl.tensor
+    statistics: Statistics
+
+
+class Block(NamedTuple):
+    sequence: Sequence
+    head: tl.tensor
+    kv_head: tl.tensor
+    first: tl.tensor  # query
+    queries: tl.tensor
+
+
+@triton.jit
+def row_words(dim: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Words that a product runs over in a row of Q or K."""
+    return align_up(tl.cdiv(dim, per_word(PLAN.qk)), AMX_WORDS if PLAN.amx_qk else 1)
+
+
+@triton.jit
+def panel_queries(areas: Areas, panel: tl.tensor, dim: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Where the panel that starts at the block's query `panel` has its queries."""
+    return areas.queries + panel * align_up(row_words(dim, PLAN), PLAN.lanes)
+
+
+@triton.jit
+def padded_channels(value_dim: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    return align_up(align_up(value_dim, PLAN.channel_rows), PLAN.lanes)

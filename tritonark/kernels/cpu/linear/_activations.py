@@ -1,0 +1,119 @@
+"""Turns one row of the input into operand words: SiLU and act-order if they apply, then rounding and encoding."""
+
+import triton
+import triton.language as tl
+
+from tritonark.kernels.cpu._products import BFLOATS, FLOATS
+from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_padded, load_whole
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, exp_nonpositive, larger, largest_magnitude, nearest_integer
+from tritonark.kernels.cpu.linear._layout import (
+    CHUNK,
+    FLOAT16,
+    FLOAT32,
+    SLAB,
+    Areas,
+    Routing,
+    Sizes,
+    Source,
+    Weights,
+    block_count,
+    is_integer,
+    is_null,
+    word_of,
+)
+
+_WIDTH = tl.constexpr(8)  # masked loads compile slowly, so keep them narrow
+_LEAST_PEAK = tl.constexpr(2.0**-119)  # keeps a scale and its reciprocal normal
+
+
+@triton.jit
+def _copy_row(target: tl.tensor, row: tl.tensor, length: tl.tensor) -> None:
+    whole = length // CHUNK * CHUNK
+    for column in range(0, whole, CHUNK):
+        tl.store(target + column + tl.arange(0, CHUNK), load_whole(row, column, CHUNK))
+    copy_as_floats(target + whole, row + whole, length - whole, _WIDTH)
+
+
+@triton.jit
+def load_row(target: tl.tensor, data: tl.tensor, kind: tl.tensor, start: tl.tensor, length: tl.tensor) -> None:
+    """Copies `length` elements, from element `start` of a tensor of any kind, as float32."""
+    if kind == FLOAT32:
+        _copy_row(target, data.to(tl.pointer_type(tl.float32)) + start, length)
+    elif kind == FLOAT16:
+        _copy_row(target, data.to(tl.pointer_type(tl.float16)) + start, length)
+    else:
+        _copy_row(target, data.to(tl.pointer_type(tl.bfloat16)) + start, length)
+
+
+@triton.jit
+def _gate_row(target: tl.tensor, gates: tl.tensor, length: tl.tensor, LANES: tl.constexpr) -> None:
+    for column in range(0, length, LANES):
+        gate, up = load_padded(gates, column, length, LANES), load_padded(gates + length, column, length, LANES)
+        decay = exp_nonpositive(-tl.abs(gate), False)
+        sigmoid = tl.where(gate < 0, decay, 1.0) / (1.0 + decay)
+        tl.store(target + column + tl.arange(0, LANES), gate * sigmoid * up)
+
+
+@triton.jit
+def _reorder(target: tl.tensor, values: tl.tensor, order: tl.tensor, slots: tl.tensor, inputs: tl.tensor) -> None:
+    """Padding slots read the zero after the last input."""
+    tl.store(values + inputs, 0.0)
+    for slot in range(slots):
+        index = tl.minimum(tl.load(order + slot).to(tl.uint32), inputs.to(tl.uint32))
+        tl.store(target + slot, tl.load(values + index.to(tl.int64)))
+
+
+@triton.jit
+def _encode_block(
+    target: tl.tensor, factors: tl.tensor, values: tl.tensor, count: tl.tensor, PLAN: tl.constexpr
+) -> None:
+    lane = tl.arange(0, CHUNK)
+    if PLAN.rounds:
+        peak = larger(_LEAST_PEAK, largest_magnitude(values, count, CHUNK))
+        scale = tl.where(peak <= FLOAT_MAX, peak / 127.0, float("nan"))  # infinity cannot be rounded either
+        inverse = 127.0 / peak
+    totals = tl.zeros([CHUNK], tl.int32)
+    for start in range(0, count, CHUNK):
+        x = tl.load(values + start + lane)
+        if PLAN.rounds:
+            x = nearest_integer(x * inverse)
+            totals += x
+        if PLAN.encoding == FLOATS:
+            x = x.to(tl.float32) * scale if PLAN.rounds else x
+        elif PLAN.encoding == BFLOATS:  # a packed word yields slots 0, 4, 2, 6, 1, 5, 3, 7
+            x = tl.reshape(bfloat16_bits(x).to(tl.uint16), [CHUNK // 8, 2, 2, 2])
+            x = tl.reshape(tl.permute(x, (0, 3, 2, 1)), [CHUNK])
+        else:  # a packed word yields its four even slots, then its four odd ones
+            x = tl.reshape(tl.permute(tl.reshape(x.to(tl.int8), [CHUNK // 8, 4, 2]), (0, 2, 1)), [CHUNK])
+        tl.store(target.to(tl.pointer_type(x.dtype)) + start + lane, x)
+    if is_integer(PLAN.encoding):
+        tl.store(factors, scale)
+        tl.store(factors + 1, tl.sum(totals).to(tl.float32))
+
+
+@triton.jit
+def prepare_row(
+    row: tl.tensor, source: Source, weights: Weights, routing: Routing, sizes: Sizes, areas: Areas, PLAN: tl.constexpr
+) -> None:
+    token, expert = row, row * 0
+    if not is_null(routing.totals):
+        token, expert = tl.load(routing.tokens + row), tl.load(routing.experts + row)
+
+    values = areas.sums
+    tl.store(values + source.inputs // CHUNK * CHUNK + tl.arange(0, CHUNK), 0.0)
+    if source.gated != 0:
+        gates = source.data.to(tl.pointer_type(tl.float32)) + row * 2 * source.inputs
+        _gate_row(values, gates, source.inputs, PLAN.lanes)
+    else:
+        load_row(values, source.data, source.kind, token * source.inputs, source.inputs)
+    if not is_null(weights.order):
+        values += sizes.slots + CHUNK
+        _reorder(values, areas.sums, weights.order + expert * sizes.slots, sizes.slots, source.inputs)
+
+    blocks = block_count(sizes.slots, sizes)
+    for block in range(blocks):
+        slot = block << sizes.block_shift
+        word = word_of(slot, PLAN.encoding)
+        target = areas.operands + (word // SLAB * sizes.rows + row) * SLAB + word % SLAB
+        count = tl.minimum(1 << sizes.block_shift, sizes.slots - slot)
+        _encode_block(target, areas.factors + 2 * (row * blocks + block), values + slot, count, PLAN)

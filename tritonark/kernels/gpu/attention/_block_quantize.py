@@ -1,0 +1,101 @@
+"""Plain conversions to and from the integer layouts of `sage_s8` and `sage_s4`: block quantizing and nibble packing."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import ceil_div, power_of_two
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
+from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu._nibbles import pack_pairs, signed_halves
+from tritonark.kernels.gpu._tiles import readable
+from tritonark.kernels.gpu.attention._problem import Rows, load_rows, rows_of
+
+_TILE = 4096  # elements
+_PAIRS = tl.constexpr(2048)
+
+
+class _Plan(NamedTuple):
+    rows: int
+    width: int
+
+
+class _Direction(NamedTuple):
+    packs: bool
+
+
+@Kernel
+@triton.jit
+def _quantize_blocks(
+    x: Rows,
+    integers: Rows,  # int8, or nibbles
+    scales: tl.tensor,  # [batch, heads, blocks], contiguous; a program fills one
+    heads: tl.tensor,
+    rows: tl.tensor,
+    block_size: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    NIBBLES: tl.constexpr = integers.data.dtype.element_ty == tl.uint8
+    TOP: tl.constexpr = 7.0 if NIBBLES else 127.0
+    item, blocks = tl.program_id(0), tl.cdiv(rows, block_size)
+    batch, head, start = item // blocks // heads, item // blocks % heads, item % blocks * block_size
+    end, source = tl.minimum(start + block_size, rows), batch * x.batch_stride + head * x.head_stride
+
+    peaks = tl.zeros([PLAN.rows], tl.float32)
+    for first in range(start, end, PLAN.rows):
+        row = first + tl.arange(0, PLAN.rows)
+        for column in range(0, x.width, PLAN.width):
+            some = largest_magnitude(
+                load_rows(x, source + row * x.row_stride, row < end, PLAN.width, column).to(tl.float32), 1
+            )
+            peaks = tl.maximum(peaks, tl.where(finite(some), some, float("inf")))
+    peak = tl.max(peaks)
+    scale = tl.where(finite(peak), tl.div_rn(peak, TOP), float("nan"))
+    tl.store(scales + item, scale)
+
+    for first in range(start, end, PLAN.rows):
+        row = first + tl.arange(0, PLAN.rows)
+        targets = (
+            integers.data + batch * integers.batch_stride + head * integers.head_stride + row * integers.row_stride
+        )
+        for column in range(0, x.width, PLAN.width):
+            tile = load_rows(x, source + row * x.row_stride, row < end, PLAN.width, column).to(tl.float32)
+            rounded = nearest_integer(tl.clamp(tl.where(scale > 0, tl.div_rn(tile, scale), 0.0), -TOP, TOP))
+            stored = pack_pairs(rounded) if NIBBLES else rounded.to(tl.int8)
+            place = column // (2 if NIBBLES else 1) + tl.arange(0, stored.shape[1])[None, :]
+            tl.store(targets[:, None] + place, stored, (row < end)[:, None] & (place < integers.width))
+
+
+@Kernel
+@triton.jit
+def _convert(integers: tl.tensor, packed: tl.tensor, pairs: tl.tensor, PLAN: tl.constexpr) -> None:
+    pair = tl.program_id(0).to(tl.int64) * _PAIRS + tl.arange(0, _PAIRS)[None, :]
+    element = tl.program_id(0).to(tl.int64) * 2 * _PAIRS + tl.arange(0, 2 * _PAIRS)[None, :]
+    if PLAN.packs:
+        tl.store(
+            packed + pair, pack_pairs(tl.load(integers + element, element < 2 * pairs, 0).to(tl.int32)), pair < pairs
+        )
+    else:
+        low, high = signed_halves(tl.load(packed + pair, pair < pairs, 0), False)
+        tl.store(integers + element, tl.reshape(tl.join(low, high), element.shape), element < 2 * pairs)
+
+
+def launch_quantize_blocks(
+    x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor, gpu: Gpu
+) -> None:
+    source, width = rows_of(readable(x, gpu)), min(max(power_of_two(x.shape[3]), 64), 256)
+    launch = _quantize_blocks.on(gpu, _Plan(_TILE // width, width), Options.for_tile(_TILE, 16, gpu))
+    launch(scales.numel(), source, rows_of(integers), scales, *x.shape[1:3], block_size)
+
+
+def launch_convert(source: torch.Tensor, target: torch.Tensor, gpu: Gpu) -> None:
+    packs = target.dtype == torch.uint8
+    integers, packed = (source.contiguous(), target) if packs else (target, source.contiguous())
+    _convert.on(gpu, _Direction(packs), Options.for_tile(2 * _PAIRS.value, 32, gpu))(
+        ceil_div(packed.numel(), _PAIRS.value), integers, packed, packed.numel()
+    )

@@ -1,0 +1,83 @@
+"""INT4: the exact product of each block's mean query with each key, which the quantized scores leave out.
+
+All of them would take memory quadratic in the length. So attention runs in slabs of SLAB_BLOCKS blocks of queries.
+
+    corrections: float32 [batch, query head, key, block in the slab], staged, with keys contiguous
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import ceil_div
+from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._recipe import MEAN_BLOCK
+from tritonark.kernels.gpu._arithmetic import multiply
+from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu.attention._problem import (
+    DECODE_QUERIES,
+    STAGE,
+    Rows,
+    Sequences,
+    Tiling,
+    key_offset,
+    load_rows,
+    locate_keys,
+    rows_of,
+    staged_shape,
+    tiling_of,
+)
+from tritonark.kernels.gpu.attention._quantize import block_mean
+
+SLAB_BLOCKS = tl.constexpr(32)
+SLAB_QUERIES = tl.constexpr(SLAB_BLOCKS.value * MEAN_BLOCK.value)
+_DEPTH = tl.constexpr(32)
+
+
+class _Plan(NamedTuple):
+    dim: int
+
+
+@Kernel
+@triton.jit
+def _correct(
+    sequences: Sequences,
+    tiling: Tiling,
+    means: Rows,
+    k: Rows,
+    first_query: tl.tensor,
+    corrections: Rows,
+    PLAN: tl.constexpr,
+) -> None:
+    sequence, head, first_key = locate_keys(sequences, tiling, STAGE)
+    if (sequence.queries > tl.maximum(first_query, DECODE_QUERIES)) & (first_key < sequence.keys):
+        key, place = first_key + tl.arange(0, STAGE), tl.arange(0, SLAB_BLOCKS)
+        block = first_query // MEAN_BLOCK + place
+        wanted = block * MEAN_BLOCK < sequence.queries
+        keys = key_offset(k, sequence, head // sequences.group) + key * k.row_stride
+        products = tl.zeros([STAGE, SLAB_BLOCKS], tl.float32)
+        for channel in range(0, PLAN.dim, _DEPTH):
+            of_keys = load_rows(k, keys, key < sequence.keys, _DEPTH, channel).to(tl.float32)
+            of_means = load_rows(means, block_mean(means, sequence, head, block), wanted, _DEPTH, channel)
+            products = multiply(of_keys, tl.trans(of_means), products)
+        target = corrections.data + key_offset(corrections, sequence, head)
+        tl.store(target + key[:, None] + place[None, :] * corrections.channel_stride, products, wanted[None, :])
+
+
+def new_corrections(call: AttentionCall, sequences: Sequences) -> Rows:
+    batch, _, keys = staged_shape(call.k, sequences)
+    blocks = min(ceil_div(sequences.max_queries, MEAN_BLOCK.value), SLAB_BLOCKS.value)
+    return rows_of(call.k.new_empty(batch, call.q.shape[1], blocks, keys, dtype=torch.float32).mT, staged=True)
+
+
+def correct_slab(
+    call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
+) -> None:
+    tiling = tiling_of(sequences, call.k.shape[2], sequences.max_keys, STAGE.value)
+    launch = _correct.on(gpu, _Plan(means.width), Options(16, registers=256) if gpu.intel else Options(stages=3))
+    launch(call.q.shape[1] * tiling.total, sequences, tiling, means, rows_of(call.k), first_query, corrections)

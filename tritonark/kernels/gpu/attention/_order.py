@@ -1,0 +1,67 @@
+"""Which keys a tile of queries takes, and in what order. Keys go a *turn* of the loop at a time.
+
+*Edges* are the turns in which some query misses some key, and the one with INT4's sink. They come first. The *inner*
+turns between them hide nothing.
+
+    start ... edges ... inner_start ... inner turns ... inner_end ... edges ... end
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonark.kernels.gpu.attention._problem import Sequence
+
+_LEAST_STEP = tl.constexpr(32)
+
+
+class Order(NamedTuple):
+    """Each field is the first key of a turn."""
+
+    start: tl.tensor
+    inner_start: tl.tensor
+    inner_end: tl.tensor
+    end: tl.tensor
+    opening: tl.tensor  # the inner turn that is taken first
+
+
+@triton.jit
+def order_of(sequence: Sequence, first: tl.tensor, share: tl.tensor, size: tl.tensor, PLAN: tl.constexpr) -> Order:
+    """For the queries from `first`, and those of the `size` keys from `share` that any of them sees.
+
+    The edges and the opening turn set the level of quick steps. Float16 weights have the least range, so they open with
+    the diagonal, or if that is an edge already, with the first keys: the largest scores are mostly in one of the two.
+    """
+    TURN: tl.constexpr = PLAN.block_n * PLAN.steps
+    last = tl.minimum(first + PLAN.block_m, sequence.queries) - 1
+    limit = tl.minimum(sequence.keys, share + size)
+    start = tl.maximum(first + sequence.lowest, share) // TURN * TURN
+    end = tl.cdiv(tl.maximum(tl.minimum(last + sequence.highest + 1, limit), start), TURN) * TURN
+
+    inner_start = tl.cdiv(tl.maximum(last + sequence.lowest, 1 if PLAN.corrected else 0), TURN) * TURN
+    inner_start = tl.minimum(tl.maximum(inner_start, start), end)
+    inner_end = tl.maximum(tl.minimum(first + sequence.highest + 1, limit), inner_start) // TURN * TURN
+
+    diagonal = first + sequence.keys - sequence.queries
+    is_inner = (diagonal >= inner_start) & (diagonal < inner_end) & (PLAN.quick and PLAN.narrow)
+    return Order(start, inner_start, inner_end, end, tl.where(is_inner, diagonal // TURN * TURN, inner_start))
+
+
+@triton.jit
+def inner_at(order: Order, place: tl.tensor) -> tl.tensor:
+    """The inner turn at `place`, once the opening one has swapped with the first."""
+    swapped = tl.where(place == order.opening, order.inner_start, place)
+    return tl.multiple_of(tl.where(place == order.inner_start, order.opening, swapped), _LEAST_STEP)
+
+
+@triton.jit
+def careful_at(order: Order, place: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """The step at `place`, once the inner turns have moved behind all the edges."""
+    past = place - order.inner_start - (order.end - order.inner_end)
+    step = past % (PLAN.block_n * PLAN.steps)
+    edge = tl.where(place < order.inner_start, place, order.end + past)
+    inner = inner_at(order, order.inner_start + past - step) + step
+    return tl.multiple_of(tl.where(past < 0, edge, inner), _LEAST_STEP)

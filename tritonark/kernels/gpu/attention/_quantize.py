@@ -1,0 +1,235 @@
+"""Quantizes Q and K for `sageattn` in one pass: smooth, balance, rotate, then round with a scale for each row.
+
+One program takes STAGE rows of one head of Q or K. All results are staged.
+
+    q: int8 [batch, head, query, dim], or nibbles in uint8 [..., dim / 2]; k likewise, and transposed on Intel GPUs
+    q_scales: float32 [batch, head, query, 3], see SCALE, LSE_SHIFT and SINK_SCORE; k_scales: [batch, head, key]
+    means, for INT4: float32 [batch, head, query / MEAN_BLOCK, dim]
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.backends._gpus import Gpu
+from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._recipe import (
+    HEADROOM,
+    KEY_FACTORS,
+    KEY_MEAN,
+    LEAST_PEAK,
+    LSE_SHIFT,
+    MEAN_BLOCK,
+    QUERY_FACTORS,
+    SCALE,
+    SINK_SCORE,
+    UNDO,
+)
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
+from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu._nibbles import pack_pairs
+from tritonark.kernels.gpu._tiles import aligned, padded_width
+from tritonark.kernels.gpu.attention._problem import (
+    DECODE_QUERIES,
+    STAGE,
+    Rows,
+    Sequence,
+    Sequences,
+    Tiling,
+    key_offset,
+    load_rows,
+    locate_keys,
+    locate_tile,
+    query_offset,
+    rows_of,
+    staged_shape,
+    tiling_of,
+)
+from tritonark.kernels.gpu.attention._smoothing import Statistics, channels_at, mean_of, typical_rows
+
+
+class Quantized(NamedTuple):
+    q: Rows
+    k: Rows
+    q_scales: Rows
+    k_scales: Rows
+    means: Rows
+
+
+class _Plan(NamedTuple):
+    dim: int
+    nibbles: bool
+    transposes_keys: bool
+    nvidia: bool
+
+
+@triton.jit
+def block_mean(means: Rows, sequence: Sequence, head: tl.tensor, block: tl.tensor) -> tl.tensor:
+    """The offset of a block's mean."""
+    row = sequence.staged_query // MEAN_BLOCK + block
+    return sequence.batch * means.batch_stride + head * means.head_stride + row * means.row_stride
+
+
+@triton.jit
+def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """float32 [STAGE, dim]. NVIDIA's shape puts each 32 channels in one thread, where they rotate with no shuffle."""
+    row = tl.arange(0, STAGE)
+    if PLAN.nvidia:
+        runs = 32 * tl.arange(0, PLAN.dim // 32)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
+        row, channel = row[None, :, None, None], runs + tl.arange(0, 8)[None, None, None, :]
+        inside = (row < count) & (channel < aligned(rows.width.to(tl.int32), rows.data))
+        x = tl.load(rows.data + aligned(offset, rows.data) + row * rows.pitch + channel, inside, 0.0)
+        x = tl.reshape(tl.permute(x, [1, 0, 2, 3]), [STAGE, PLAN.dim])
+    else:
+        x = load_rows(rows, offset + row * rows.pitch, row < count, PLAN.dim)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _rotate(x: tl.tensor) -> tl.tensor:
+    """A Hadamard transform of every 32 channels. It keeps dot products and spreads an outlier channel."""
+    DIM: tl.constexpr = x.shape[1]
+    subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
+    for step in tl.static_range(5):
+        pairs = tl.reshape(x, [STAGE, DIM >> (step + 1), 2, 1 << step])
+        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [STAGE, DIM])
+    return x
+
+
+@triton.jit
+def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's integers, as stored, and their scale, which is NaN if the row is not finite."""
+    x = _rotate(centered * (factors * HEADROOM)[None, :])
+    peak = largest_magnitude(x, 1)
+    peak = tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak)
+    if NIBBLES:
+        # All 16 levels are used: the largest element, whatever its sign, becomes -8.
+        gain = tl.where(tl.max(x, 1) == peak, -8.0, 8.0) / peak
+        exact = x * gain[:, None]
+        integers = nearest_integer(tl.minimum(exact, 7.0))
+        # This scale leaves the rounding error at right angles to the row, so large scores are not biased.
+        product = tl.sum(exact * integers.to(tl.float32), 1)
+        stored, scales = pack_pairs(integers), tl.where(product == 0, 1.0, tl.sum(exact * exact, 1) / product) / gain
+    else:
+        stored, scales = nearest_integer(x * (127.0 / peak)[:, None]).to(tl.int8), peak / 127.0
+    return stored, tl.where(finite(peak), scales * UNDO, float("nan"))
+
+
+@triton.jit
+def _store_tile(rows: Rows, offset: tl.tensor, x: tl.tensor, TRANSPOSED: tl.constexpr) -> None:
+    row, channel = tl.arange(0, STAGE)[:, None], tl.arange(0, x.shape[1])[None, :]
+    corner = rows.data + aligned(offset, rows.data)
+    if TRANSPOSED:
+        tl.store(corner + row + channel * aligned(rows.channel_stride, rows.data), x)
+    else:
+        tl.store(corner + row * aligned(rows.row_stride, rows.data) + channel, x)
+
+
+@triton.jit
+def _quantize_keys(
+    k: Rows,
+    statistics: Statistics,
+    result: Quantized,
+    sequence: Sequence,
+    item: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    x = _load_tile(k, key_offset(k, sequence, head) + first * k.row_stride, sequence.keys - first, PLAN)
+    x -= tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :]
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, KEY_FACTORS, PLAN.dim)), PLAN.nibbles)
+    _store_tile(
+        result.k, key_offset(result.k, sequence, head) + first * result.k.row_stride, integers, PLAN.transposes_keys
+    )
+    tl.store(result.k_scales.data + key_offset(result.k_scales, sequence, head) + first + tl.arange(0, STAGE), scales)
+
+
+@triton.jit
+def _quantize_queries(
+    q: Rows,
+    sink_row: tl.tensor,
+    statistics: Statistics,
+    result: Quantized,
+    sequence: Sequence,
+    item: tl.tensor,
+    head: tl.tensor,
+    first: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    query, q_scales = first + tl.arange(0, STAGE), result.q_scales
+    terms = q_scales.data + query_offset(q_scales, sequence, head) + query * q_scales.row_stride
+    x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, PLAN)
+    if PLAN.nibbles:
+        sink_scores, mean = tl.sum(x * sink_row, 1), mean_of(x, typical_rows(x, query < sequence.queries))
+        offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
+        tl.store(result.means.data + offset + tl.arange(0, PLAN.dim), mean)
+        x -= mean[None, :]
+    shifts = tl.sum(x * tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :], 1)
+    tl.store(terms + LSE_SHIFT, shifts)
+    if PLAN.nibbles:
+        tl.store(terms + SINK_SCORE, sink_scores - shifts)
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, QUERY_FACTORS, PLAN.dim)), PLAN.nibbles)
+    _store_tile(result.q, query_offset(result.q, sequence, head) + first * result.q.row_stride, integers, False)
+    tl.store(terms + SCALE, scales)
+
+
+@Kernel
+@triton.jit
+def _quantize(
+    sequences: Sequences,
+    of_queries: Tiling,
+    of_keys: Tiling,
+    q: Rows,
+    k: Rows,
+    statistics: Statistics,
+    result: Quantized,
+    PLAN: tl.constexpr,
+) -> None:
+    """The first programs take K, and the rest Q."""
+    index = tl.program_id(0) - (sequences.kv_heads * of_keys.total).to(tl.int32)
+    if index < 0:
+        sequence, head, first = locate_keys(sequences, of_keys, STAGE)
+        if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
+            _quantize_keys(
+                k, statistics, result, sequence, sequence.number * sequences.kv_heads + head, head, first, PLAN
+            )
+    else:
+        tiles = of_queries.total.to(tl.int32)
+        sequence, first = locate_tile(sequences, of_queries, index % tiles, STAGE, False)
+        head = index // tiles
+        if sequence.queries > tl.maximum(first, DECODE_QUERIES):
+            kv_head = head // sequences.group.to(tl.int32)
+            item = sequence.number * sequences.kv_heads + kv_head
+            sink = tl.load(statistics.sinks + item + tl.arange(0, 1))
+            sink_row = load_rows(
+                k, key_offset(k, sequence, kv_head) + sink * k.row_stride, sink < sequence.keys, PLAN.dim
+            )
+            _quantize_queries(q, sink_row.to(tl.float32), statistics, result, sequence, item, head, first, PLAN)
+
+
+def quantize(
+    call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, dim: int, gpu: Gpu
+) -> Quantized:
+    nibbles, new = call.bits == 4, call.q.new_empty
+    width, dtype = (dim // 2, torch.uint8) if nibbles else (dim, torch.int8)
+    queries, keys = staged_shape(call.q, sequences), staged_shape(call.k, sequences)
+    tensors = (
+        new(*queries, padded_width(width, 1, gpu), dtype=dtype),
+        new(*keys[:2], width, keys[2], dtype=dtype).mT if gpu.intel else new(*keys, width, dtype=dtype),
+        new(*queries, 3, dtype=torch.float32),
+        new(*keys, dtype=torch.float32),
+        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, dim, dtype=torch.float32),
+    )
+    result = Quantized(*(rows_of(x, staged=True) for x in tensors))
+    of_queries = tiling_of(sequences, call.q.shape[2], sequences.max_queries, STAGE.value)
+    of_keys = tiling_of(sequences, call.k.shape[2], sequences.max_keys, STAGE.value)
+    programs = queries[1] * of_queries.total + keys[1] * of_keys.total
+    options = Options.for_tile(STAGE.value * dim, 32 if nibbles else 64, gpu)
+    launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel, gpu.nvidia), options)
+    launch(programs, sequences, of_queries, of_keys, q, k, statistics, result)
+    return result

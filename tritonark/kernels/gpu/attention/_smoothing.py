@@ -1,0 +1,188 @@
+"""Measures what the quantizer removes from Q and K before rounding. One program takes a sequence's key head.
+
+The recipe is the CPU's, in docs/accuracy.md. Any mean and any factors are exact before rounding, so they come from a
+sample of rows, which spares a pass over Q and K. Hidden keys, non-finite rows and a minority of far outliers do not
+count.
+
+    channels: float32 [sequence, key head, 3, dim], see KEY_MEAN, QUERY_FACTORS and KEY_FACTORS
+    sinks: int32 [sequence, key head], the first key that some query sees
+    seen: bool [batch, key head, key], whether the mask shows a key to some query
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple, cast
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.backends._gpus import Gpu
+from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._recipe import (
+    HIDING_BIAS,
+    KEY_FACTORS,
+    KEY_MEAN,
+    MEAN_BLOCK,
+    OUTLIER,
+    QUERY_FACTORS,
+    VARIANCE_FLOOR,
+)
+from tritonark.kernels.gpu._arithmetic import finite
+from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu.attention._problem import (
+    DECODE_QUERIES,
+    Rows,
+    Sequence,
+    Sequences,
+    key_offset,
+    load_rows,
+    locate,
+    query_offset,
+    rows_of,
+)
+
+_SAMPLE = tl.constexpr(128)
+_SCAN = tl.constexpr(2048)
+
+
+class Statistics(NamedTuple):
+    channels: tl.tensor
+    sinks: tl.tensor
+
+
+class _Plan(NamedTuple):
+    dim: int
+    centers_queries: bool
+    masked: bool
+
+
+def seen_keys(call: AttentionCall) -> Rows:
+    """For a call with a mask."""
+    mask = cast(torch.Tensor, call.mask).expand(*call.q.shape[:3], call.k.shape[2])
+    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+    seen = mask.any(2) if mask.dtype == torch.bool else ~(mask.amax(2) <= HIDING_BIAS.value)
+    if seen.shape[1] > 1:
+        seen = seen.unflatten(1, (call.k.shape[1], -1)).any(2)
+    return rows_of(seen.expand(-1, -1, call.k.shape[2]))
+
+
+@triton.jit
+def is_seen(seen: Rows, sequence: Sequence, kv_head: tl.tensor, key: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
+    shown = key < sequence.keys
+    if MASKED:
+        shown &= tl.load(seen.data + key_offset(seen, sequence, kv_head) + key * seen.row_stride, shown, 0) != 0
+    return shown
+
+
+@triton.jit
+def channels_at(statistics: Statistics, item: tl.tensor, WHICH: tl.constexpr, DIM: tl.constexpr) -> tl.tensor:
+    return statistics.channels + (item.to(tl.int64) * 3 + WHICH) * DIM + tl.arange(0, DIM)
+
+
+@triton.jit
+def typical_rows(x: tl.tensor, wanted: tl.tensor) -> tl.tensor:
+    """Those of the wanted rows that are finite and no outliers."""
+    sizes = tl.sum(x * x, 1)
+    counted = wanted & finite(sizes) & (sizes > 0)
+    logarithm = tl.sum(tl.where(counted, tl.log2(sizes), 0.0)) / tl.maximum(tl.sum(counted.to(tl.float32)), 1.0)
+    return wanted & finite(sizes) & (sizes <= tl.exp2(logarithm) * OUTLIER)
+
+
+@triton.jit
+def mean_of(x: tl.tensor, kept: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.where(kept[:, None], x, 0.0), 0) / tl.maximum(tl.sum(kept.to(tl.float32)), 1.0)
+
+
+@triton.jit
+def _spread(count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Cuts `count` rows into _SAMPLE runs, and gives each one's start and end. Runs of fewer rows may be empty."""
+    run = tl.arange(0, _SAMPLE).to(tl.int64)
+    return run * count // _SAMPLE, (run + 1) * count // _SAMPLE
+
+
+@triton.jit
+def _scattered(start: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """A row of each run. Even steps would sample one column of an image, or one phase of a rotary embedding."""
+    return start + (tl.arange(0, _SAMPLE) * 40503 % 65536) * (end - start) // 65536
+
+
+@triton.jit
+def _sample_seen_keys(seen: Rows, sequence: Sequence, kv_head: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """The first seen key of each run between the first and last seen keys; whether there is one; the very first."""
+    lowest, highest = tl.zeros([_SCAN], tl.int32) + sequence.keys, tl.zeros([_SCAN], tl.int32)
+    for first in range(0, sequence.keys, _SCAN):
+        key = first + tl.arange(0, _SCAN)
+        shown = is_seen(seen, sequence, kv_head, key, True)
+        lowest, highest = tl.minimum(lowest, tl.where(shown, key, lowest)), tl.where(shown, key + 1, highest)
+    sink = tl.min(lowest)
+    count = tl.maximum(tl.max(highest) - sink, 0)
+    start, end = _spread(count)
+    chosen = end
+    for step in range(tl.cdiv(count, _SAMPLE)):
+        shown = is_seen(seen, sequence, kv_head, sink + start + step, True)
+        chosen = tl.minimum(chosen, tl.where(shown, start + step, end))
+    return sink + chosen, chosen < end, sink
+
+
+@triton.jit
+def _query_variance(q: Rows, sequence: Sequence, kv_head: tl.tensor, group: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """Up to a factor. The variance within blocks is half the mean square of the differences of their rows."""
+    start, end = _spread(group * sequence.queries)
+    row = _scattered(start, end)
+    offset, query = query_offset(q, sequence, kv_head * group + row // sequence.queries), row % sequence.queries
+    x = load_rows(q, offset + query * q.row_stride, start < end, PLAN.dim).to(tl.float32)
+    if PLAN.centers_queries:
+        first = query // MEAN_BLOCK * MEAN_BLOCK
+        size = tl.minimum(sequence.queries - first, MEAN_BLOCK)
+        other = first + (query - first + size // 3 + 1) % size
+        x -= load_rows(q, offset + other * q.row_stride, start < end, PLAN.dim).to(tl.float32)
+    return mean_of(x * x, typical_rows(x, start < end))
+
+
+@triton.jit
+def _relative(variance: tl.tensor, dim: tl.tensor) -> tl.tensor:
+    return variance / (tl.sum(variance) / dim) + VARIANCE_FLOOR
+
+
+@Kernel
+@triton.jit
+def _measure(
+    sequences: Sequences, q: Rows, k: Rows, seen: Rows, smooth_k: tl.tensor, statistics: Statistics, PLAN: tl.constexpr
+) -> None:
+    item = tl.program_id(0)
+    sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
+    if sequence.queries > DECODE_QUERIES:
+        if PLAN.masked:
+            key, wanted, sink = _sample_seen_keys(seen, sequence, kv_head)
+        else:
+            start, end = _spread(sequence.keys)
+            key, wanted, sink = _scattered(start, end), start < end, 0
+        keys = load_rows(k, key_offset(k, sequence, kv_head) + key * k.row_stride, wanted, PLAN.dim).to(tl.float32)
+        kept = typical_rows(keys, wanted)
+        mean = tl.where(smooth_k != 0, mean_of(keys, kept), 0.0)
+        keys -= mean[None, :]
+
+        # Q's factor is the fourth root of K's variance over Q's. Where either is all zero or overflows, it is 1.
+        of_keys = _relative(mean_of(keys * keys, kept), k.width)
+        of_queries = _relative(_query_variance(q, sequence, kv_head, sequences.group, PLAN), k.width)
+        factors = tl.sqrt(tl.sqrt(of_keys / of_queries))
+        factors = tl.where((factors > 0) & finite(factors), factors, 1.0)
+
+        tl.store(statistics.sinks + item, sink)
+        tl.store(channels_at(statistics, item, KEY_MEAN, PLAN.dim), mean)
+        tl.store(channels_at(statistics, item, QUERY_FACTORS, PLAN.dim), factors)
+        tl.store(channels_at(statistics, item, KEY_FACTORS, PLAN.dim), 1.0 / factors)
+
+
+def measure_statistics(
+    call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, seen: Rows, dim: int, gpu: Gpu
+) -> Statistics:
+    shape = (sequences.total, sequences.kv_heads)
+    new = call.q.new_empty
+    statistics = Statistics(new(*shape, 3, dim, dtype=torch.float32), new(*shape, dtype=torch.int32))
+    launch = _measure.on(
+        gpu, _Plan(dim, call.bits == 4, call.mask is not None), Options.for_tile(_SAMPLE.value * dim, 32, gpu)
+    )
+    launch(shape[0] * shape[1], sequences, q, k, seen, int(call.smooth_k), statistics)
+    return statistics

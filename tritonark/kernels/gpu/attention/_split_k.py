@@ -1,0 +1,93 @@
+"""With few queries there are too few tiles to fill a GPU. So the keys are *split* among programs, which each leave a
+part of every row's softmax, and `_join` adds the parts in a fixed order.
+
+A key head's rows are the queries of all the heads that share it.
+
+    parts: float32 [sequence, key head, row, split], for each field of `State`; `sums` has a last axis of channels
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonark.backends._gpus import Gpu
+from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, MOST_PREFILL_SPLITS
+from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
+from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, locate, query_offset, store_rows
+from tritonark.kernels.gpu.attention._scores import HIDDEN, Plan
+from tritonark.kernels.gpu.attention._softmax import State, finite_level, log_sum_exp, normalized, power
+
+
+class Parts(NamedTuple):
+    level: tl.tensor
+    total: tl.tensor
+    sums: tl.tensor
+    rows: tl.tensor
+    splits: tl.tensor
+
+
+class _Plan(NamedTuple):
+    value_dim: int
+    additive: bool
+    most_splits: int
+    prefilled: bool  # which left in `lse` what must be added to it
+    early: bool
+
+
+def new_parts(sequences: Sequences, rows: int, splits: int, plan: Plan, lse: Rows) -> Parts:
+    count = sequences.total * sequences.kv_heads * rows * splits
+    level, total, sums = (lse.data.new_empty(count * width) for width in (1, 1, plan.value_dim))
+    return Parts(level, total, sums, rows, splits)
+
+
+@triton.jit
+def store_part(
+    parts: Parts, item: tl.tensor, row: tl.tensor, split: tl.tensor, wanted: tl.tensor, state: State
+) -> None:
+    DIM: tl.constexpr = state.sums.shape[1]
+    part = (item * parts.rows + row) * parts.splits + split
+    tl.store(parts.level + part, state.level, wanted)
+    tl.store(parts.total + part, state.total, wanted)
+    tl.store(parts.sums + part[:, None] * DIM + tl.arange(0, DIM)[None, :], state.sums, wanted[:, None])
+
+
+@Kernel
+@triton.jit
+def _join(sequences: Sequences, parts: Parts, out: Rows, lse: Rows, PLAN: tl.constexpr) -> None:
+    await_earlier_kernels(PLAN.early)
+    item, row = tl.program_id(0) // parts.rows, tl.program_id(0) % parts.rows
+    sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
+    if ((sequence.queries > DECODE_QUERIES) != PLAN.prefilled) | (row >= sequences.group * sequence.queries):
+        return
+
+    split = tl.arange(0, PLAN.most_splits)
+    part, exists = tl.program_id(0) * parts.splits + split, split < parts.splits
+    levels, totals = tl.load(parts.level + part, exists, HIDDEN), tl.load(parts.total + part, exists, 0.0)
+    sums = tl.load(
+        parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], exists[:, None], 0.0
+    )
+    level = tl.max(levels, 0, keep_dims=True)
+    shares = power(levels - finite_level(level), PLAN)
+    total = tl.sum(totals * shares, 0, keep_dims=True)
+    result = normalized(tl.sum(sums * shares[:, None], 0, keep_dims=True), total, out.data.dtype.element_ty)
+
+    head, query = kv_head * sequences.group + row // sequence.queries, row % sequence.queries + tl.arange(0, 1)
+    store_rows(out, query_offset(out, sequence, head) + query * out.row_stride, query >= 0, result)
+    target, lses = lse.data + query_offset(lse, sequence, head) + query, log_sum_exp(level, total, PLAN)
+    if PLAN.prefilled:
+        lses = tl.where(total == 0, lses, lses + tl.load(target))
+    tl.store(target, lses)
+
+
+def bind_join(sequences: Sequences, plan: Plan, gpu: Gpu, *, prefilled: bool) -> Callable[[Parts, Rows, Rows], None]:
+    """A function of the parts, the output and the LSE."""
+    most = MOST_PREFILL_SPLITS if prefilled else MOST_DECODE_SPLITS
+    options = Options.for_tile(most * plan.value_dim, 32, gpu)._replace(early=gpu.launches_early)
+    if prefilled:  # there are thousands of rows, and every warp repeats their index arithmetic
+        options = options._replace(warps=1)
+    join = _join.on(gpu, _Plan(plan.value_dim, plan.additive, most, prefilled, options.early), options)
+    return lambda parts, out, lse: join(sequences.total * sequences.kv_heads * parts.rows, sequences, parts, out, lse)

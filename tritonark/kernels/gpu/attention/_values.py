@@ -1,0 +1,119 @@
+"""Narrows V for a faster P.V, to bfloat16 or FP8. One program takes STAGE keys of one head. Results are staged.
+
+FP8 has a scale for each channel, from a first pass over the keys that some query sees. The matrix units want it
+transposed, and each 16 keys lie in the order in which a thread holds their scores: see `in_fp8_order`.
+
+    peaks: the bits of float32 [sequence, key head, dim], the largest finite magnitudes
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.backends._gpus import Gpu
+from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels.gpu._arithmetic import finite
+from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu._tiles import aligned, padded_width
+from tritonark.kernels.gpu.attention._problem import (
+    DECODE_QUERIES,
+    STAGE,
+    Rows,
+    Sequences,
+    Tiling,
+    key_offset,
+    load_rows,
+    locate_keys,
+    rows_of,
+    staged_shape,
+    store_rows,
+    tiling_of,
+)
+from tritonark.kernels.gpu.attention._smoothing import is_seen
+
+FP8_MAX = tl.constexpr(448.0)
+_BFLOAT16_MAX = tl.constexpr(torch.finfo(torch.bfloat16).max)
+_TINY = tl.constexpr(1e-35)  # the least peak whose reciprocal, times FP8_MAX, is finite
+_PEAK_TILES = tl.constexpr(8)
+
+
+class _Plan(NamedTuple):
+    dim: int
+    masked: bool
+
+
+@triton.jit
+def in_fp8_order(x: tl.tensor) -> tl.tensor:
+    """Reorders the keys of [rows, keys]. On NVIDIA, this is how scores become an operand without moving."""
+    ROWS: tl.constexpr = x.shape[0]
+    KEYS: tl.constexpr = x.shape[1]
+    return tl.reshape(tl.permute(tl.reshape(x, [ROWS, KEYS // 16, 2, 4, 2]), [0, 1, 3, 2, 4]), [ROWS, KEYS])
+
+
+@triton.jit
+def fp8_scales(peaks: tl.tensor, item: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    peak = tl.load(peaks + item.to(tl.int64) * DIM + tl.arange(0, DIM)).to(tl.float32, bitcast=True)
+    return tl.maximum(peak, _TINY) / FP8_MAX
+
+
+@Kernel
+@triton.jit
+def _find_peaks(
+    sequences: Sequences, tiling: Tiling, v: Rows, seen: Rows, peaks: tl.tensor, PLAN: tl.constexpr
+) -> None:
+    sequence, kv_head, start = locate_keys(sequences, tiling, _PEAK_TILES * STAGE)
+    item = sequence.number * sequences.kv_heads + kv_head
+    largest = tl.zeros([STAGE, PLAN.dim], tl.float32)
+    for first in range(start, tl.minimum(start + _PEAK_TILES * STAGE, sequence.keys), STAGE):
+        key = first + tl.arange(0, STAGE)
+        wanted = is_seen(seen, sequence, kv_head, key, PLAN.masked)
+        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, PLAN.dim).to(tl.float32)
+        largest = tl.where(finite(x), tl.maximum(largest, tl.abs(x)), largest)
+    bits = tl.max(largest, 0).to(tl.int32, bitcast=True)
+    tl.atomic_max(peaks + item * PLAN.dim + tl.arange(0, PLAN.dim), bits, sem="relaxed")
+
+
+@Kernel
+@triton.jit
+def _narrow(sequences: Sequences, tiling: Tiling, v: Rows, peaks: tl.tensor, result: Rows, PLAN: tl.constexpr) -> None:
+    sequence, kv_head, first = locate_keys(sequences, tiling, STAGE)
+    item = sequence.number * sequences.kv_heads + kv_head
+    if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
+        key = first + tl.arange(0, STAGE)
+        wanted = key < sequence.keys
+        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, PLAN.dim).to(tl.float32)
+        target = key_offset(result, sequence, kv_head)
+        if result.data.dtype.element_ty == tl.bfloat16:
+            x = tl.where(finite(x), tl.clamp(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), x)
+            store_rows(result, target + key * result.row_stride, wanted, x)
+        else:
+            scaled = tl.clamp(x * (1.0 / fp8_scales(peaks, item, PLAN.dim))[None, :], -FP8_MAX, FP8_MAX)
+            narrow = tl.where(finite(x), scaled, float("nan")).to(tl.float8e4nv)
+            channels = tl.arange(0, PLAN.dim)[:, None] * aligned(result.channel_stride, result.data)
+            tl.store(
+                result.data + aligned(target, result.data) + channels + key[None, :], in_fp8_order(tl.trans(narrow))
+            )
+
+
+def narrow_values(
+    call: AttentionCall, sequences: Sequences, seen: Rows, dtype: torch.dtype, dim: int, gpu: Gpu
+) -> tuple[Rows, torch.Tensor]:
+    """V in `dtype`, and the peaks."""
+    v, (batch, heads, keys) = rows_of(call.v), staged_shape(call.v, sequences)
+    options = Options.for_tile(STAGE.value * dim, 64, gpu)
+    if dtype == torch.bfloat16:
+        peaks = call.v.new_empty(1, dtype=torch.int32)
+        result = call.v.new_empty(batch, heads, keys, padded_width(v.width, 2, gpu), dtype=dtype)
+    else:
+        peaks = call.v.new_zeros(sequences.total, heads, dim, dtype=torch.int32)
+        result = call.v.new_empty(batch, heads, dim, keys, dtype=dtype).mT
+        tiling = tiling_of(sequences, call.v.shape[2], sequences.max_keys, _PEAK_TILES.value * STAGE.value)
+        find = _find_peaks.on(gpu, _Plan(dim, call.mask is not None), options)
+        find(heads * tiling.total, sequences, tiling, v, seen, peaks)
+    rows, tiling = rows_of(result, staged=True), tiling_of(sequences, call.v.shape[2], sequences.max_keys, STAGE.value)
+    _narrow.on(gpu, _Plan(dim, False), options)(heads * tiling.total, sequences, tiling, v, peaks, rows)
+    return rows, peaks

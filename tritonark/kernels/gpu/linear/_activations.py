@@ -1,0 +1,102 @@
+"""Lays activations out for `product`: in the weight's order of slots, padded with zeros, and rounded if that is wanted.
+
+A program takes WIDTH slots of one *choice*: a row of a linear layer, or one of a token's experts.
+
+    source: [token, input] with any strides; or, if gated, float32 [split, row, 2 * inputs] with gates first
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
+from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
+from tritonark.kernels.gpu._tiles import aligned
+from tritonark.kernels.gpu.linear._gemm import Activations
+from tritonark.kernels.gpu.linear._routing import Routes, route_of
+
+WIDTH = tl.constexpr(1024)
+_LEAST_SCALE = tl.constexpr(2.0**-126)
+_FLOAT16_PEAK = tl.constexpr(2.0**15)
+
+
+class Plan(NamedTuple):
+    block: int  # slots that share a scale
+    scaled: bool
+    ordered: bool
+    routed: bool
+    gated: bool
+    even: bool  # the source's rows are contiguous, and whole multiples of 16 bytes
+    early: bool
+
+
+class Source(NamedTuple):
+    data: tl.tensor
+    inputs: tl.tensor
+    row_stride: tl.tensor
+    input_stride: tl.tensor
+    splits: tl.tensor
+    order: tl.tensor  # int32 [expert, slots], if ordered
+    slots: tl.tensor
+
+
+@triton.jit
+def _load(source: Source, offset: tl.tensor, inputs: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    if PLAN.even:
+        x = tl.load(
+            source.data + aligned(offset, source.data) + inputs, inputs < aligned(source.inputs, source.data), 0.0
+        )
+    else:
+        x = tl.load(source.data + offset + inputs * source.input_stride, (inputs >= 0) & (inputs < source.inputs), 0.0)
+    return x.to(tl.float32)
+
+
+@triton.jit
+def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    gate, up = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
+    for split in range(source.splits):
+        offset = (split * rows + row) * source.row_stride
+        gate += _load(source, offset, inputs, PLAN)
+        up += _load(source, offset + source.inputs, inputs, PLAN)
+    return gate * tl.sigmoid(gate) * up
+
+
+@Kernel
+@triton.jit
+def stage(source: Source, routes: Routes, target: Activations, padded_rows: tl.tensor, PLAN: tl.constexpr) -> None:
+    ROUNDS: tl.constexpr = target.data.dtype.element_ty == tl.int8
+    await_earlier_kernels(PLAN.early)
+    admit_next_kernel(PLAN.early)
+    pieces = tl.cdiv(target.pitch, WIDTH).to(tl.int32)
+    choice, first = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * WIDTH
+    token, expert, row = choice, 0, choice
+    if PLAN.routed:
+        token = choice // routes.top
+        expert, row = route_of(routes, choice)
+        if row < 0:
+            return
+
+    slot = first + tl.arange(0, WIDTH)
+    inputs = tl.load(source.order + expert * source.slots + slot, slot < source.slots, -1) if PLAN.ordered else slot
+    x = (
+        _gated(source, row, target.rows, inputs, PLAN)
+        if PLAN.gated
+        else _load(source, token * source.row_stride, inputs, PLAN)
+    )
+    if PLAN.scaled:
+        blocks = tl.reshape(x, [WIDTH // PLAN.block, PLAN.block])
+        peaks = largest_magnitude(blocks, 1)
+        scales = tl.maximum(peaks / (127.0 if ROUNDS else _FLOAT16_PEAK), _LEAST_SCALE)
+        blocks *= (1.0 / scales)[:, None]
+        scales = tl.where(finite(peaks), scales, float("nan"))
+        if ROUNDS:
+            blocks = nearest_integer(blocks)
+        if target.scales.dtype.element_ty == tl.int64:
+            scales = scales.to(tl.uint32, bitcast=True).to(tl.int64) | -tl.sum(blocks, 1).to(tl.int64) << 32
+        block = first // PLAN.block + tl.arange(0, WIDTH // PLAN.block)
+        tl.store(target.scales + block * padded_rows + row, scales, block * PLAN.block < target.pitch)
+        x = tl.reshape(blocks, [WIDTH])
+    tl.store(target.data + row * target.pitch + slot, x, slot < target.pitch)

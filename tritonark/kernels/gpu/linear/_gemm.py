@@ -1,0 +1,250 @@
+"""The product of activations with 4-bit weights, for one matrix or for rows grouped by expert.
+
+A program takes a tile of outputs by a tile of rows, over some of the spans of `weights/_spans.py`. Weights are the left
+operand, which the matrix units take from registers, where they were unpacked. Each block's products are exact, and are
+summed before its scales apply. Or weights are *prescaled*, to what `dequantize` gives in x's dtype. That frees the
+registers of a second set of sums, and lets unpacking overlap the dots.
+
+With few rows there are too few tiles to fill a GPU, so the spans are *split* among programs.
+
+    x: [row, slot], readable and in whole spans. Its scales, if it has any: float32 [block, row], in whole tiles.
+       If totaled they are int64, with the negated sum of the block's integers in the high half
+    tiles: for experts, int32 [tile, 2]: the expert and the number of rows
+    out: [split, row, output]
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonark.kernels.gpu._arithmetic import multiply, side_by_side
+from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
+from tritonark.kernels.gpu._nibbles import WIDE_GAIN, less_zeros, weight_floats, weight_levels
+from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, open_tiles
+from tritonark.weights import _k_tiles, _panels
+
+SPAN = tl.constexpr(_k_tiles.SPAN)
+_UNITS = tl.constexpr(_k_tiles.UNITS)
+_PANEL = tl.constexpr(_panels.PANEL)
+_TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they share weights in the cache
+
+
+class Plan(NamedTuple):
+    block_m: int  # rows
+    block_n: int  # outputs
+    stages: int
+    block: int  # slots that share a scale
+    depth: int  # slots in one dot
+    scaled: bool  # x has scales
+    prescaled: bool  # weights are scaled first, and rounded to x's dtype
+    totaled: bool  # x's scales come with its totals, through which zero points cost less for few rows
+    overlapped: bool  # dots run on into the next span: see `_await_dots`
+    routed: bool
+    biased: bool
+    even: bool  # the output's rows are whole multiples of 16 bytes
+    x_described: bool  # see `open_tiles`
+    units_described: bool
+    nvidia: bool
+    early: bool
+
+
+class Weights(NamedTuple):
+    units: tl.tensor
+    scales: tl.tensor
+    zeros: tl.tensor
+    outputs: tl.tensor
+    spans: tl.tensor
+
+
+class Activations(NamedTuple):
+    data: tl.tensor
+    pitch: tl.tensor
+    scales: tl.tensor
+    rows: tl.tensor
+
+
+class _Sources(NamedTuple):
+    """A program's operands at span 0: descriptors, or a pointer to each element of a tile."""
+
+    x: Tiles
+    x_scales: tl.tensor
+    units: Tiles
+    scales: tl.tensor
+    zeros: tl.tensor
+    rows: tl.tensor  # that the tile has
+    first_output: tl.tensor
+    padded_outputs: tl.tensor
+    padded_rows: tl.tensor
+
+
+@triton.jit
+def _open(
+    x: Activations,
+    weights: Weights,
+    expert: tl.tensor,
+    first_row: tl.tensor,
+    rows: tl.tensor,
+    padded_rows: tl.tensor,
+    first_output: tl.tensor,
+    PLAN: tl.constexpr,
+) -> _Sources:
+    BLOCKS: tl.constexpr = SPAN // PLAN.block
+    spans, padded = weights.spans.to(tl.int32), tl.cdiv(weights.outputs.to(tl.int32), _PANEL) * _PANEL
+    row = tl.arange(0, PLAN.block_m)
+    wrapped = (first_output + tl.arange(0, PLAN.block_n)) % padded  # outputs past the end are computed and dropped
+    output = tl.max_contiguous(tl.multiple_of(wrapped, _PANEL), _PANEL)
+    first_span, x_start = expert * weights.spans, x.data + first_row * x.pitch
+
+    if PLAN.x_described:
+        x_tiles = open_tiles(Matrix(x_start, rows, spans * SPAN, x.pitch), PLAN.block_m, PLAN.depth, True)
+    else:
+        x_tiles = x_start + (row[:, None] * x.pitch + tl.arange(0, PLAN.depth)[None, :])
+    units = weights.units + first_span * padded * _UNITS
+    if PLAN.units_described:
+        pitch = tl.full([], _UNITS, tl.int64)
+        units = open_tiles(Matrix(units, spans * padded, pitch, pitch), PLAN.block_n, _UNITS, True)
+    else:
+        units += output.to(tl.int64)[:, None] * _UNITS + tl.arange(0, _UNITS)[None, :]
+    terms = first_span * BLOCKS * padded + output
+    x_scales = x.scales + (first_row + row)
+    return _Sources(
+        x_tiles, x_scales, units, weights.scales + terms, weights.zeros + terms, rows, first_output, padded, padded_rows
+    )
+
+
+@triton.jit
+def _load_x(sources: _Sources, slot: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+    """[depth, rows]."""
+    if PLAN.x_described:
+        return tl.trans(tl.load_tensor_descriptor(sources.x, [0, slot]))
+    else:
+        return tl.trans(tl.load(sources.x + slot, tl.arange(0, PLAN.block_m)[:, None] < sources.rows, 0.0))
+
+
+@triton.jit
+def _unpack(
+    units: tl.tensor, zeros: tl.tensor, FIRST: tl.constexpr, DTYPE: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
+    """[outputs, depth]: the slots from FIRST in a span."""
+    pieces = ()  # type: tuple[tl.tensor, ...]
+    for nibble in tl.static_range(FIRST // _UNITS, (FIRST + PLAN.depth) // _UNITS):
+        if DTYPE == tl.int8:
+            levels = weight_levels(units, nibble, PLAN.nvidia)
+            pieces += (levels if PLAN.totaled else less_zeros(levels, zeros, PLAN.nvidia),)
+        else:
+            pieces += (
+                weight_floats(units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, PLAN.nvidia),
+            )
+    if len(pieces) == 4:
+        pieces = (side_by_side(pieces[0], pieces[1]), side_by_side(pieces[2], pieces[3]))
+    if len(pieces) == 2:
+        pieces = (side_by_side(pieces[0], pieces[1]),)
+    return pieces[0]
+
+
+@triton.jit
+def _await_dots(PLAN: tl.constexpr) -> None:
+    """Hopper's dots go on reading their weights from registers, and the next ones would be unpacked over them."""
+    if PLAN.overlapped:
+        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def _add_span(
+    sums: tl.tensor, sources: _Sources, span: tl.tensor, DTYPE: tl.constexpr, PLAN: tl.constexpr
+) -> tl.tensor:
+    BLOCKS: tl.constexpr = SPAN // PLAN.block
+    outputs = sources.padded_outputs
+    if PLAN.units_described:
+        units = tl.load_tensor_descriptor(sources.units, [span * outputs + sources.first_output, 0])
+    else:
+        units = tl.load(sources.units + span.to(tl.int64) * outputs * _UNITS)
+
+    for part in tl.static_range(BLOCKS):
+        block = span.to(tl.int64) * BLOCKS + part
+        zeros = tl.load(sources.zeros + block * outputs)[:, None]
+        if sources.scales.dtype.element_ty == tl.float32:
+            scales = tl.load(sources.scales + block * outputs)[:, None]
+        else:
+            scales = (zeros & ~15).to(tl.float32, bitcast=True)
+        if DTYPE == tl.bfloat16 or DTYPE == tl.float32:
+            scales *= 1.0 / WIDE_GAIN
+
+        products = sums if PLAN.prescaled else tl.zeros(sums.shape, tl.int32 if DTYPE == tl.int8 else tl.float32)
+        for first in tl.static_range(part * PLAN.block, (part + 1) * PLAN.block, PLAN.depth):
+            x = _load_x(sources, span * SPAN + first, PLAN)
+            _await_dots(PLAN)
+            weights = _unpack(units, zeros & 15, first, DTYPE, PLAN)
+            if PLAN.prescaled:
+                weights *= scales.to(DTYPE)
+            products = multiply(weights, x, products)
+
+        if PLAN.prescaled:
+            sums = products
+        elif PLAN.scaled:
+            x_scales = tl.load(sources.x_scales + block * sources.padded_rows)[None, :]
+            if PLAN.totaled:
+                products += (zeros & 15) * (x_scales >> 32).to(tl.int32)
+                x_scales = x_scales.to(tl.int32).to(tl.float32, bitcast=True)
+            sums = tl.fma(products.to(tl.float32) * scales, x_scales, sums)
+        else:
+            sums = tl.fma(products, scales, sums)
+    return sums
+
+
+@triton.jit
+def _own_tiles(row_tiles: tl.tensor, output_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """This program's split, tile of rows and tile of outputs."""
+    split, place = tl.program_id(0) // (row_tiles * output_tiles), tl.program_id(0) % (row_tiles * output_tiles)
+    first = place // (_TILE_GROUP * output_tiles) * _TILE_GROUP
+    size, place = tl.minimum(row_tiles - first, _TILE_GROUP), place - first * output_tiles
+    return split, first + place % size, place // size
+
+
+@Kernel
+@triton.jit
+def product(
+    x: Activations,
+    weights: Weights,
+    tiles: tl.tensor,
+    row_tiles: tl.tensor,
+    split_spans: tl.tensor,
+    bias: tl.tensor,
+    out: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    if weights.spans == 0:  # never; but triton-xpu 3.3 cannot pipeline with values from a kernel's first basic block
+        return
+    outputs = weights.outputs.to(tl.int32)
+    split, row_tile, output_tile = _own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, PLAN.block_n))
+    first_row, first_output = row_tile.to(tl.int64) * PLAN.block_m, output_tile * PLAN.block_n
+    WAITS_FIRST: tl.constexpr = PLAN.routed or PLAN.x_described
+    await_earlier_kernels(PLAN.early and WAITS_FIRST)
+    if PLAN.routed:
+        expert, rows = tl.load(tiles + 2 * row_tile).to(tl.int64), tl.load(tiles + 2 * row_tile + 1)
+    else:
+        expert, rows = 0, tl.minimum(x.rows - first_row, PLAN.block_m).to(tl.int32)
+    if rows <= 0:
+        return
+    sources = _open(x, weights, expert, first_row, rows, row_tiles * PLAN.block_m, first_output, PLAN)
+    start = split * split_spans.to(tl.int32)
+    end = tl.minimum(start + split_spans, weights.spans).to(tl.int32)
+
+    await_earlier_kernels(PLAN.early and not WAITS_FIRST)
+    admit_next_kernel(PLAN.early and not PLAN.scaled)  # each place measured best for its kind
+    sums = tl.zeros([PLAN.block_n, PLAN.block_m], tl.float32)
+    tl.assume(start < end)  # or NVIDIA's assembler waits after every matrix instruction
+    for span in tl.range(start, end, num_stages=PLAN.stages):
+        sums = _add_span(sums, sources, span, x.data.dtype.element_ty, PLAN)
+
+    admit_next_kernel(PLAN.early and PLAN.scaled)
+    row, output = tl.arange(0, PLAN.block_m), first_output + tl.arange(0, PLAN.block_n)
+    if PLAN.biased:
+        sums += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[:, None]
+    if PLAN.even:
+        outputs = aligned(outputs, out)
+    targets = out + ((split * x.rows + first_row + row) * outputs)[None, :] + output[:, None]
+    tl.store(targets, sums, (output < outputs)[:, None] & (row < rows)[None, :])

@@ -1,0 +1,85 @@
+"""Adds up float32 parts [split, row, output] in a fixed order. One program takes _WIDTH outputs of one token."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+
+from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import ceil_div
+from tritonark.kernels.gpu._config import MOST_SPLITS
+from tritonark.kernels.gpu._launch import ALIGNMENT, Kernel, Options, admit_next_kernel, await_earlier_kernels
+from tritonark.kernels.gpu._tiles import aligned
+from tritonark.kernels.gpu.linear._routing import Routes, route_of
+
+_WIDTH = tl.constexpr(512)
+_MOST_SPLITS = tl.constexpr(MOST_SPLITS)
+
+
+class _Plan(NamedTuple):
+    routed: bool  # `extra` is each choice's weight
+    biased: bool  # `extra` is the bias
+    even: bool  # rows are whole multiples of 16 bytes
+    early: bool
+
+
+@triton.jit
+def _row_sum(
+    parts: tl.tensor, splits: tl.tensor, rows: tl.tensor, outputs: tl.tensor, row: tl.tensor, output: tl.tensor
+) -> tl.tensor:
+    total = tl.zeros([_WIDTH], tl.float32)
+    for split in tl.static_range(_MOST_SPLITS):
+        total += tl.load(
+            parts + (split * rows + row) * outputs + output, (split < splits) & (row >= 0) & (output < outputs), 0.0
+        )
+    return total
+
+
+@Kernel
+@triton.jit
+def _add_parts(
+    parts: tl.tensor,
+    splits: tl.tensor,
+    rows: tl.tensor,
+    outputs: tl.tensor,
+    routes: Routes,
+    extra: tl.tensor,
+    out: tl.tensor,
+    PLAN: tl.constexpr,
+) -> None:
+    await_earlier_kernels(PLAN.early)
+    admit_next_kernel(PLAN.early)
+    if PLAN.even:
+        outputs = aligned(outputs, out)
+    pieces = tl.cdiv(outputs, _WIDTH).to(tl.int32)
+    token, output = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * _WIDTH + tl.arange(0, _WIDTH)
+    if PLAN.routed:
+        total = tl.zeros([_WIDTH], tl.float32)
+        for choice in range(token * routes.top, (token + 1) * routes.top):
+            _, row = route_of(routes, choice)
+            weight = tl.load(extra + choice, row >= 0, 0.0).to(tl.float32)
+            total = tl.fma(_row_sum(parts, splits, rows, outputs, row, output), weight, total)
+    else:
+        total = _row_sum(parts, splits, rows, outputs, token, output)
+    if PLAN.biased:
+        total += tl.load(extra + output, output < outputs, 0.0).to(tl.float32)
+    tl.store(out + token * outputs + output, total, output < outputs)
+
+
+def launch_sum(
+    parts: torch.Tensor,
+    routes: Routes,
+    weights: torch.Tensor | None,
+    bias: torch.Tensor | None,
+    out: torch.Tensor,
+    gpu: Gpu,
+) -> None:
+    """An MoE has `routes` and `weights`, and a linear layer may have a `bias`."""
+    splits, rows, outputs = parts.shape
+    plan = _Plan(weights is not None, bias is not None, outputs * out.itemsize % ALIGNMENT == 0, gpu.launches_early)
+    extra = weights if weights is not None else bias if bias is not None else out
+    programs = out.numel() // outputs * ceil_div(outputs, _WIDTH.value)
+    _add_parts.on(gpu, plan, Options(early=plan.early))(programs, parts, splits, rows, outputs, routes, extra, out)

@@ -1,0 +1,1 @@
+"""Attention and its integer operands in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""Linear and MoE layers in plain PyTorch."""

@@ -1,0 +1,1 @@
+"""What acts on a whole model. Its public names are in `tritonark`."""

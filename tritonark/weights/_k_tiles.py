@@ -1,0 +1,72 @@
+"""The layout that GPU kernels read: the slots of `_panels.py`, in spans of 128.
+
+An output's span is 32 units of 16 bits. Nibble i of unit u is slot 32 i + u, so one shift and mask of all the units
+gives 32 slots in order, and they share a scale whatever the block size.
+
+    words: int16 [E, spans, outputs, UNITS]
+    zeros: int32 [E, blocks, outputs], with the zero point in the lowest four bits
+    scales: float32 [E, blocks, outputs]. Narrower ones have no outputs: their float32 bits are the rest of `zeros`
+
+Outputs are padded to whole panels, and blocks to whole spans, with zeros.
+"""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+
+from tritonark.common._sizes import ceil_div, round_up
+from tritonark.weights import _panels
+from tritonark.weights._panels import CHUNK, PANEL, PLANES, Forms, Panels
+
+LAYOUT = 2
+UNITS = CHUNK
+_NIBBLES = 4
+SPAN = _NIBBLES * UNITS
+
+
+def forms_of(weight: Panels) -> Forms:
+    spans, outputs = ceil_div(weight.slots, SPAN), round_up(weight.outputs, PANEL)
+    blocks, dtype = spans * SPAN // weight.block, weight.scales.dtype
+    return (
+        (torch.int16, (spans, outputs, UNITS)),
+        (dtype, (blocks, outputs * (dtype == torch.float32))),
+        (torch.int32, (blocks, outputs)),
+    )
+
+
+def _transposed_nibbles(x: torch.Tensor, count: int) -> torch.Tensor:
+    """int32 [..., count], where nibble i of element j is nibble j of element i of `x`."""
+    shifts = torch.arange(0, 4 * count, 4, dtype=torch.int32, device=x.device)
+    result = x.new_zeros(*x.shape[:-1], count, dtype=torch.int32)
+    for i, element in enumerate(x.unbind(-1)):
+        result |= (element[..., None] >> shifts & 15) << 4 * i
+    return result
+
+
+def to_spans(weight: Panels) -> Panels:
+    (_, (spans, outputs, _)), _, (_, (blocks, _)) = forms_of(weight)
+    units = weight.words.new_empty(len(weight.words), spans, outputs, UNITS, dtype=torch.int16)
+    for target, words in zip(units, weight.words, strict=True):
+        chunks = F.pad(words, (0, 0, 0, _NIBBLES * spans - words.shape[2])).unflatten(2, (spans, _NIBBLES))
+        target.copy_(_transposed_nibbles(chunks.permute(2, 1, 4, 0, 3), 8).view(target.shape))
+    scales, zeros = (
+        F.pad(x.transpose(1, 2).flatten(2), (0, 0, 0, blocks - x.shape[2])).contiguous() for x in weight[1:3]
+    )
+    zeros = zeros.int() & 15
+    if scales.dtype != torch.float32:
+        scales, zeros = scales.new_empty(*scales.shape[:2], 0), zeros | scales.float().view(torch.int32) & ~15
+    return weight._replace(words=units, scales=scales, zeros=zeros, layout=LAYOUT)
+
+
+def from_spans(weight: Panels) -> Panels:
+    (_, shape), _, (_, (panels, blocks, _)) = _panels.forms_of(weight)
+    words = weight.words.new_empty(len(weight.words), *shape, dtype=torch.int32)
+    for target, units in zip(words, weight.words, strict=True):
+        chunks = _transposed_nibbles(units.view(-1, panels, PANEL, PLANES, 8), _NIBBLES)
+        target.copy_(chunks.permute(3, 1, 0, 4, 2).flatten(2, 3)[:, :, : shape[2]])
+    scales, zeros = weight.scales, (weight.zeros & 15).to(torch.uint8)
+    if scales.dtype != torch.float32:
+        scales = (weight.zeros & ~15).view(torch.float32).to(scales.dtype)
+    scales, zeros = (x[:, :blocks].unflatten(2, (panels, PANEL)).transpose(1, 2).contiguous() for x in (scales, zeros))
+    return weight._replace(words=words, scales=scales, zeros=zeros, layout=_panels.LAYOUT)
