@@ -32,7 +32,7 @@ accuracy: setup
 	$(RUN) -m bench.accuracy
 
 xpu-report: setup $(VENV)/tritons/xpu
-	PYTHONPATH=$(VENV)/tritons/xpu TRITON_DISABLE_LINE_INFO=1 $(RUN) -m tests.gpu.offline bmg --all
+	PYTHONPATH=$(VENV)/tritons/xpu TRITON_DISABLE_LINE_INFO=1 $(RUN) -m tests.kernels.gpu.offline bmg --all
 
 $(VENV)/tritons/%: | $(VENV)/.installed
 	$(RUN) -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $@ '$(TRITON_$*)'

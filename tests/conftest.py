@@ -13,8 +13,8 @@ from hypothesis import HealthCheck, Phase, settings
 
 import tritonark
 from tests import devices
-from tests.emulator import emulating
-from tests.levels import runnable_levels
+from tests.kernels.cpu.emulator import emulating
+from tests.kernels.cpu.levels import runnable_levels
 from tritonark import backends
 from tritonark.backends import _isa
 from tritonark.kernels import _dispatch
@@ -48,7 +48,7 @@ def pytest_configure(config):
 
 def pytest_sessionstart():
     if devices.is_interpreted():
-        from tests.gpu import interpreter
+        from tests.kernels.gpu import interpreter
 
         interpreter.install()
     elif reason := tritonark.backend_for(devices.NAME).reason:

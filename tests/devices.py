@@ -9,7 +9,7 @@ from unittest import mock
 
 import torch
 
-from tests.gpu.models import GPUS, pretending
+from tests.kernels.gpu.models import GPUS, pretending
 from tritonark.kernels import _dispatch
 
 NAME = "cpu"
@@ -34,7 +34,7 @@ def is_intel():
 @contextmanager
 def chosen():
     if is_interpreted():
-        from tests.gpu import interpreter
+        from tests.kernels.gpu import interpreter
 
         with pretending(GPUS["bmg" if is_intel() else "portable"], interpreter.launch):
             yield "cpu"

@@ -6,7 +6,7 @@ from unittest import mock
 import torch
 
 import tritonark
-from tests.oracle import random_qkv
+from tests.attention.oracle import random_qkv
 from tritonark import Int4Weight
 from tritonark.autotune import _cache
 from tritonark.autotune._ops import written

@@ -6,9 +6,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
-from tests import devices, oracle
+from tests import devices
+from tests.attention import oracle
 from tests.autotune.calls import SHAPES, shape_of
-from tests.gpu.models import GPUS
+from tests.kernels.gpu.models import GPUS
 from tests.linear.oracle import Truth, check_linear
 from tritonark import autotune
 from tritonark.attention import _tuning

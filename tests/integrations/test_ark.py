@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tritonark
-from tests import oracle
+from tests.attention import oracle
 from tritonark.integrations import ark
 
 BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}

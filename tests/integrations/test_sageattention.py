@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import tritonark
-from tests import oracle
+from tests.attention import oracle
 from tritonark.integrations import sageattention
 
 CUDA = "tensor_layout='HND', is_causal=False, qk_quant_gran='per_thread', sm_scale=None, pv_accum_dtype="

@@ -6,8 +6,9 @@ import shutil
 import pytest
 from setuptools import find_namespace_packages
 
-from tests import devices, oracle
-from tests.integrations.processes import ROOT, run
+from tests import devices
+from tests.attention import oracle
+from tests.processes import ROOT, run
 
 pytestmark = pytest.mark.hardware
 

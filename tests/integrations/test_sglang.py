@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.integrations.processes import run
 from tests.linear import oracle
 from tests.linear.oracle import Truth
+from tests.processes import run
 from tritonark.integrations import sglang
 
 pytestmark = pytest.mark.cpu_only

@@ -6,9 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
+from tests.attention.oracle import relative_error
 from tests.linear import oracle
 from tests.linear.oracle import OPS, PATHS, Truth, check_linear
-from tests.oracle import relative_error
 from tritonark import Int4Weight
 
 both_modes = pytest.mark.parametrize("act_dtype", OPS)

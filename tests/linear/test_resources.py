@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
-from tests.linear import oracle, test_linear, test_moe
+from tests.linear import oracle, test_linear
 from tests.linear.oracle import OPS, Truth
 from tests.memory import allocations, fenced, fenced_allocations, unreadable
+from tests.moe import test_moe
 
 pytestmark = pytest.mark.cpu_only
 

@@ -5,9 +5,7 @@ import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tritonark
-from tests.linear.oracle import Truth
-from tests.linear.test_modules import Block
-from tests.test_tracing import (
+from tests.attention.test_tracing import (
     assert_same,
     check_ops_in,
     fresh_compiler,  # noqa: F401
@@ -15,6 +13,8 @@ from tests.test_tracing import (
     through_grad_of_vmap,
     through_jvp,
 )
+from tests.linear.oracle import Truth
+from tests.nn.test_modules import Block
 
 pytestmark = pytest.mark.hardware
 

@@ -1,0 +1,98 @@
+"""What a call may touch, allocate and compile."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tritonark
+from tests.attention import oracle
+from tests.attention.strategies import problems
+from tests.memory import allocations, fenced, fenced_allocations
+
+MODES = ["int8", "int4", None]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("dtype", "qk_dtype", "mask_dtype"), [(torch.float32, "int8", None), (torch.bfloat16, "int4", torch.bool)]
+)
+@given(data=st.data(), at_end=st.booleans())
+def test_no_access_strays_past_a_tensor(level, dtype, qk_dtype, mask_dtype, data, at_end):
+    qkv, options = data.draw(problems(dtype, mask_dtype))
+    expected = tritonark.sageattn(*qkv, qk_dtype=qk_dtype, **options)
+    if mask_dtype:
+        options["attn_mask"] = fenced(options["attn_mask"], at_end)
+    with fenced_allocations(at_end):
+        out = tritonark.sageattn(*[fenced(x, at_end) for x in qkv], qk_dtype=qk_dtype, **options)
+    assert torch.equal(out, expected)
+
+
+@pytest.mark.cpu_only
+@given(queries=st.integers(1, 70), keys=st.integers(1, 70), pairs=st.integers(1, 128), at_end=st.booleans())
+def test_no_access_strays_past_packed_operands(queries, keys, pairs, at_end):
+    def attend(q, k, v):
+        q, k, *scales = tritonark.quantize_qk(q, k, "int4", block_size=7)
+        return tritonark.sage_s4(tritonark.pack_int4(tritonark.unpack_int4(q)), k, v, *scales, block_size=7)
+
+    qkv = oracle.random_qkv(queries, keys, 2 * pairs)
+    with fenced_allocations(at_end):
+        out = attend(*[fenced(x, at_end) for x in qkv])
+    assert torch.equal(out, attend(*qkv))
+
+
+@pytest.mark.cpu_only
+def test_int4_memory_grows_linearly():
+    short, long = [oracle.random_qkv(length, length) for length in (1024, 4096)]
+    small, large = [sum(allocations(lambda x=qkv: tritonark.sageattn(*x, qk_dtype="int4"))) for qkv in (short, long)]
+    assert long[0].nbytes < large <= 4.1 * small
+    assert large < sum(x.nbytes for x in long)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("qk_dtype", MODES)
+def test_new_lengths_compile_nothing(qk_dtype):
+    from tritonark.kernels.cpu import _launch
+
+    for queries in (1, 2, 17):
+        tritonark.sageattn(*oracle.random_qkv(queries, 5), qk_dtype=qk_dtype)
+    with mock.patch.object(_launch, "compile_kernel", wraps=_launch.compile_kernel) as compiles:
+        for length in range(1, 201):
+            qkv = oracle.random_qkv(length, 203 - length, 8 + length, batch=1 + length % 3)
+            tritonark.sageattn(*qkv, qk_dtype=qk_dtype, is_causal=length % 2, causal_align="top_left")
+    assert compiles.call_count == 0
+
+
+@pytest.mark.hardware
+def test_python_threads_do_not_disturb_each_other():
+    inputs = [oracle.random_qkv(queries, 700) for queries in (1, 8, 100, 300) * 6]
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda qkv: tritonark.sageattn(*qkv, qk_dtype="int4"), inputs))
+    assert all(
+        torch.equal(out, tritonark.sageattn(*qkv, qk_dtype="int4")) for out, qkv in zip(results, inputs, strict=True)
+    )
+
+
+COUNT_THREADS = """
+import os, sys, torch, tritonark
+torch.set_num_threads(int(sys.argv[1]))
+q = torch.from_numpy(torch.empty(1, 8, 512, 64).numpy() * 0)
+tritonark.sageattn(q[:, :1, :17], q[:, :1, :1], q[:, :1, :1])
+before = len(os.listdir("/proc/self/task"))
+tritonark.sageattn(q, q, q)
+print(len(os.listdir("/proc/self/task")) - before)
+"""
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("threads", [1, 5])
+def test_kernels_use_as_many_threads_as_torch(threads):
+    environment = {**os.environ, "OMP_NUM_THREADS": "3"}
+    started = subprocess.check_output([sys.executable, "-c", COUNT_THREADS, str(threads)], env=environment)
+    assert int(started) == threads - 1

@@ -1,0 +1,109 @@
+"""The drop-in serves what it can, and otherwise behaves exactly as PyTorch's function."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch.nn.attention.bias import causal_lower_right, causal_upper_left
+
+import tritonark
+from tests.attention import oracle
+from tritonark import scaled_dot_product_attention as drop_in
+
+torch_sdpa = F.scaled_dot_product_attention
+
+
+@pytest.fixture(autouse=True)
+def assigned_over_torch(monkeypatch):
+    monkeypatch.setattr(F, "scaled_dot_product_attention", drop_in)
+
+
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+@pytest.mark.parametrize(
+    ("shape", "options"),
+    [
+        ({}, {"scale": 0.1}),
+        ({}, {"is_causal": True}),
+        ({}, {"attn_mask": torch.arange(70) % 3 > 0}),
+        ({"heads": 4, "kv_heads": 2}, {"enable_gqa": True}),
+        ({"kv_heads": 1}, {}),
+    ],
+)
+def test_served_calls_are_quantized_and_mean_what_torch_means(shape, options, qk_dtype, device):
+    q, k, v = oracle.random_qkv(40, 70, **shape)
+    if "attn_mask" in options:
+        options = {"attn_mask": options["attn_mask"].to(device).expand(40, 70)}
+    with oracle.prefill_launches() as launches:
+        out = F.scaled_dot_product_attention(q, k, v, qk_dtype=qk_dtype, **options)
+    assert oracle.operands_of(launches[0]).q.data.dtype == (torch.int8 if qk_dtype == "int8" else torch.uint8)
+    oracle.assert_within_budget(out, torch_sdpa(q, k, v, **options), qk_dtype)
+
+
+@pytest.mark.parametrize("batch", [(), (3,)])
+def test_fewer_axes(batch):
+    q, k, v = torch.randn(3, *batch, 40, 64)
+    oracle.assert_within_budget(drop_in(q, k, v), torch_sdpa(q, k, v), "int8")
+
+
+@pytest.mark.parametrize(
+    ("shapes", "dtype", "options"),
+    [
+        ([(1, 2, 40, 512)] * 3, torch.float32, {}),
+        ([(1, 2, 40, 64)] * 3, torch.float64, {}),
+        ([(1, 2, 40, 64)] * 3, torch.float32, {"dropout_p": 0.5}),
+        ([(1, 2, 40, 64)] * 3, torch.float32, {"scale": torch.tensor(0.1)}),
+        ([(2, 1, 2, 40, 64)] * 3, torch.float32, {"is_causal": True}),
+        ([(3, 2, 40, 64), (1, 2, 40, 64), (1, 2, 40, 64)], torch.float32, {"scale": 0.2}),
+    ],
+)
+def test_the_rest_is_torchs_own_result(shapes, dtype, options):
+    qkv = [torch.randn(shape, dtype=dtype) for shape in shapes]
+    with torch.random.fork_rng():
+        expected = torch_sdpa(*qkv, **options)
+    assert torch.equal(F.scaled_dot_product_attention(*qkv, **options), expected)
+
+
+def test_gradients_are_torchs():
+    qkv = [x.requires_grad_() for x in oracle.random_qkv(40, 40)]
+    ours, theirs = [torch.autograd.grad(op(*qkv).sum(), qkv) for op in (drop_in, torch_sdpa)]
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0)
+
+
+def test_what_torch_refuses_is_refused():
+    with pytest.raises(RuntimeError, match="must match"):
+        drop_in(*oracle.random_qkv(40, 40, heads=4, kv_heads=2))
+
+
+def test_autocast_sets_the_dtype(device):
+    q, k, v = oracle.random_qkv(40, 40)
+    with torch.autocast(device, torch.bfloat16):
+        out = drop_in(q, k, v.bfloat16())
+    assert torch.equal(out, tritonark.sageattn(q.bfloat16(), k.bfloat16(), v.bfloat16()))
+
+
+def test_a_torch_module_picks_it_up():
+    module, x = torch.nn.MultiheadAttention(128, 2).eval(), torch.randn(40, 1, 128)
+    with torch.no_grad(), oracle.prefill_launches() as launches:
+        out, expected = [module(x, x, x, need_weights=weights)[0] for weights in (False, True)]
+    assert len(launches) == 1
+    oracle.assert_within_budget(out, expected, "int8")
+
+
+@pytest.mark.parametrize(("bias", "align"), [(causal_lower_right, "bottom_right"), (causal_upper_left, "top_left")])
+def test_torchs_causal_bias_objects(bias, align):
+    qkv = oracle.random_qkv(20, 70)
+    expected = oracle.attention(*qkv, is_causal=True, causal_align=align).out
+    oracle.assert_within_budget(F.scaled_dot_product_attention(*qkv, bias(20, 70)), expected, "int8")
+
+
+def test_the_output_is_laid_out_as_torchs():
+    qkv = torch.randn(2, 40, 3, 4, 64).permute(2, 0, 3, 1, 4)
+    ours, theirs = drop_in(*qkv), torch_sdpa(*qkv)
+    assert ours.stride() == theirs.stride()
+    oracle.assert_within_budget(ours, theirs, "int8")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace")
+def test_a_jit_trace_records_torchs_op():
+    traced = torch.jit.trace(lambda q, k, v: drop_in(q, k, v), oracle.random_qkv(20, 30), check_trace=False)
+    qkv = oracle.random_qkv(50, 9)
+    assert torch.equal(traced(*qkv), torch_sdpa(*qkv))

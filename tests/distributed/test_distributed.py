@@ -1,0 +1,94 @@
+"""Gloo ranks match one process. Two ranks use the default group; three, which must pass keys on, are a subgroup."""
+
+import json
+import re
+
+import pytest
+import torch
+
+import tritonark
+from tests.attention import oracle
+from tests.linear import oracle as linear_oracle
+from tests.processes import finish, run, start
+from tritonark.distributed import ring_attention
+
+pytest.importorskip("safetensors")
+
+from safetensors.torch import load_file
+
+from tests.distributed.rank import LINEARS, RINGS, linear_inputs, ring_inputs
+
+pytestmark = pytest.mark.cpu_only
+
+
+def check_rings(ranks):
+    for name, (qk_dtype, dtype, _, is_causal, *_) in RINGS.items():
+        q, k, v = ring_inputs(name, len(ranks))
+        out, lse = (torch.cat([each[key] for each in ranks], 2) for key in (name, f"{name} lse"))
+        expected = oracle.attention(q, k, v, sm_scale=0.1, is_causal=is_causal)
+        assert out.dtype == dtype
+        oracle.assert_within_budget(out, expected.out, qk_dtype)
+        oracle.assert_within_budget(lse, expected.lse, qk_dtype)
+        if qk_dtype is None:
+            oracle.assert_within_budget(out, tritonark.sageattn(q, k, v, "HND", is_causal, 0.1, qk_dtype=None), None)
+        else:
+            assert oracle.relative_error(out, expected.out) > oracle.BUDGET[qk_dtype] / 10, f"{name} is not quantized"
+
+
+def check_linears(ranks):
+    """Each is held to the bound that one process is, which allows one rounding to the input's dtype."""
+    for case in LINEARS:
+        x, truth, bias = linear_inputs(case[1])
+        expected, allowed = linear_oracle.product(x, truth, truth.weight(), case[0])
+        halves = zip(*(each[f"column {case}"].chunk(2, -1) for each in ranks), strict=True)
+        outputs = [torch.cat([share for half in halves for share in half], -1)]
+        outputs += [each[f"{kind} {case}"] for each in ranks for kind in ("row", "gathered")]
+        for out in outputs:
+            assert out.dtype == x.dtype
+            linear_oracle.assert_tight(out, expected + bias, allowed + linear_oracle.FLOAT32_ERROR * bias.abs())
+    for each in ranks:
+        assert (each["cancelling"] == 15).all()
+
+
+def check_errors(errors):
+    expected = {
+        "dtypes": r"ValueError: the dtype is \[torch.float32, torch.float16",
+        "heads": r"ValueError: k's number of heads is \[1, 2",
+        "causality": r"ValueError: is_causal is \[True, False",
+        "lengths": r"ValueError: is_causal is True, but the ranks hold \[20, 19",
+        "qk_dtype": "ValueError: qk_dtype is 'int2'",
+        "group": r"TypeError: group is \[0, 1\]",
+        "parts": "ValueError: .* parts is 7",
+        "bias": r"ValueError: bias has shape .* must be \[120\]",
+        "whole input": r"ValueError: x has shape \[2, 3, 384\]",
+        **{f"{kind} backward": "RuntimeError: .* no backward pass" for kind in ("row", "gathered", "ring")},
+    }
+    for name, pattern in expected.items():
+        assert re.match(pattern, errors.get(name, "no error")), name
+
+
+@pytest.mark.parametrize("world_size, first", [(2, 0), (4, 1)])
+def test_ranks_match_one_process(tmp_path, world_size, first):
+    module = "tests.distributed.rank"
+    finish(*[start("-m", module, tmp_path, rank, world_size, first) for rank in range(world_size)])
+    ranks = [load_file(tmp_path / f"{rank}.safetensors") for rank in range(world_size - first)]
+    check_rings(ranks)
+    check_linears(ranks)
+    for kind in () if first else ("row", "gathered"):
+        assert all(torch.equal(each[f"compiled {kind}"], each[f"{kind} {LINEARS[0]}"]) for each in ranks)
+    for rank in range(world_size - first):
+        check_errors(json.loads((tmp_path / f"{rank}.json").read_text(encoding="utf-8")))
+
+
+def test_the_example_runs_under_torchrun():
+    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
+    differences = dict(
+        re.findall(r"(\w+) on 2 ranks differs from one by (\S+)", run(*torchrun, "examples/two_devices.py"))
+    )
+    assert float(differences["mlp"]) <= oracle.BUDGET[None]
+    assert float(differences["attention"]) <= oracle.BUDGET["int8"]
+
+
+def test_a_missing_process_group_is_named():
+    with pytest.raises(RuntimeError, match="init_process_group"):
+        ring_attention(*oracle.random_qkv(4, 4))

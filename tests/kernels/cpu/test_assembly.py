@@ -1,0 +1,97 @@
+"""The machine code of every x86 level, which any x86 host can compile and read without running it."""
+
+import dataclasses
+import platform
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+import tritonark
+from tests.attention import oracle
+from tritonark.backends import _isa
+from tritonark.kernels import _dispatch
+
+pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only an x86 Triton generates x86 code")
+
+AVX512 = r"%zmm|%k[0-7]|%[xy]mm(1[6-9]|[23]\d)"
+BFLOAT16_AND_AMX = r"vdpbf16ps|vcvtne\w*bf16|%tmm"
+# What the INT8 kernel must use, what the INT4 kernel must use, and what no kernel may use.
+INSTRUCTIONS = {
+    "portable": (["mulps"], ["mulps"], r"^\s+(v|pshufb|pmaddubsw|pblend|pmov[sz]x|pmulld|roundps|s[ah][lr]x)"),
+    "avx2": ([r"vpmaddwd.*%ymm", "vfmadd"], [r"vpmaddubsw.*%ymm"], f"vpdp|{AVX512}|{BFLOAT16_AND_AMX}"),
+    "avx_vnni": ([r"\{vex\}\s+vpdpbusd.*%ymm", "vpdpwssd"],) * 2 + (rf"^\s+vpdp|{AVX512}|{BFLOAT16_AND_AMX}",),
+    "avx512bw": ([r"vpmaddwd.*%zmm"], [r"vpmaddubsw.*%zmm"], f"vpdp|vpermb|{BFLOAT16_AND_AMX}"),
+    "avx512_vnni": ([r"vpdpbusd.*%zmm", r"vpdpwssd.*%zmm"],) * 2 + (f"vpermb|{BFLOAT16_AND_AMX}",),
+    "avx512_bf16": ([r"vpdpbusd.*%zmm", r"vdpbf16ps.*%zmm"],) * 2 + ("vpermb|%tmm",),
+    "amx": (["ldtilecfg", "tdpbusd", "tdpbf16ps", "tilerelease"],) * 2 + ("vpermb|fp16ps",),
+}
+
+
+def compiled_kernels(level, call):
+    """What a call would launch, by name."""
+    from tritonark.kernels.cpu import _launch
+    from tritonark.kernels.cpu._backend import CpuKernels
+
+    kernels, isa = {}, dataclasses.replace(_isa.LEVELS[level])  # a copy, for which nothing is loaded yet
+
+    def record(kernel, _types):
+        kernels[kernel.name] = kernel.asm
+        return lambda *_: None
+
+    with (
+        mock.patch.object(_launch, "_runnable", record),
+        mock.patch.object(_dispatch, "_kernels_of", lambda _: CpuKernels(isa)),
+    ):
+        call()
+    return kernels
+
+
+def attention_kernels(level, qk_dtype, queries):
+    dtype = torch.bfloat16 if qk_dtype == "int4" else torch.float32
+    mask = torch.ones(32, dtype=dtype) if qk_dtype == "int4" else None
+    qkv = oracle.random_qkv(queries, 32, dtype=dtype)
+    return compiled_kernels(level, lambda: tritonark.sageattn(*qkv, qk_dtype=qk_dtype, attn_mask=mask))
+
+
+def assert_confined(kernels, level):
+    for kernel, code in kernels.items():
+        assert not re.findall(INSTRUCTIONS[level][2], code["asm"], re.MULTILINE), kernel
+        helpers = set(re.findall(r"call\w*\s+((?:tritonark_|__)\w+)", code["asm"]))
+        assert helpers <= ({"__extendhfsf2", "__truncsfhf2"} if level == "portable" else set()), kernel
+
+
+@pytest.mark.parametrize("name", list(_isa.LEVELS))
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+def test_a_level_uses_its_own_instructions_and_no_later_ones(name, qk_dtype):
+    int8, int4, _ = INSTRUCTIONS[name]
+    kernels = attention_kernels(name, qk_dtype, 32) | attention_kernels(name, qk_dtype, 1)
+    assert set(kernels) == {"_smoothing", "_quantize", "_prefill", "_decode"}
+    for pattern in int8 if qk_dtype == "int8" else int4:
+        assert re.search(pattern, kernels["_prefill"]["asm"]), pattern
+    assert_confined(kernels, name)
+
+
+@pytest.mark.parametrize("name", list(_isa.LEVELS))
+@pytest.mark.parametrize("act_dtype", [None, "int8"])
+def test_so_do_the_linear_and_moe_kernels(name, act_dtype):
+    x, isa = torch.zeros(40, 32).bfloat16(), _isa.LEVELS[name]
+    weights = [tritonark.Int4Weight.quantize(torch.zeros(1, rows, 32)) for rows in (64, 32)]
+    routing = x[:, :1], x[:, :1].long()
+    kernels = compiled_kernels(name, lambda: tritonark.fused_moe(x, *weights, *routing, act_dtype=act_dtype))
+    assert set(kernels) == {"_route", "linear", "_combine"}
+    if act_dtype:
+        wanted = ["tdpbsud", "vpdpbusd"] if isa.amx else INSTRUCTIONS[name][1][:1]
+    else:
+        wanted = ["vdpbf16ps", *["tdpbf16ps"] * isa.amx] if isa.bf16 else ["vfmadd" if isa.features else "mulps"]
+    for pattern in [*wanted, "prefetch"]:
+        assert re.search(pattern, kernels["linear"]["asm"]), pattern
+    assert_confined(kernels, name)
+
+
+def test_no_tile_instruction_is_dropped_on_the_way_to_machine_code():
+    code = attention_kernels("amx", "int8", 32)["_prefill"]
+    for instruction in ("tileloadd", "tilestored", "tilezero", "tdpbusd", "tdpbf16ps"):
+        calls = re.findall(rf"call .*@tritonark_{instruction}_", code["llir"])
+        assert len(re.findall(rf"^\s+{instruction}\s", code["asm"], re.MULTILINE)) >= len(calls) >= 4

@@ -1,0 +1,101 @@
+"""Calls that between them launch every GPU kernel, with each branch that its plan can take."""
+
+import sys
+
+import torch
+
+import tritonark
+from tests.attention.oracle import random_qkv
+from tritonark import Int4Weight
+from tritonark.autotune._shape_files import read_shape
+from tritonark.autotune._tune import trial_of
+from tritonark.kernels import _dispatch
+
+half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
+
+
+def attention(dtype=half, queries=256, dim=128, **options):
+    return lambda: tritonark.sageattn(*random_qkv(queries, 256, dim, dtype=dtype), **options)
+
+
+def varlen():
+    offsets = torch.tensor([0, 3, 256])
+    x = torch.zeros(256, 2, 64, dtype=bfloat)
+    tritonark.sageattn_varlen(x, x, x, offsets, offsets, 256, 256, qk_dtype=None)
+
+
+def prepacked():
+    q, k, v = random_qkv(256, 256, 128, dtype=half)
+    q, k, *scales = tritonark.quantize_qk(q, k, "int4")
+    tritonark.sage_s4(tritonark.pack_int4(tritonark.unpack_int4(q)), k, v, *scales)
+
+
+def linear(op, rows, dtype=half, group_size=128):
+    return lambda: op(
+        torch.zeros(rows, 1024, dtype=dtype), Int4Weight.quantize(torch.ones(64, 1024, dtype=dtype), group_size)
+    )
+
+
+def every_candidate(**entry):
+    """Launches what the tuner would try."""
+
+    def call():
+        kernels, cpu = _dispatch.kernels_for(torch.empty(0)), torch.device("cpu")
+        [shape] = read_shape({"dtype": "float16", **entry}, cpu)
+        trial = trial_of(shape, kernels, kernels.space, cpu)
+        for settings in kernels.space.candidates(shape):
+            try:
+                trial.launcher(settings)()
+            except RuntimeError:
+                print(f"Does not compile: {entry} {settings}", file=sys.stderr)
+
+    return call
+
+
+def moe():
+    w1, w2 = (Int4Weight.quantize(torch.ones(2, *shape, dtype=half)) for shape in ((256, 128), (128, 128)))
+    tritonark.fused_moe(torch.zeros(40, 128, dtype=half), w1, w2, torch.ones(40, 2), torch.ones(40, 2).long())
+
+
+CALLS = {
+    "INT8": attention(),
+    "INT4": attention(qk_dtype="int4"),
+    "S4": prepacked,
+    "FP8": attention(pv_dtype="fp8"),
+    "Decode": attention(queries=1),
+    "Varlen, unquantized, D=64": varlen,
+    "INT8, float32, D=256, additive mask": attention(single, dim=256, attn_mask=torch.zeros(256, 256)),
+    "W4A16, M=1": linear(tritonark.w4a16_linear, 1),
+    "W4A16, M=1024, bfloat16": linear(tritonark.w4a16_linear, 1024, bfloat),
+    "W4A16, M=1, float32, group 32": linear(tritonark.w4a16_linear, 1, single, 32),
+    "W4A8, M=1": linear(tritonark.w4a8_linear, 1),
+    "W4A8, M=1024": linear(tritonark.w4a8_linear, 1024),
+    "MoE": moe,
+}
+# Only compiled on request: they take long, or are no defaults.
+MORE_CALLS = {
+    "Unquantized": attention(qk_dtype=None),
+    "Unquantized, float32, D=256, additive mask": attention(
+        single, dim=256, qk_dtype=None, attn_mask=torch.zeros(256, 256)
+    ),
+    "Unquantized, D=256": attention(dim=256, qk_dtype=None),
+    "INT8, padding mask": attention(attn_mask=torch.ones(256, dtype=torch.bool)),
+    **{
+        f"{qk_dtype.upper()}, {rows}x32": attention(qk_dtype=qk_dtype, config={"block_m": rows, "block_n": 32})
+        for qk_dtype in ("int8", "int4")
+        for rows in (256, 128)
+    },
+}
+CANDIDATES = {
+    **{
+        f"{qk_dtype.upper()}, {seq} queries": every_candidate(
+            op="attention", heads=2, seq=seq, kv_seq=256, head_dim=128, qk_dtype=qk_dtype
+        )
+        for qk_dtype, seq in (("int8", 256), ("int4", 256), ("int8", 1))
+    },
+    **{
+        f"{name}, M={tokens}": every_candidate(op="linear", tokens=tokens, k=1024, n=256, act_dtype=act_dtype)
+        for name, act_dtype in (("W4A16", None), ("W4A8", "int8"))
+        for tokens in (1, 512)
+    },
+}

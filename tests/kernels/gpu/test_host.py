@@ -1,0 +1,207 @@
+"""The host's side of the GPU path, with torch's and Triton's runtimes mocked. No Intel GPU has run it."""
+
+import contextlib
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+import triton
+from hypothesis import given
+from hypothesis import strategies as st
+
+import tritonark
+from tests.attention import oracle
+from tests.kernels.gpu.calls import CALLS
+from tests.kernels.gpu.models import GPUS, pretending
+from tests.linear.oracle import OPS, Truth
+from tests.weights.test_weights import truths
+from tritonark import backends, cli
+from tritonark.autotune._shape_files import read_shape
+from tritonark.autotune._tune import trial_of
+from tritonark.backends import _gpus
+from tritonark.kernels import _dispatch
+from tritonark.kernels.gpu._backend import GpuKernels
+from tritonark.kernels.gpu._launch import Variant, shared_to_spread
+from tritonark.weights import _k_tiles, _layouts
+
+pytestmark = pytest.mark.cpu_only
+B60 = {"name": "Arc Pro B60", "gpu_subslice_count": 20, "local_mem_size": 131072}
+REAL_LAUNCH = Variant.__call__
+
+
+@pytest.fixture
+def xpu(monkeypatch):
+    """Two Intel GPUs, of which the second is current."""
+    state = SimpleNamespace(current=1, properties=SimpleNamespace(**B60, has_subgroup_matrix_multiply_accumulate=True))
+
+    @contextlib.contextmanager
+    def device(index):
+        before, state.current = state.current, index
+        yield
+        state.current = before
+
+    monkeypatch.setitem(triton.backends.backends, "intel", None)
+    monkeypatch.setattr(
+        triton.runtime,
+        "driver",
+        SimpleNamespace(active=SimpleNamespace(utils=None, get_current_stream="stream of {}".format)),
+    )
+    caches = (_gpus.describe, backends._gpu_obstacle, _dispatch._kernels_on)
+    runtime = {"is_available": lambda: True, "device_count": lambda: 2, "current_device": lambda: state.current}
+    with mock.patch.multiple(torch.xpu, **runtime, device=device, get_device_properties=lambda _: state.properties):
+        yield state
+    for cache in caches:
+        cache.cache_clear()
+
+
+def test_an_intel_gpu_gets_the_gpu_kernels(xpu, capsys):
+    assert tritonark.backend_for("xpu") == backends.Backend("triton-xpu")
+    kernels = _dispatch._kernels_on(torch.device("xpu:0"))
+    assert isinstance(kernels, GpuKernels) and kernels._gpu == GPUS["bmg"] and not kernels.fp8
+    cli.main(["doctor", "--no-parity"])
+    assert "xpu:1      triton-xpu, Arc Pro B60, 20 Xe cores, triton 3." in capsys.readouterr().out
+
+
+def test_each_obstacle_is_named(xpu, monkeypatch):
+    assert "torch finds no xpu:2 device" in tritonark.backend_for("xpu:2").reason
+    del triton.runtime.driver.active.utils
+    assert "Level Zero's headers" in tritonark.backend_for("xpu:0").reason
+    backends._gpu_obstacle.cache_clear()
+    monkeypatch.delitem(triton.backends.backends, "intel")
+    assert "this Triton has no backend for xpu devices. Reinstall" in tritonark.backend_for("xpu:0").reason
+    backends._gpu_obstacle.cache_clear()
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    assert "need 3.6 or later" in tritonark.backend_for("xpu:0").reason
+    xpu.properties.has_subgroup_matrix_multiply_accumulate = False
+    assert tritonark.backend_for("xpu:1") == backends.Backend(
+        "torch", reason="Arc Pro B60 has no XMX matrix units, which the kernels need."
+    )
+
+
+class FakeCompiler:
+    """Records the options of each compile, the current device at each compile and launch, and the streams."""
+
+    def __init__(self, xpu, shared=0):
+        self.xpu, self.shared, self.options, self.devices, self.streams = xpu, shared, [], set(), set()
+
+    def __call__(self, source, options):
+        self.options.append((source.name, options))
+        self.devices.add(self.xpu.current)
+        return SimpleNamespace(
+            metadata=SimpleNamespace(shared=self.shared), function=0, packed_metadata=0, run=self.run
+        )
+
+    def run(self, _x, _y, _z, stream, *_):
+        self.devices.add(self.xpu.current)
+        self.streams.add(stream)
+
+
+@pytest.fixture
+def compiler(xpu, monkeypatch):
+    from tritonark.kernels.gpu import _launch
+
+    _launch._variant.cache_clear()
+    monkeypatch.setattr(triton, "compile", FakeCompiler(xpu))
+    with pretending(GPUS["bmg"], REAL_LAUNCH):
+        yield triton.compile
+    _launch._variant.cache_clear()
+
+
+def test_launches_take_intels_options_and_the_tensors_device(xpu, compiler):
+    for name, call in CALLS.items():
+        with pytest.raises(ValueError, match="no FP8 kernel") if name == "FP8" else contextlib.nullcontext():
+            call()
+    assert compiler.devices == {0} and compiler.streams == {"stream of 0"} and xpu.current == 1
+    for name, options in compiler.options:
+        assert (
+            set(options) <= {"num_warps", "num_stages", "enable_fp_fusion", "grf_mode"} and options["num_warps"] <= 32
+        )
+        assert options.get("grf_mode") == "256" or name not in ("prefill", "_decode", "product")
+
+
+def test_a_config_that_does_not_fit_is_refused(compiler):
+    compiler.shared = 200_000
+    with pytest.raises(ValueError, match="needs 200000 bytes of shared memory and the GPU has 131072"):
+        CALLS["INT8"]()
+
+
+def recorded(gpu, call):
+    launches = []
+    with pretending(gpu, lambda variant, _, *arguments: launches.append((variant, arguments))):
+        call()
+    return launches
+
+
+def test_int4_defaults_to_the_reference_tile_on_intel():
+    variant, _ = recorded(GPUS["bmg"], CALLS["INT4"])[-1]
+    plan = variant.plan
+    assert (plan.block_m, plan.block_n * plan.steps, plan.width, variant.options.stages) == (256, 64, 64, 2)
+
+
+@pytest.mark.parametrize("dim", [8, 40, 64])
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4", None])
+def test_operands_meet_the_limits_of_intels_block_reads(dim, qk_dtype):
+    qkv = [x[..., 1:] for x in oracle.random_qkv(70, 70, dim + 1, dtype=torch.float16)]
+    _, (_, operands, _, _, out, *_) = recorded(GPUS["bmg"], lambda: tritonark.sageattn(*qkv, qk_dtype=qk_dtype))[-1]
+    for rows in (*operands[:3], out):
+        size, width = rows.data.itemsize, rows.data.shape[3 if rows.channel_stride == 1 else 2]
+        assert 64 <= width * size <= rows.pitch * size <= 1 << 24 and rows.pitch == max(rows.data.stride()[2:])
+        assert rows.data.data_ptr() % 16 == rows.pitch * size % 16 == 0
+
+
+@pytest.mark.parametrize("gpu", ["bmg", "sm_90"])
+def test_200_lengths_need_few_variants(gpu):
+    weight = Truth.random(64, 256).weight()
+
+    def calls():
+        for length in range(1, 201):
+            qkv = oracle.random_qkv(length, 203 - length, batch=1 + length % 3, dtype=torch.float16)
+            tritonark.sageattn(*qkv, is_causal=length % 2, causal_align="top_left")
+            tritonark.w4a16_linear(torch.zeros(7 * length - 6, 256, dtype=torch.float16), weight)
+
+    sources = {(repr(v.plan), v.options, v.source(arguments).hash()) for v, arguments in recorded(GPUS[gpu], calls)}
+    assert len(sources) <= 12
+
+
+def test_warming_a_narrow_window_compiles_the_join_that_a_wider_one_needs():
+    def warm():
+        kernels, cpu = _dispatch.kernels_for(torch.empty(0)), torch.device("cpu")
+        entry = {"op": "attention", "heads": 2, "seq": 64, "kv_seq": 2048, "head_dim": 64, "window": 256}
+        trial_of(*read_shape(entry, cpu), kernels, kernels.space, cpu).compile({})
+
+    qkv, band = oracle.random_qkv(64, 2048), {"window_size": (256, None), "causal_align": "top_left"}
+    needed = {variant for variant, _ in recorded(GPUS["sm_90"], lambda: tritonark.sageattn(*qkv, **band))}
+    assert "_join" in {variant.function.__name__ for variant in needed}
+    assert needed <= {variant for variant, _ in recorded(GPUS["sm_90"], warm)}
+
+
+def test_programs_follow_the_rows_of_packed_sequences_and_not_the_longest():
+    x, offsets, programs = torch.zeros(9000, 1, 64), torch.tensor([0, *range(8000, 9001)]), []
+    with pretending(GPUS["sm_90"], lambda _, count, *__: programs.append(count)):
+        tritonark.sageattn_varlen(x, x, x, offsets, offsets, 10**9, 10**9, qk_dtype="int4", pv_dtype="fp8")
+    assert max(programs) <= 16 * 1001
+
+
+@given(truth=truths())
+def test_the_layouts_convert_both_ways(truth):
+    panels = truth.weight()._panels
+    spans = _layouts.checked(_layouts.arranged(panels, _k_tiles.LAYOUT))
+    torch.testing.assert_close(_layouts.arranged(spans, panels.layout), panels, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("act_dtype", OPS)
+def test_a_weight_in_the_gpus_layout_takes_four_and_a_quarter_bits_and_works_anywhere(either_backend, act_dtype):
+    weight, x = Truth.random(64, 512).weight(), torch.randn(3, 512)
+    moved = weight._around(_layouts.arranged(weight._panels, _k_tiles.LAYOUT), (64, 512), 128)
+    assert 8 * moved.nbytes / (64 * 512) == 4.25
+    assert torch.equal(OPS[act_dtype](x, moved), OPS[act_dtype](x, weight))
+    torch.testing.assert_close(moved.__getstate__(), weight.__getstate__(), rtol=0, atol=0)
+
+
+@given(st.integers(1, 4000))
+def test_spreading_leaves_room_for_a_multiprocessors_share_of_programs_and_no_more(programs):
+    gpu = GPUS["sm_90"]
+    claimed, share = shared_to_spread(programs, gpu), -(-programs // gpu.processors)
+    assert claimed <= 48 << 10
+    assert (228 << 10) // (-(-claimed // 128) * 128 + 1024) == max(share, 4)

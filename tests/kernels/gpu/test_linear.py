@@ -1,0 +1,77 @@
+"""What only the GPU's linear and MoE kernels do."""
+
+import pytest
+import torch
+
+import tritonark
+from tests import devices
+from tests.attention.oracle import relative_error
+from tests.linear.oracle import OPS, Truth, check_linear, check_moe, random_experts, random_routing, without_ties
+
+pytestmark = pytest.mark.gpu_only
+both_modes = pytest.mark.parametrize("act_dtype", OPS)
+
+
+@pytest.mark.hardware
+@both_modes
+@pytest.mark.parametrize(
+    ("dtype", "scales"), [(torch.float16,) * 2, (torch.bfloat16,) * 2, (torch.bfloat16, torch.float16)], ids=str
+)
+@pytest.mark.parametrize("group_size", [32, 128])
+def test_every_default_tile_on_a_busy_gpu(act_dtype, dtype, scales, group_size):
+    """Races need many programs at once, so each call is repeated."""
+    truth = Truth.random(4200, 2048, group_size=group_size, dtype=scales, spread=2.0)
+    weight = truth.weight()
+    for rows in (1, 17, 50, 100, 1100):
+        first = check_linear(x := torch.randn(rows, 2048).to(dtype), truth, act_dtype)
+        assert all(torch.equal(OPS[act_dtype](x, weight), first) for _ in range(10))
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+def test_prescaling_stays_within_budget_and_can_be_declined(dtype):
+    weight, x = tritonark.Int4Weight.quantize(torch.randn(64, 512).to(dtype)), torch.randn(130, 512).to(dtype)
+    exact = x.double() @ weight.dequantize(torch.float64).T
+    with devices.gpu_launches("product") as launches:
+        for prescale in (1, 0):
+            out = tritonark.w4a16_linear(x, weight, config={"prescale": prescale})
+            assert relative_error(out, exact) <= 2 * relative_error(x @ weight.dequantize(dtype).T, exact)
+    assert [plan.prescaled for plan, _ in launches] == [True, False]
+
+
+@pytest.mark.hardware
+@both_modes
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("tokens", [1, 100, 1500])
+def test_mixtures_at_every_default_tile(act_dtype, dtype, tokens):
+    first, second = random_experts(4, 1024, 1152, dtype=dtype, spread=0.3)
+    x = without_ties(torch.randn(tokens, 1024).to(dtype), first)
+    check_moe(x, first, second, *random_routing(tokens, 4, 2), act_dtype)
+
+
+def test_a_remembered_call_does_not_prescale_wider_scales():
+    x, truth = 1000 * torch.randn(100, 128).half(), Truth.random(32, 128)
+    check_linear(x, truth, None)
+    with devices.gpu_launches("product") as launches:
+        check_linear(x, truth._replace(scales=truth.scales.float() * 1e-6), None)
+    assert not launches[0][0].prescaled
+
+
+@pytest.mark.hardware
+def test_a_mixture_whose_weights_differ_in_their_scales_dtype():
+    first, second = random_experts(1, 128, 128, dtype=torch.bfloat16, spread=0.3)
+    first = first._replace(scales=first.scales.float())
+    check_moe(torch.randn(200, 128).bfloat16(), first, second, *random_routing(200, 1, 1), None)
+
+
+def test_a_float16_mixture_may_pass_its_range_on_the_way():
+    first, second = random_experts(2, 64, 32, dtype=torch.float32, spread=0.0)
+    x, second = torch.randn(9, 64).half() * 5e3, second._replace(scales=second.scales * 1e-5)
+    check_moe(x, first, second, *random_routing(9, 2, 2), None)
+
+
+@pytest.mark.parametrize("count", [2, 200])
+def test_six_launches_whatever_the_number_of_experts(count):
+    w1, w2 = (truth.weight() for truth in random_experts(count, 32, 32))
+    with devices.gpu_launches() as launches:
+        tritonark.fused_moe(torch.randn(8, 32), w1, w2, *random_routing(8, count, 2))
+    assert len(launches) == 6

@@ -1,0 +1,72 @@
+"""The GPU kernels, compiled for each GPU and run in the interpreter. `make test` installs the Tritons for that."""
+
+import json
+import os
+import platform
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.kernels.gpu.models import GPUS
+
+pytestmark = pytest.mark.cpu_only
+ROOT = Path(__file__).parents[3]
+KERNELS = {
+    name
+    for path in (ROOT / "tritonark/kernels/gpu").rglob("*.py")
+    for name in re.findall(r"@Kernel\n@triton.jit\ndef (\w+)", path.read_text(encoding="utf-8"))
+}
+
+
+def run_with(triton, *arguments, **variables):
+    """Every Triton build has the same package name, so each has a folder and a process of its own."""
+    folder = Path(sys.prefix, "tritons", triton)
+    if not folder.is_dir():
+        pytest.fail(f"{folder} is missing; `make test` installs it")
+    variables |= {"PYTHONPATH": str(folder), "TRITON_BACKENDS_IN_TREE": "1", "TRITON_DISABLE_LINE_INFO": "1"}
+    variables |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+    command = [sys.executable, "-m", *arguments]
+    done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=900)
+    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    return done.stdout
+
+
+def compiled(triton, gpu):
+    rows = [json.loads(line) for line in run_with(triton, "tests.kernels.gpu.offline", gpu, "--json").splitlines()]
+    assert {row["kernel"] for row in rows} == KERNELS - (set() if GPUS[gpu].fp8 else {"_find_peaks"})
+    assert [row for row in rows if row["shared"] > GPUS[gpu].shared_bytes] == []
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("triton", "gpu"), [("oldest", "sm_80"), ("newest", "sm_89"), ("oldest", "sm_90"), ("newest", "sm_90")]
+)
+def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
+    assert [row for row in compiled(triton, gpu) if (row["dots"] and not row["mma"]) or row["overwritten"]] == []
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="triton-xpu has no wheel for this machine")
+def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
+    for row in compiled("xpu", "bmg"):
+        assert row["dots"] == row["on matrix units"] and bool(row["dots"]) == bool(row["dpas"]), row
+        if row["kernel"] in ("prefill", "_decode", "product"):
+            assert row["dots"] and row["block reads"] and row["prefetches"] and row["stages"] == 2, row
+
+
+# The interpreter is slow, so these are the tests that cover most for their time.
+COMMON = "causal_alignments or any_problem or an_empty_sequence or every_kind and default and window or unwritten"
+INTERPRETED = {
+    "interpreter": f"{COMMON} or hidden_keys and 3e or fp8_stays or far_above and 20 or in_slabs or give_nan and int4"
+    " or long_cache_unasked and causal or nearly_overflow or rounding_takes or may_come_unaligned",
+    "interpreter-xpu": f"{COMMON} or half_precision_values or low_nibble or the_recipe or nan_query and bfloat16",
+}
+
+
+@pytest.mark.parametrize("name", INTERPRETED)
+def test_the_kernels_are_right_in_the_interpreter(name):
+    options = ["--device", name, "--examples", "4", "-k", INTERPRETED[name], "-q", "-p", "no:cacheprovider"]
+    printed = run_with("newest", "pytest", *options, TRITON_INTERPRET="1")
+    assert int(re.search(r"(\d+) passed", printed)[1]) >= 20
