@@ -144,24 +144,24 @@ def as_multiplied(v, launches):
 
     if not launches:
         return v, FLOAT32
-    problem, _, plan, _, block_n, _ = launches[0].args
-    if plan.pv == BFLOATS.value:
+    problem, _, meta, _, block_n, _ = launches[0].args
+    if meta.pv == BFLOATS.value:
         return v.bfloat16(), ALLOWANCES[torch.bfloat16]
-    if plan.short_pv and problem.mask.rows.row_stride == 0:  # half a step of the weights, and half a step of V
+    if meta.short_pv and problem.mask.rows.row_stride == 0:  # half a step of the weights, and half a step of V
         return v, Allowance(COARSE_EXP_ERROR, 2**-14, block_n * 2**-19)
     return v, FLOAT32
 
 
 def quantized_dots(problem, exact):
     """Q.K as docs/accuracy.md defines it, from the integers, scales and means that the CPU's kernel was given."""
-    scale, shift, sink_score = problem.q_scales.data.double().unbind(3)
+    scale, shift, exact_score = problem.q_scales.data.double().unbind(3)
     q, k = integers(problem.q.data) * scale[..., None], integers(problem.k.data) * problem.k_scales.data[..., None]
     products = dots(q, k)
     if problem.q.data.dtype == torch.uint8:
         means = exact.statistics.query_means.data[..., : exact.dim].repeat_interleave(64, 2)[:, :, : q.shape[2]]
         products += dots(means, exact.k.data)
-        is_sink = torch.arange(k.shape[2]) == per_query_head(exact.statistics.sinks, q.shape[1])[..., None, None]
-        products = torch.where(is_sink, sink_score[..., None], products)
+        is_exact = torch.arange(k.shape[2]) == per_query_head(exact.statistics.exact_keys, q.shape[1])[..., None, None]
+        products = torch.where(is_exact, exact_score[..., None], products)
     return products + shift[..., None]
 
 

@@ -106,7 +106,7 @@ def assert_tight(out, expected, allowed):
 
 def check_linear(x, truth, act_dtype, bias=None, config=None):
     weight = truth.weight()
-    with devices.gpu_launches("product") as launches:
+    with devices.gpu_launches("gemm") as launches:
         out = OPS[act_dtype](x, weight, bias, config=config)
     expected, allowed = product(x, truth, weight, act_dtype, *launches)
     if bias is not None:
@@ -127,7 +127,7 @@ def random_routing(tokens, experts, k):
 def check_moe(x, first, second, weights, ids, act_dtype, config=None):
     """Against a loop over the experts, with the first product's error bound carried through the second."""
     w1, w2 = first.weight(), second.weight()
-    with devices.gpu_launches("product") as launches:
+    with devices.gpu_launches("gemm") as launches:
         out = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype, config=config)
     narrows = devices.is_gpu() or (
         x.dtype == torch.bfloat16 and tritonark.backend_for("cpu").isa in ("avx512_bf16", "amx")

@@ -34,7 +34,7 @@ def backend_for(device: torch.device | str) -> Backend:
     if device.type == "cpu":
         return _cpu_backend_now()
     gpu = _usable_gpu(device)
-    return Backend("torch", reason=gpu) if isinstance(gpu, str) else Backend(f"triton-{gpu.kind}")
+    return Backend("torch", reason=gpu) if isinstance(gpu, str) else Backend(f"triton-{gpu.device_type}")
 
 
 def _usable_gpu(device: torch.device) -> _gpus.Gpu | str:
@@ -49,8 +49,10 @@ def _usable_gpu(device: torch.device) -> _gpus.Gpu | str:
 
 
 @functools.cache
-def _gpu_obstacle(kind: str) -> str | None:
-    fix = f"Reinstall the Triton that torch's {kind} build brings, and keep the cpu extra out of this environment."
+def _gpu_obstacle(device_type: str) -> str | None:
+    fix = (
+        f"Reinstall the Triton that torch's {device_type} build brings, and keep the cpu extra out of this environment."
+    )
     if _is_interpreting():
         return "TRITON_INTERPRET is set, and the kernels would be too slow to use. Unset it."
     try:
@@ -58,24 +60,26 @@ def _gpu_obstacle(kind: str) -> str | None:
 
         if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_GPU_TRITON:
             return f"Triton is {triton.__version__}, and the GPU kernels need 3.6 or later. {fix}"
-        if _TRITON_BACKENDS[kind] not in triton.backends.backends:
-            return f"this Triton has no backend for {kind} devices. {fix}"
+        if _TRITON_BACKENDS[device_type] not in triton.backends.backends:
+            return f"this Triton has no backend for {device_type} devices. {fix}"
         if obstacle := os.name == "posix" and _toolchain.obstacle(cpp=False):
             return obstacle
         import tritonark.kernels.gpu._backend  # noqa: F401
     except Exception as error:  # a damaged Triton can fail in any way
         return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
-    return _driver_obstacle(kind)
+    return _driver_obstacle(device_type)
 
 
-def _driver_obstacle(kind: str) -> str | None:
+def _driver_obstacle(device_type: str) -> str | None:
     """Triton builds its driver's bindings on first use."""
     import triton
 
     try:
         _ = triton.runtime.driver.active.utils
     except Exception as error:
-        needs = "a C++ compiler and Level Zero's headers and loader" if kind == "xpu" else "a C compiler and libcuda"
+        needs = (
+            "a C++ compiler and Level Zero's headers and loader" if device_type == "xpu" else "a C compiler and libcuda"
+        )
         return f"Triton could not start its driver ({type(error).__name__}: {error}). It needs {needs}."
     return None
 

@@ -11,8 +11,8 @@ GPU_TYPES = ("cuda", "xpu")
 
 
 class Gpu(NamedTuple):
-    kind: str  # "cuda" or "xpu"; any other kind runs the portable twin of each vendor's trick
-    number: int  # among its kind
+    device_type: str  # "cuda" or "xpu"; any other device_type runs the portable twin of each vendor's trick
+    number: int  # among its device_type
     capability: int  # NVIDIA's, such as 90; else 0
     processors: int  # multiprocessors, or Xe cores
     shared_bytes: int  # the most shared memory that a program may use
@@ -20,11 +20,11 @@ class Gpu(NamedTuple):
 
     @property
     def nvidia(self) -> bool:
-        return self.kind == "cuda"
+        return self.device_type == "cuda"
 
     @property
     def intel(self) -> bool:
-        return self.kind == "xpu"
+        return self.device_type == "xpu"
 
     @property
     def fp8(self) -> bool:
@@ -37,23 +37,29 @@ class Gpu(NamedTuple):
 
 
 def gpu_names() -> list[str]:
-    return [f"{kind}:{index}" for kind in GPU_TYPES for index in range(getattr(torch, kind).device_count())]
+    return [
+        f"{device_type}:{index}"
+        for device_type in GPU_TYPES
+        for index in range(getattr(torch, device_type).device_count())
+    ]
 
 
 @functools.cache
-def describe(kind: str, index: int) -> Gpu | str:
+def describe(device_type: str, index: int) -> Gpu | str:
     """The GPU, or why the kernels cannot run on it."""
-    if kind == "xpu":
+    if device_type == "xpu":
         intel = torch.xpu.get_device_properties(index)
         if not intel.has_subgroup_matrix_multiply_accumulate:
             return f"{intel.name} has no XMX matrix units, which the kernels need."
         # Older releases of torch do not tell the shared memory.
         cores, shared_bytes = intel.gpu_subslice_count, getattr(intel, "local_mem_size", 64 << 10)
-        return Gpu(kind, index, 0, cores, shared_bytes, f"{intel.name}, {cores} Xe cores")  # models share names
+        return Gpu(device_type, index, 0, cores, shared_bytes, f"{intel.name}, {cores} Xe cores")  # models share names
     if torch.version.hip:
         return "it has no kernels for AMD GPUs."
     nvidia: Any = torch.cuda.get_device_properties(index)
     if nvidia.major < 8:
         return f"{nvidia.name} has compute capability {nvidia.major}.{nvidia.minor}, and the kernels need 8.0."
     capability = 10 * nvidia.major + nvidia.minor
-    return Gpu(kind, index, capability, nvidia.multi_processor_count, nvidia.shared_memory_per_block_optin, nvidia.name)
+    return Gpu(
+        device_type, index, capability, nvidia.multi_processor_count, nvidia.shared_memory_per_block_optin, nvidia.name
+    )

@@ -18,4 +18,4 @@ LEAST_PEAK = tl.constexpr(1e-36)  # whose reciprocal, times 127, is finite
 # Where each query's three terms lie in Q's scales.
 SCALE = tl.constexpr(0)
 LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores
-SINK_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT
+EXACT_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT

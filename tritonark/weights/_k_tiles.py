@@ -1,13 +1,13 @@
-"""The layout that GPU kernels read: the slots of `_panels.py`, in spans of 128.
+"""The layout that GPU kernels read: the slots of `_panels.py`, in K tiles of 128.
 
-An output's span is 32 units of 16 bits. Nibble i of unit u is slot 32 i + u, so one shift and mask of all the units
+An output's K tile is 32 units of 16 bits. Nibble i of unit u is slot 32 i + u, so one shift and mask of all the units
 gives 32 slots in order, and they share a scale whatever the block size.
 
-    words: int16 [E, spans, outputs, UNITS]
+    words: int16 [E, K tiles, outputs, UNITS]
     zeros: int32 [E, blocks, outputs], with the zero point in the lowest four bits
     scales: float32 [E, blocks, outputs]. Narrower ones have no outputs: their float32 bits are the rest of `zeros`
 
-Outputs are padded to whole panels, and blocks to whole spans, with zeros.
+Outputs are padded to whole panels, and blocks to whole K tiles, with zeros.
 """
 
 from __future__ import annotations
@@ -22,14 +22,14 @@ from tritonark.weights._panels import CHUNK, PANEL, PLANES, Forms, Panels
 LAYOUT = 2
 UNITS = CHUNK
 _NIBBLES = 4
-SPAN = _NIBBLES * UNITS
+K_TILE = _NIBBLES * UNITS
 
 
 def forms_of(weight: Panels) -> Forms:
-    spans, outputs = ceil_div(weight.slots, SPAN), round_up(weight.outputs, PANEL)
-    blocks, dtype = spans * SPAN // weight.block, weight.scales.dtype
+    k_tiles, outputs = ceil_div(weight.slots, K_TILE), round_up(weight.outputs, PANEL)
+    blocks, dtype = k_tiles * K_TILE // weight.block, weight.scales.dtype
     return (
-        (torch.int16, (spans, outputs, UNITS)),
+        (torch.int16, (k_tiles, outputs, UNITS)),
         (dtype, (blocks, outputs * (dtype == torch.float32))),
         (torch.int32, (blocks, outputs)),
     )
@@ -44,11 +44,11 @@ def _transposed_nibbles(x: torch.Tensor, count: int) -> torch.Tensor:
     return result
 
 
-def to_spans(weight: Panels) -> Panels:
-    (_, (spans, outputs, _)), _, (_, (blocks, _)) = forms_of(weight)
-    units = weight.words.new_empty(len(weight.words), spans, outputs, UNITS, dtype=torch.int16)
+def to_k_tiles(weight: Panels) -> Panels:
+    (_, (k_tiles, outputs, _)), _, (_, (blocks, _)) = forms_of(weight)
+    units = weight.words.new_empty(len(weight.words), k_tiles, outputs, UNITS, dtype=torch.int16)
     for target, words in zip(units, weight.words, strict=True):
-        chunks = F.pad(words, (0, 0, 0, _NIBBLES * spans - words.shape[2])).unflatten(2, (spans, _NIBBLES))
+        chunks = F.pad(words, (0, 0, 0, _NIBBLES * k_tiles - words.shape[2])).unflatten(2, (k_tiles, _NIBBLES))
         target.copy_(_transposed_nibbles(chunks.permute(2, 1, 4, 0, 3), 8).view(target.shape))
     scales, zeros = (
         F.pad(x.transpose(1, 2).flatten(2), (0, 0, 0, blocks - x.shape[2])).contiguous() for x in weight[1:3]
@@ -59,7 +59,7 @@ def to_spans(weight: Panels) -> Panels:
     return weight._replace(words=units, scales=scales, zeros=zeros, layout=LAYOUT)
 
 
-def from_spans(weight: Panels) -> Panels:
+def from_k_tiles(weight: Panels) -> Panels:
     (_, shape), _, (_, (panels, blocks, _)) = _panels.forms_of(weight)
     words = weight.words.new_empty(len(weight.words), *shape, dtype=torch.int32)
     for target, units in zip(words, weight.words, strict=True):

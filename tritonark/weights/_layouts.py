@@ -13,7 +13,7 @@ from tritonark.weights._panels import BLOCKS, CHUNK, Panels
 def arranged(weight: Panels, layout: int) -> Panels:
     if weight.layout == layout:
         return weight
-    return _k_tiles.to_spans(weight) if layout == _k_tiles.LAYOUT else _k_tiles.from_spans(weight)
+    return _k_tiles.to_k_tiles(weight) if layout == _k_tiles.LAYOUT else _k_tiles.from_k_tiles(weight)
 
 
 def for_its_device(weight: Panels) -> Panels:

@@ -26,7 +26,7 @@ PLANES = CHUNK // 8
 
 
 class Panels(NamedTuple):
-    """With the layout of `_spans.py`, the first three have other shapes."""
+    """With the layout of `_k_tiles.py`, the first three have other shapes."""
 
     words: torch.Tensor  # int32 [E, PLANES, panels, slots / CHUNK, PANEL]
     scales: torch.Tensor  # float [E, panels, blocks, PANEL]

@@ -80,13 +80,13 @@ def test_so_do_the_linear_and_moe_kernels(name, act_dtype):
     weights = [tritonark.Int4Weight.quantize(torch.zeros(1, rows, 32)) for rows in (64, 32)]
     routing = x[:, :1], x[:, :1].long()
     kernels = compiled_kernels(name, lambda: tritonark.fused_moe(x, *weights, *routing, act_dtype=act_dtype))
-    assert set(kernels) == {"_route", "linear", "_combine"}
+    assert set(kernels) == {"_route", "gemm", "_combine"}
     if act_dtype:
         wanted = ["tdpbsud", "vpdpbusd"] if isa.amx else INSTRUCTIONS[name][1][:1]
     else:
         wanted = ["vdpbf16ps", *["tdpbf16ps"] * isa.amx] if isa.bf16 else ["vfmadd" if isa.features else "mulps"]
     for pattern in [*wanted, "prefetch"]:
-        assert re.search(pattern, kernels["linear"]["asm"]), pattern
+        assert re.search(pattern, kernels["gemm"]["asm"]), pattern
     assert_confined(kernels, name)
 
 

@@ -13,17 +13,17 @@ def at_own_keys(staged, sequences, keys):
 
 def quantized_dots(q, k, launch):
     """Q.K as docs/accuracy.md defines it, from the integers, scales and means that the quantizer wrote."""
-    plan, (sequences, *_, statistics, result) = launch
+    meta, (sequences, *_, statistics, result) = launch
     (_, heads, queries, dim), keys = q.shape, k.shape[2]
-    scale, shift, sink_score = result.q_scales.data[:, :, :queries].double().unbind(3)
+    scale, shift, exact_score = result.q_scales.data[:, :, :queries].double().unbind(3)
     rounded_k, cut = at_own_keys(oracle.integers(result.k.data) * result.k_scales.data[..., None], sequences, keys)
     products = oracle.dots(
-        oracle.integers(result.q.data[:, :, :queries])[..., : plan.dim] * scale[..., None], rounded_k
+        oracle.integers(result.q.data[:, :, :queries])[..., : meta.dim] * scale[..., None], rounded_k
     )
-    if plan.nibbles:
+    if meta.nibbles:
         products += oracle.dots(result.means.data[..., :dim].repeat_interleave(64, 2)[:, :, :queries], k)
-        is_sink = torch.arange(keys) == oracle.per_query_head(statistics.sinks + cut, heads)[..., None, None]
-        products = torch.where(is_sink, sink_score[..., None], products)
+        is_exact = torch.arange(keys) == oracle.per_query_head(statistics.exact_keys + cut, heads)[..., None, None]
+        products = torch.where(is_exact, exact_score[..., None], products)
     return products + shift[..., None]
 
 

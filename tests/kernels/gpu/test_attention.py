@@ -114,7 +114,7 @@ def test_split_keys_match_float64_on_the_same_values(splitting, qk_dtype, mask_d
 @pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window_size": (300, 3)}], ids=str)
 def test_few_queries_split_a_long_cache_unasked(splitting, options):
     q, k, v = random_qkv(70, 2100, heads=1, dtype=torch.float16)
-    with devices.gpu_launches("_join") as joins:
+    with devices.gpu_launches("_combine_splits") as joins:
         check_sageattn(q, k + 20 * torch.randn(64).half(), v, qk_dtype="int8", causal_align="bottom_right", **options)
     assert bool(joins) == ("window_size" not in options)
 

@@ -117,7 +117,7 @@ def test_launches_take_intels_options_and_the_tensors_device(xpu, compiler):
         assert (
             set(options) <= {"num_warps", "num_stages", "enable_fp_fusion", "grf_mode"} and options["num_warps"] <= 32
         )
-        assert options.get("grf_mode") == "256" or name not in ("prefill", "_decode", "product")
+        assert options.get("grf_mode") == "256" or name not in ("prefill", "_decode", "gemm")
 
 
 def test_a_config_that_does_not_fit_is_refused(compiler):
@@ -172,7 +172,7 @@ def test_warming_a_narrow_window_compiles_the_join_that_a_wider_one_needs():
 
     qkv, band = oracle.random_qkv(64, 2048), {"window_size": (256, None), "causal_align": "top_left"}
     needed = {variant for variant, _ in recorded(GPUS["sm_90"], lambda: tritonark.sageattn(*qkv, **band))}
-    assert "_join" in {variant.function.__name__ for variant in needed}
+    assert "_combine_splits" in {variant.function.__name__ for variant in needed}
     assert needed <= {variant for variant, _ in recorded(GPUS["sm_90"], warm)}
 
 

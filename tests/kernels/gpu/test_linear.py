@@ -31,7 +31,7 @@ def test_every_default_tile_on_a_busy_gpu(act_dtype, dtype, scales, group_size):
 def test_prescaling_stays_within_budget_and_can_be_declined(dtype):
     weight, x = tritonark.Int4Weight.quantize(torch.randn(64, 512).to(dtype)), torch.randn(130, 512).to(dtype)
     exact = x.double() @ weight.dequantize(torch.float64).T
-    with devices.gpu_launches("product") as launches:
+    with devices.gpu_launches("gemm") as launches:
         for prescale in (1, 0):
             out = tritonark.w4a16_linear(x, weight, config={"prescale": prescale})
             assert relative_error(out, exact) <= 2 * relative_error(x @ weight.dequantize(dtype).T, exact)
@@ -51,7 +51,7 @@ def test_mixtures_at_every_default_tile(act_dtype, dtype, tokens):
 def test_a_remembered_call_does_not_prescale_wider_scales():
     x, truth = 1000 * torch.randn(100, 128).half(), Truth.random(32, 128)
     check_linear(x, truth, None)
-    with devices.gpu_launches("product") as launches:
+    with devices.gpu_launches("gemm") as launches:
         check_linear(x, truth._replace(scales=truth.scales.float() * 1e-6), None)
     assert not launches[0][0].prescaled
 

@@ -52,7 +52,7 @@ def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
 def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
     for row in compiled("xpu", "bmg"):
         assert row["dots"] == row["on matrix units"] and bool(row["dots"]) == bool(row["dpas"]), row
-        if row["kernel"] in ("prefill", "_decode", "product"):
+        if row["kernel"] in ("prefill", "_decode", "gemm"):
             assert row["dots"] and row["block reads"] and row["prefetches"] and row["stages"] == 2, row
 
 

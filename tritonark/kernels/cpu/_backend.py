@@ -14,7 +14,7 @@ from tritonark.kernels.cpu._rows import NO_ROWS
 from tritonark.kernels.cpu._space import CpuSpace
 from tritonark.kernels.cpu.attention._block_quantize import launch_convert, launch_quantize_blocks
 from tritonark.kernels.cpu.attention._decode import bind_decode, launch_decode
-from tritonark.kernels.cpu.attention._layout import Exact, Plan
+from tritonark.kernels.cpu.attention._layout import Exact, Meta
 from tritonark.kernels.cpu.attention._prefill import launch_prefill
 from tritonark.kernels.cpu.attention._problem import DECODE_QUERIES, NO_INDICES, Problem, problem_of
 from tritonark.kernels.cpu.attention._quantize import quantize_problem
@@ -66,15 +66,15 @@ class CpuKernels:
             if call.bits == 4:
                 exact = Exact(problem.k, problem.dim, statistics)
             problem = quantize_problem(problem, statistics, call.bits, self._isa)
-        launch_prefill(problem, exact, self._plan(call, config), config.block_m, config.block_n, self._isa)
+        launch_prefill(problem, exact, self._meta(call, config), config.block_m, config.block_n, self._isa)
 
-    def _plan(self, call: AttentionCall, config: AttentionConfig) -> Plan:
+    def _meta(self, call: AttentionCall, config: AttentionConfig) -> Meta:
         isa = self._isa
         bits = call.bits or _INTEGER_BITS.get(call.q.dtype, 0)
         # Rounding V to bfloat16 costs less than quantizing Q and K does, but it must not spoil an exact result.
         loses_little = call.v.dtype == torch.bfloat16 or (bits != 0 and call.max_keys > 1)
         floats = (BFLOATS if isa.bf16 and config.bfloat16_pv and loses_little else FLOATS).value
-        return Plan(
+        return Meta(
             lanes=isa.lanes,
             amx=isa.amx,
             qk=integer_encoding(bits, isa) if bits else floats,

@@ -60,8 +60,8 @@ class CpuSpace:
         if shape.rows <= 4:
             return [DEFAULT, *streaming, *float32]
         heights = _up_to(max(shape.rows, 64), (256, 512, 128, 1024, 64))
-        staging = {"stream_rows": 0} if isinstance(shape, LinearShape) else {}
-        tiles = [{**staging, **tile} for tile in grid(block_n=(128, 256, 64, 512, 32), block_m=heights)]
+        as_gemm = {"stream_rows": 0} if isinstance(shape, LinearShape) else {}
+        tiles = [{**as_gemm, **tile} for tile in grid(block_n=(128, 256, 64, 512, 32), block_m=heights)]
         return [DEFAULT, *streaming, *tiles, *float32]
 
     def stand_in(self, shape: Shape) -> Shape:

@@ -10,7 +10,7 @@ import torch
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, power_of_two
 from tritonark.kernels.gpu._launch import Options
-from tritonark.weights._k_tiles import SPAN, UNITS
+from tritonark.weights._k_tiles import K_TILE, UNITS
 from tritonark.weights._panels import Panels
 
 MOST_SPLITS, MOST_PREFILL_SPLITS, MOST_DECODE_SPLITS = 8, 16, 64
@@ -28,7 +28,7 @@ _ATTENTION_SETTINGS = {
     "block_n": (32, 64, 128, 256),
     "step": (32, 64, 128, 256),
     **_COMMON_SETTINGS,
-    "quick": _FLAG,
+    "fixed_max": _FLAG,
     "splits": tuple(range(1, MOST_PREFILL_SPLITS + 1)),
     "bfloat16_pv": _FLAG,
     "decode_block_n": (16, 32, 64, 128),
@@ -48,13 +48,13 @@ LINEAR_SETTINGS = {
 
 class AttentionConfig(NamedTuple):
     block_m: int  # queries in a tile
-    block_n: int  # keys in one turn of the loop
+    block_n: int  # keys in a tile
     warps: int
     stages: int
     step: int = 256  # the most keys in one step of softmax
     registers: int = 0
     descriptors: int = 0
-    quick: int = 1  # 0 tracks each row's maximum through all its keys
+    fixed_max: int = 1  # 0 tracks each row's maximum through all its keys
     programs: int = 2  # decoding splits the keys until each processor has this many
 
     @property
@@ -68,7 +68,7 @@ class LinearConfig(NamedTuple):
     warps: int
     stages: int
     splits: int = 1  # programs that share a tile's inputs
-    depth: int = SPAN  # the most inputs in one dot
+    depth: int = K_TILE  # the most inputs in one dot
     registers: int = 0
     descriptors: int = 0
     prescale: int = 0  # 1 rounds scaled weights to x's dtype, if that is the scales' own
@@ -136,7 +136,11 @@ def _nvidia_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
     """On Hopper, two programs of one warp group share a multiprocessor, so one's softmax overlaps the other's dots."""
     row_bytes = shape.key_bytes + shape.value_bytes + 64 * shape.mask_bytes
     if shape.float32:
-        return AttentionConfig(64, 32, 4, 1, quick=0) if row_bytes <= 1024 else AttentionConfig(32, 32, 2, 1, quick=0)
+        return (
+            AttentionConfig(64, 32, 4, 1, fixed_max=0)
+            if row_bytes <= 1024
+            else AttentionConfig(32, 32, 2, 1, fixed_max=0)
+        )
     if not is_like_hopper(gpu):
         small = row_bytes <= 384 and shape.value_dim <= 128 and not shape.mask_bytes
         return AttentionConfig(128, 64, 8, 2) if small else AttentionConfig(64, 32, 4, 2)
@@ -154,10 +158,10 @@ def _default_decode(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
     row_bytes = shape.key_bytes + shape.value_bytes
     block_m = 16 if rows <= 16 or shape.float32 or row_bytes > 512 else 64
     if gpu.intel:
-        return AttentionConfig(block_m, 32, 8, 2, registers=256, descriptors=1, quick=0)
+        return AttentionConfig(block_m, 32, 8, 2, registers=256, descriptors=1, fixed_max=0)
     if shape.float32:
-        return AttentionConfig(block_m, 32 if row_bytes <= 1024 else 16, 4, 2, quick=0)
-    return AttentionConfig(block_m, 64 if row_bytes <= 512 else 32, 4, 3 if is_like_hopper(gpu) else 2, quick=0)
+        return AttentionConfig(block_m, 32 if row_bytes <= 1024 else 16, 4, 2, fixed_max=0)
+    return AttentionConfig(block_m, 64 if row_bytes <= 512 else 32, 4, 3 if is_like_hopper(gpu) else 2, fixed_max=0)
 
 
 def linear_config(
@@ -180,7 +184,7 @@ def linear_config(
     if "splits" in settings or (config.prescale and fills(config)):
         return config
     wanted = gpu.processors * (32 if gpu.intel else 8) // config.warps  # programs
-    most = min(MOST_SPLITS, weight.slots // ((8 if config.prescale else 4) * SPAN))
+    most = min(MOST_SPLITS, weight.slots // ((8 if config.prescale else 4) * K_TILE))
     return config._replace(splits=max(1, min(wanted // tiles(config), most)))
 
 
@@ -195,7 +199,7 @@ def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> 
     if dtype == torch.float32:
         return [LinearConfig(16 if rows <= 16 else 64, 64, 4, 2, depth=UNITS)]
     if rows <= 16:  # two warps use the older matrix instructions, which wait less
-        return [LinearConfig(16, 64, 2, 4, depth=SPAN if rows > 4 or dtype == torch.int8 else UNITS)]
+        return [LinearConfig(16, 64, 2, 4, depth=K_TILE if rows > 4 or dtype == torch.int8 else UNITS)]
     if rows <= PRESCALES_ABOVE or not is_like_hopper(gpu):
         return [LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if is_like_hopper(gpu) else 3)]
     if dtype == torch.int8:

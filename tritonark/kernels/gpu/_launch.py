@@ -1,6 +1,6 @@
 """Compiles and launches GPU kernels.
 
-A kernel takes tensors, numbers and named tuples of those, and last a `PLAN`, a named tuple of constants or None.
+A kernel takes tensors, numbers and named tuples of those, and last a `META`, a named tuple of constants or None.
 Unlike `kernel[grid](...)`, this never specializes on a number's value, so a new length compiles nothing. Every int
 arrives as int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
 """
@@ -100,9 +100,9 @@ def _addresses(values: tuple[Any, ...], kinds: list[Any]) -> tuple[Any, ...]:
 class _Constants:
     """A plan whose fields are constexprs, which some Triton releases do not make of attributes by themselves."""
 
-    def __init__(self, plan: Hashable | None) -> None:
-        self._name = repr(plan)
-        self.__dict__.update({name: tl.constexpr(value) for name, value in getattr(plan, "_asdict", dict)().items()})
+    def __init__(self, meta: Hashable | None) -> None:
+        self._name = repr(meta)
+        self.__dict__.update({name: tl.constexpr(value) for name, value in getattr(meta, "_asdict", dict)().items()})
 
     def __repr__(self) -> str:
         """Triton's cache goes by this."""
@@ -136,9 +136,9 @@ def shared_to_spread(programs: int, gpu: Gpu) -> int:
 class Variant:
     """A kernel with its plan, on one GPU. Call it with the number of programs and the arguments."""
 
-    def __init__(self, function: Any, gpu: Gpu, plan: Hashable, options: Options) -> None:
-        self.function, self.gpu, self.plan, self.options = function, gpu, _Constants(plan), options
-        self._runtime: Any = getattr(torch, gpu.kind, None)
+    def __init__(self, function: Any, gpu: Gpu, meta: Hashable, options: Options) -> None:
+        self.function, self.gpu, self.meta, self.options = function, gpu, _Constants(meta), options
+        self._runtime: Any = getattr(torch, gpu.device_type, None)
         self._compiled: dict[tuple[Any, ...], Any] = {}
 
     def __call__(self, programs: int, *arguments: Any) -> None:
@@ -155,7 +155,7 @@ class Variant:
     def source(self, arguments: tuple[Any, ...]) -> Any:
         types = dict(zip(self.function.arg_names, (*map(_type_of, arguments), "constexpr"), strict=True))
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in _divisors(arguments)}
-        return triton.compiler.ASTSource(self.function, types, {"PLAN": self.plan}, attributes)
+        return triton.compiler.ASTSource(self.function, types, {"META": self.meta}, attributes)
 
     def _launch(self, programs: int, arguments: tuple[Any, ...]) -> None:
         """On the current device's current stream."""
@@ -169,7 +169,7 @@ class Variant:
         if self.options.spread:
             warps, clusters, shared, *rest = metadata
             metadata = (warps, clusters, max(shared, shared_to_spread(programs, self.gpu)), *rest)
-        launch = (programs, 1, 1, stream, kernel.function, metadata, None, None, None, *addresses, self.plan)
+        launch = (programs, 1, 1, stream, kernel.function, metadata, None, None, None, *addresses, self.meta)
         if getattr(kernel.metadata, "global_scratch_size", 0):
             contextvars.Context().run(self._run_with_allocator, run, launch)
         else:
@@ -189,7 +189,7 @@ class Variant:
         held = []  # Triton does not keep the memory alive until the launch in every release
 
         def allocate(size: int, _alignment: int, _stream: int | None) -> torch.Tensor:
-            held.append(torch.empty(size, dtype=torch.int8, device=self.gpu.kind))
+            held.append(torch.empty(size, dtype=torch.int8, device=self.gpu.device_type))
             return held[-1]
 
         triton.set_allocator(allocate)
@@ -197,8 +197,8 @@ class Variant:
 
 
 @functools.cache
-def _variant(kernel: Kernel, gpu: Gpu, plan: Hashable, options: Options) -> Variant:
-    return Variant(kernel.function, gpu, plan, options)
+def _variant(kernel: Kernel, gpu: Gpu, meta: Hashable, options: Options) -> Variant:
+    return Variant(kernel.function, gpu, meta, options)
 
 
 class Kernel:
@@ -207,5 +207,5 @@ class Kernel:
     def __init__(self, function: Any) -> None:
         self.function = function
 
-    def on(self, gpu: Gpu, plan: Hashable, options: Options = Options()) -> Variant:  # noqa: B008
-        return _variant(self, gpu, plan, options)
+    def on(self, gpu: Gpu, meta: Hashable, options: Options = Options()) -> Variant:  # noqa: B008
+        return _variant(self, gpu, meta, options)

@@ -62,7 +62,7 @@ def weight_floats(
 
 
 @triton.jit
-def weight_levels(units: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+def weight_bytes(units: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """One nibble of int16 `units`, as int8 from 0 to 15."""
     if PTX:
         return tl.inline_asm_elementwise(
@@ -79,17 +79,17 @@ def weight_levels(units: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> 
 
 
 @triton.jit
-def less_zeros(levels: tl.tensor, zeros: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+def less_zeros(values: tl.tensor, zeros: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """NVIDIA's form adds 128 while it subtracts, so that no byte borrows from its neighbour."""
     if PTX:
-        offsets = tl.broadcast_to((128 - zeros).to(tl.int8), levels.shape)
+        offsets = tl.broadcast_to((128 - zeros).to(tl.int8), values.shape)
         return tl.inline_asm_elementwise(
             "{ .reg .b32 t; add.u32 t, $1, $2; xor.b32 $0, t, 0x80808080; }",
             "=r,r,r",
-            [levels, offsets],
+            [values, offsets],
             tl.int8,
             is_pure=True,
             pack=4,
         )
     else:
-        return levels - zeros.to(tl.int8)
+        return values - zeros.to(tl.int8)

@@ -27,7 +27,7 @@ class GpuSpace:
 
     def machine(self) -> Machine:
         source = source_digest(Path(__file__).parent)
-        return Machine(f"triton-{self._gpu.kind}", self._gpu.name, 0, f"triton {triton.__version__}", source)
+        return Machine(f"triton-{self._gpu.device_type}", self._gpu.name, 0, f"triton {triton.__version__}", source)
 
     def bucket(self, shape: Shape) -> Shape:
         return shape.bucket()
@@ -69,7 +69,7 @@ def _intel_prefill() -> list[Settings]:
         *_tiles("block_m block_n warps", (256, 32, 32), (128, 32, 16), (128, 64, 16), (64, 32, 8), (64, 64, 8)),
         *_tiles("block_m warps step", (256, 32, 64), (256, 16, 32), (256, 16, 64), (128, 16, 64), (128, 8, 64)),
         *grid(stages=(3, 1)),
-        {"quick": 0},
+        {"fixed_max": 0},
         {"descriptors": 0},
         {"registers": 128},
     ]

@@ -1,1 +1,1 @@
-"""Attention for many queries: `kernel` walks the blocks, `staging` lays out operands, `panel` does the arithmetic."""
+"""Attention on CPUs. `_steps.py` lists the launches."""

@@ -32,6 +32,10 @@ def _quantize_blocks(
     block_size: tl.tensor,
     ISA: tl.constexpr,
 ) -> None:
+    """SageAttention's per-block quantization (arXiv:2410.02367): symmetric, to nearest, by the largest magnitude.
+
+    A work item takes `block_size` rows of one head of x [batch, head, row, dim], and reads them twice.
+    """
     TOP: tl.constexpr = 7 if integers.data.dtype.element_ty == tl.uint8 else 127
     blocks = tl.cdiv(rows, block_size)
     item = next_item(counter)
@@ -39,12 +43,12 @@ def _quantize_blocks(
         batch, head, first = item // (heads * blocks), item // blocks % heads, item % blocks * block_size
         end = tl.minimum(first + block_size, rows)
 
-        peaks = tl.zeros([_WIDTH], tl.float32)
+        maxima = tl.zeros([_WIDTH], tl.float32)
         for row in range(first, end):
             for column in range(0, dim, _WIDTH):
                 size = tl.abs(load_padded(row_at(x, batch, head, row), column, dim, _WIDTH))
-                peaks = larger(tl.where(size <= FLOAT_MAX, size, float("inf")), peaks)
-        peak = largest_lane(peaks)
+                maxima = larger(tl.where(size <= FLOAT_MAX, size, float("inf")), maxima)
+        peak = largest_lane(maxima)
         scale = tl.where(peak <= FLOAT_MAX, tl.div_rn(peak, TOP), _NAN)
         tl.store(scales + item, scale)
 
@@ -59,7 +63,7 @@ def _quantize_blocks(
 @Kernel
 @triton.jit
 def _convert(counter: tl.tensor, source: tl.tensor, target: tl.tensor, length: tl.tensor, ISA: tl.constexpr) -> None:
-    """Copies `length` elements. One side holds int8 and the other nibbles."""
+    """Nibble packing or unpacking, between int8 [length] and uint8 [length / 2]. A work item is _RUN elements."""
     item = next_item(counter)
     while item * _RUN < length:
         for column in range(item * _RUN, tl.minimum((item + 1) * _RUN, length), 2 * _WIDTH):

@@ -1,11 +1,4 @@
-"""Attention for a few queries against many keys, in float32, reading K and V once as they lie.
-
-One work item is a part of the keys of one key head, against the rows of all the query heads that share it. Row r is
-query `r % queries` of the group's head `r // queries`. The item that finishes a head's last part merges them all, in
-a fixed order.
-
-    partials: float32 [sequence, key head, part, row, padded value dim + 16]: weighted sums of V, peak, total
-"""
+"""The decode kernel: attention for a few queries against many keys, in float32, reading K and V once as they lie."""
 
 from __future__ import annotations
 
@@ -48,14 +41,14 @@ from tritonark.kernels.cpu.attention._problem import (
 )
 
 _TILE = tl.constexpr(64)  # keys
-_PEAK, _TOTAL = tl.constexpr(-2), tl.constexpr(-1)  # counted from the end of a row of partials
-_LEAST_PART = tl.constexpr(256)  # keys
+_ROW_MAX, _TOTAL = tl.constexpr(-2), tl.constexpr(-1)  # counted from the end of a row of partials
+_LEAST_SPLIT_KEYS = tl.constexpr(256)  # keys
 _ITEMS_PER_THREAD = 4
 
 
 class _Partials(NamedTuple):
     data: tl.tensor
-    parts: tl.tensor
+    splits: tl.tensor
     rows: tl.tensor
     width: tl.tensor
 
@@ -77,7 +70,7 @@ class _Tile(NamedTuple):
 
 
 @triton.jit
-def _stage_queries(
+def _load_queries(
     problem: Problem, sequence: Sequence, kv_head: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr
 ) -> None:
     rows = problem.group * sequence.queries
@@ -107,8 +100,8 @@ def _weigh(
     head, query = tile.kv_head * problem.group + row // sequence.queries, row % sequence.queries
     start, end = band_keys(sequence, query, 1)
     start, end = start - tile.first, tl.minimum(end - tile.first, tile.keys)
-    old_peak = tl.load(state + _PEAK)
-    peaks = tl.zeros([LANES], tl.float32) + old_peak
+    old_max = tl.load(state + _ROW_MAX)
+    maxima = tl.zeros([LANES], tl.float32) + old_max
     for key in range(0, tile.keys, LANES):
         scale = tl.load(areas.query_scales + row)
         if problem.k.data.dtype.element_ty.is_int():
@@ -119,15 +112,15 @@ def _weigh(
             scores = add_bias(scores, load_bias(problem.mask, mask_row, tile.first + key, sequence.keys, LANES))
         scores = tl.where(lanes_between(start - key, end - key, LANES), scores, NEG_INF)
         tl.store(weights + key + lane, scores)
-        peaks = larger(scores, peaks)
+        maxima = larger(scores, maxima)
 
-    peak, totals = largest_lane(peaks), tl.zeros([LANES], tl.float32)
+    row_max, totals = largest_lane(maxima), tl.zeros([LANES], tl.float32)
     for key in range(0, tile.keys, LANES):
-        some = exp_nonpositive(tl.load(weights + key + lane) - peak, False)
+        some = exp_nonpositive(tl.load(weights + key + lane) - row_max, False)
         tl.store(weights + key + lane, some)
         totals += some
-    factor = exp_nonpositive(old_peak - peak, False)
-    tl.store(state + _PEAK, peak)
+    factor = exp_nonpositive(old_max - row_max, False)
+    tl.store(state + _ROW_MAX, row_max)
     tl.store(state + _TOTAL, tl.load(state + _TOTAL) * factor + tl.sum(totals))
     return factor
 
@@ -160,31 +153,31 @@ def _attend_tile(
 
 
 @triton.jit
-def _merge(
+def _combine_splits(
     problem: Problem,
     sequence: Sequence,
     kv_head: tl.tensor,
-    first_part: tl.tensor,
+    first_split: tl.tensor,
     partials: _Partials,
     LANES: tl.constexpr,
 ) -> None:
-    """Adds every part into the first, at a common peak, and writes the results."""
+    """Adds every split into the first, at a common maximum, and writes the results."""
     lane, step = tl.arange(0, LANES), partials.rows * partials.width
     for row in range(problem.group * sequence.queries):
-        sums = first_part + row * partials.width
+        sums = first_split + row * partials.width
         state = sums + partials.width
-        peak, total = tl.load(state + _PEAK), tl.load(state + _TOTAL)
-        for other in range(step, partials.parts * step, step):
-            other_peak = tl.load(state + other + _PEAK)
-            new_peak = larger(other_peak, peak)
-            ours, theirs = exp_nonpositive(peak - new_peak, False), exp_nonpositive(other_peak - new_peak, False)
-            peak, total = new_peak, total * ours + tl.load(state + other + _TOTAL) * theirs
+        row_max, total = tl.load(state + _ROW_MAX), tl.load(state + _TOTAL)
+        for other in range(step, partials.splits * step, step):
+            other_max = tl.load(state + other + _ROW_MAX)
+            new_max = larger(other_max, row_max)
+            ours, theirs = exp_nonpositive(row_max - new_max, False), exp_nonpositive(other_max - new_max, False)
+            row_max, total = new_max, total * ours + tl.load(state + other + _TOTAL) * theirs
             for column in range(0, problem.value_dim, LANES):
                 place = sums + column + lane
                 tl.store(place, tl.load(place) * ours + tl.load(place + other) * theirs)
         head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
         write_output(query_row(problem.out, sequence, head, query), sums, total, problem.value_dim, LANES)
-        tl.store(query_row(problem.lse, sequence, head, query), tl.where(total == 0, NEG_INF, peak + tl.log(total)))
+        tl.store(query_row(problem.lse, sequence, head, query), tl.where(total == 0, NEG_INF, row_max + tl.log(total)))
 
 
 @Kernel
@@ -198,29 +191,38 @@ def _decode(
     ROWS: tl.constexpr,  # of queries in a register tile
     ISA: tl.constexpr,
 ) -> None:
+    """Flash-Decoding (Dao et al., 2023): online softmax with split-K over the keys.
+
+        q: [batch, head, query, dim]; k, v: [batch, key head, key, dim or value dim]
+        partials: float32 [sequence, key head, split, row, padded value dim + 16]: sums of V, the maximum, the total
+
+    A work item is one split of a key head's keys, against the rows of all the query heads that share it. Row r is
+    query `r % queries` of the group's head `r // queries`. The item that finishes a head's last split combines them
+    all, in a fixed order.
+    """
     LANES: tl.constexpr = ISA.lanes
     areas = _Areas(*own_areas(scratch))
     item = next_item(counter)
-    while item < problem.sequences.total * problem.kv_heads * partials.parts:
-        unit, part = item // partials.parts, item % partials.parts
+    while item < problem.sequences.total * problem.kv_heads * partials.splits:
+        unit, split = item // partials.splits, item % partials.splits
         sequence, kv_head = locate(problem.sequences, unit // problem.kv_heads), unit % problem.kv_heads
         if (sequence.queries > 0) & (sequence.queries <= DECODE_QUERIES):
-            _stage_queries(problem, sequence, kv_head, areas, ROWS, LANES)
+            _load_queries(problem, sequence, kv_head, areas, ROWS, LANES)
             size = partials.rows * partials.width
             sums = partials.data + item * size
             for row in range(align_up(problem.group * sequence.queries, ROWS)):
                 fill(sums + row * partials.width, partials.width, 0.0, LANES)
-                tl.store(sums + (row + 1) * partials.width + _PEAK, -FLOAT_MAX)
+                tl.store(sums + (row + 1) * partials.width + _ROW_MAX, -FLOAT_MAX)
 
             start, end = band_keys(sequence, 0, sequence.queries)
-            span = align_up(tl.maximum(tl.cdiv(end - start, partials.parts), _LEAST_PART), _TILE)
-            end = tl.minimum(start + (part + 1) * span, end)
-            for first in range(start + part * span, end, _TILE):
+            split_keys = align_up(tl.maximum(tl.cdiv(end - start, partials.splits), _LEAST_SPLIT_KEYS), _TILE)
+            end = tl.minimum(start + (split + 1) * split_keys, end)
+            for first in range(start + split * split_keys, end, _TILE):
                 tile = _Tile(sequence, kv_head, first, tl.minimum(end - first, _TILE))
                 _attend_tile(problem, tile, sums, partials.width, areas, MASKED, ROWS, LANES)
 
-            if tally(counter, unit) == partials.parts - 1:
-                _merge(problem, sequence, kv_head, sums - part * size, partials, LANES)
+            if tally(counter, unit) == partials.splits - 1:
+                _combine_splits(problem, sequence, kv_head, sums - split * size, partials, LANES)
         item = next_item(counter)
 
 
@@ -234,12 +236,12 @@ class _Launch(NamedTuple):
 
 def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
     """Serves the sequences with few queries, of which the longest has `queries`."""
-    _decode.launch(*_plan(problem, queries, isa))
+    _decode.launch(*_meta(problem, queries, isa))
 
 
 def bind_decode(problem: Problem, isa: Isa) -> AttentionRun:
     """For a dense problem whose q, k and v are three objects."""
-    launch = _plan(problem, problem.sequences.max_queries, isa)
+    launch = _meta(problem, problem.sequences.max_queries, isa)
     _, partials, scratch = launch.arguments
     mask = None if problem.mask is NO_MASK else problem.mask.rows.data
     tensors = (problem.q.data, problem.k.data, problem.v.data, mask, problem.out.data, problem.lse.data)
@@ -248,16 +250,16 @@ def bind_decode(problem: Problem, isa: Isa) -> AttentionRun:
     return lambda *tensors: repeat(*tensors, empty(partial_words), borrow_scratch(scratch_words))
 
 
-def _plan(problem: Problem, queries: int, isa: Isa) -> _Launch:
+def _meta(problem: Problem, queries: int, isa: Isa) -> _Launch:
     sequences = problem.sequences
     units = sequences.total * problem.kv_heads
     tile_rows = 1 if problem.group * queries == 1 else 4
     rows = round_up(problem.group * queries, tile_rows)
-    most_parts = max(1, ceil_div(sequences.max_keys, _LEAST_PART.value))
-    programs = program_count(units * most_parts, units * rows * sequences.max_keys * problem.dim)
-    parts = min(most_parts, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
+    most_splits = max(1, ceil_div(sequences.max_keys, _LEAST_SPLIT_KEYS.value))
+    programs = program_count(units * most_splits, units * rows * sequences.max_keys * problem.dim)
+    splits = min(most_splits, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
     width = round_up(problem.value_dim, 16) + 16
-    partials = _Partials(empty(units * parts * rows * width), parts, rows, width)
+    partials = _Partials(empty(units * splits * rows * width), splits, rows, width)
     tile, pitch = _TILE.value, PITCH.value
     sizes = _Areas(rows * pitch, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
     scratch = allocate_scratch(programs, sizes)

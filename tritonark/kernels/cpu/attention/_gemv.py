@@ -1,4 +1,4 @@
-"""Float32 products of a few rows in scratch memory with a run of rows of a user's tensor, read as they lie.
+"""GEMV: float32 products of a few rows in scratch memory with a run of rows of a user's tensor, read as they lie.
 
 Lanes run along the channels. Each pass takes a strip of channels through all the rows, and meanwhile prefetches the
 same strip of the run that is needed next, so that memory is never idle.

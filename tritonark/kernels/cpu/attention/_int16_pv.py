@@ -43,10 +43,10 @@ def _rows_are_alike(v_tile: tl.tensor, keys: tl.tensor, channels: tl.tensor, LAN
 
 
 @triton.jit
-def stage_shorts(keys: tl.tensor, value_dim: tl.tensor, areas: Areas, PLAN: tl.constexpr) -> tl.tensor:
+def round_to_shorts(keys: tl.tensor, value_dim: tl.tensor, areas: Areas, META: tl.constexpr) -> tl.tensor:
     """Rounds the float32 `v_tile` into `v_shorts` and `channel_scales`. Returns whether the tile allows it."""
-    LANES: tl.constexpr = PLAN.lanes
-    channels = padded_channels(value_dim, PLAN)
+    LANES: tl.constexpr = META.lanes
+    channels = padded_channels(value_dim, META)
     alike = _rows_are_alike(areas.v_tile, keys, channels, LANES)
     if alike:
         for column in range(0, channels, LANES):

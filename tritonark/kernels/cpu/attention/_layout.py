@@ -1,7 +1,7 @@
 """What the parts of the prefill kernel share: its variant, its scratch memory and its work item.
 
 Queries lie across vector lanes, so the kernel computes S^T = K Q^T and O^T = V^T P^T. Softmax then needs no sums
-across lanes. A panel is the queries of one register tile. A block is the panels that share one staging of K and V.
+across lanes. A panel is the queries of one register tile. A block is the panels that share one unpacking of K and V.
 """
 
 from __future__ import annotations
@@ -25,17 +25,17 @@ MEAN_ROWS = tl.constexpr(4)  # means of Q multiplied with K at once
 
 
 @dataclass(frozen=True)
-class Plan:
+class Meta:
     """One compiled variant."""
 
     lanes: int
     amx: bool
     qk: int  # the encoding of Q and K
     pv: int  # the encoding of P and V
-    short_pv: bool  # tiles that allow it take SHORTS instead: see shorts.py
+    short_pv: bool  # tiles that allow it take SHORTS instead: see _int16_pv.py
     scaled: bool  # Q and K are integers with scales
     smoothed: bool  # they come from our quantizer, with an LSE shift
-    corrected: bool  # and with means of Q and a sink score
+    corrected: bool  # and with means of Q and one key's exact score
     masked: bool
 
     @property
@@ -75,11 +75,11 @@ class Areas(NamedTuple):
     queries: tl.tensor  # [panels, words, panel]
     query_scales: tl.tensor  # [queries], times the softmax scale
     query_offsets: tl.tensor  # int32 [queries]: what making K unsigned adds to each product
-    sink_scores: tl.tensor  # [queries]
+    exact_scores: tl.tensor  # [queries]
     lse_shifts: tl.tensor  # [queries]
-    peaks: tl.tensor  # [queries]: the largest score so far
-    totals: tl.tensor  # [queries]: the sum of e^(score - peak) so far
-    outputs: tl.tensor  # [panels, channels, panel]: the sum of e^(score - peak) v so far
+    maxima: tl.tensor  # [queries]: the largest score so far
+    totals: tl.tensor  # [queries]: the sum of e^(score - maximum) so far
+    outputs: tl.tensor  # [panels, channels, panel]: the sum of e^(score - maximum) v so far
     means: tl.tensor  # [means of Q, PITCH]
     k_tile: tl.tensor  # [tile, PITCH]
     key_scales: tl.tensor  # [tile]
@@ -88,14 +88,14 @@ class Areas(NamedTuple):
     v_shorts: tl.tensor  # [the tile's pairs, PITCH]
     channel_scales: tl.tensor  # [channels]: of the products with `v_shorts`
     transposed: tl.tensor  # AMX: `v_tile` as [channels, PITCH]
-    scores: tl.tensor  # [tile, panel]; then the weights. Staging borrows it
+    scores: tl.tensor  # [tile, panel]; then the weights. `_tiles.py` borrows it
     bias: tl.tensor  # [panel, PITCH]
 
 
-def area_sizes(plan: Plan, block_m: int, block_n: int, dim: int, value_dim: int) -> Areas:
+def area_sizes(meta: Meta, block_m: int, block_n: int, dim: int, value_dim: int) -> Areas:
     pitch = PITCH.value
-    channels = round_up(round_up(value_dim, plan.channel_rows), plan.lanes)
-    means = round_up(block_m // MEAN_BLOCK.value, MEAN_ROWS.value) * pitch * plan.corrected
+    channels = round_up(round_up(value_dim, meta.channel_rows), meta.lanes)
+    means = round_up(block_m // MEAN_BLOCK.value, MEAN_ROWS.value) * pitch * meta.corrected
     return Areas(
         block_m * round_up(dim, 16),
         *(block_m,) * 6,
@@ -105,11 +105,11 @@ def area_sizes(plan: Plan, block_m: int, block_n: int, dim: int, value_dim: int)
         key_scales=block_n,
         corrections=means,
         v_tile=block_n * pitch,
-        v_shorts=block_n // 2 * pitch * plan.short_pv,
-        channel_scales=channels * plan.short_pv,
-        transposed=channels * pitch * plan.amx_pv,
-        scores=block_n * max(plan.panel, MEAN_ROWS.value * plan.lanes),
-        bias=plan.panel * pitch * plan.masked,
+        v_shorts=block_n // 2 * pitch * meta.short_pv,
+        channel_scales=channels * meta.short_pv,
+        transposed=channels * pitch * meta.amx_pv,
+        scores=block_n * max(meta.panel, MEAN_ROWS.value * meta.lanes),
+        bias=meta.panel * pitch * meta.masked,
     )
 
 
@@ -130,17 +130,17 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def row_words(dim: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def row_words(dim: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """Words that a product runs over in a row of Q or K."""
-    return align_up(tl.cdiv(dim, per_word(PLAN.qk)), AMX_WORDS if PLAN.amx_qk else 1)
+    return align_up(tl.cdiv(dim, per_word(META.qk)), AMX_WORDS if META.amx_qk else 1)
 
 
 @triton.jit
-def panel_queries(areas: Areas, panel: tl.tensor, dim: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def panel_queries(areas: Areas, panel: tl.tensor, dim: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """Where the panel that starts at the block's query `panel` has its queries."""
-    return areas.queries + panel * align_up(row_words(dim, PLAN), PLAN.lanes)
+    return areas.queries + panel * align_up(row_words(dim, META), META.lanes)
 
 
 @triton.jit
-def padded_channels(value_dim: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return align_up(align_up(value_dim, PLAN.channel_rows), PLAN.lanes)
+def padded_channels(value_dim: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    return align_up(align_up(value_dim, META.channel_rows), META.lanes)

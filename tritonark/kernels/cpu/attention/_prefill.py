@@ -1,4 +1,7 @@
-"""The prefill kernel and its launcher. One work item is a block of queries of one head."""
+"""The prefill kernel: FlashAttention for sequences of more than DECODE_QUERIES queries.
+
+`_tiles.py` moves operands into scratch memory and results out of it, and `_softmax.py` has the inner step.
+"""
 
 from __future__ import annotations
 
@@ -9,44 +12,44 @@ from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._products import amx_begin, amx_end
-from tritonark.kernels.cpu.attention._int16_pv import stage_shorts
-from tritonark.kernels.cpu.attention._layout import Areas, Block, Exact, Plan, area_sizes
+from tritonark.kernels.cpu.attention._int16_pv import round_to_shorts
+from tritonark.kernels.cpu.attention._layout import Areas, Block, Exact, Meta, area_sizes
 from tritonark.kernels.cpu.attention._problem import DECODE_QUERIES, Problem, band_keys, locate
 from tritonark.kernels.cpu.attention._softmax import attend_panel
 from tritonark.kernels.cpu.attention._tiles import (
-    stage_corrections,
-    stage_keys,
-    stage_queries,
-    stage_values,
+    compute_corrections,
+    load_keys,
+    load_queries,
+    load_values,
     write_results,
 )
 
 
 @triton.jit
 def _attend_block(
-    problem: Problem, exact: Exact, block: Block, block_n: tl.tensor, areas: Areas, PLAN: tl.constexpr
+    problem: Problem, exact: Exact, block: Block, block_n: tl.tensor, areas: Areas, META: tl.constexpr
 ) -> None:
-    stage_queries(problem, exact, block, areas, PLAN)
-    sink = (
-        tl.load(exact.statistics.sinks + block.sequence.batch * problem.kv_heads + block.kv_head)
-        if PLAN.corrected
+    load_queries(problem, exact, block, areas, META)
+    exact_key = (
+        tl.load(exact.statistics.exact_keys + block.sequence.batch * problem.kv_heads + block.kv_head)
+        if META.corrected
         else -1
     )
     start, end = band_keys(block.sequence, block.first, block.queries)
     for tile in range(start, end, block_n):
         count = tl.minimum(end - tile, block_n)
-        stage_keys(problem, block, tile, count, areas, PLAN)
-        if PLAN.corrected:
-            stage_corrections(exact, problem.scale, block, tile, count, areas, PLAN)
-        stage_values(problem, block, tile, count, areas, PLAN)
+        load_keys(problem, block, tile, count, areas, META)
+        if META.corrected:
+            compute_corrections(exact, problem.scale, block, tile, count, areas, META)
+        load_values(problem, block, tile, count, areas, META)
         has_shorts = count < 0
-        if PLAN.short_pv:
+        if META.short_pv:
             # A mask that differs between queries would let one of them choose the others' rounding.
-            if (count % PLAN.key_step == 0) & (problem.mask.rows.row_stride == 0):
-                has_shorts = stage_shorts(count, problem.value_dim, areas, PLAN)
-        for panel in range(0, block.queries, PLAN.panel):
-            attend_panel(problem, block, panel, tile, count, sink, has_shorts, areas, PLAN)
-    write_results(problem, block, areas, PLAN)
+            if (count % META.key_step == 0) & (problem.mask.rows.row_stride == 0):
+                has_shorts = round_to_shorts(count, problem.value_dim, areas, META)
+        for panel in range(0, block.queries, META.panel):
+            attend_panel(problem, block, panel, tile, count, exact_key, has_shorts, areas, META)
+    write_results(problem, block, areas, META)
 
 
 @Kernel
@@ -58,11 +61,20 @@ def _prefill(
     block_m: tl.tensor,
     block_n: tl.tensor,
     scratch: Scratch,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
     ISA: tl.constexpr,
 ) -> None:
+    """FlashAttention-2's forward pass (Dao, arXiv:2307.08691), with SageAttention's integer Q.K (arXiv:2410.02367).
+
+        q: [batch, head, query, dim]; k: [batch, key head, key, dim], floats or integers with scales
+        v: [batch, key head, key, value dim]
+        out: [batch, head, query, value dim]; lse: float32 [batch, head, query]
+
+    A work item is `block_m` queries of one head. It unpacks each tile of `block_n` keys once, and takes every panel of
+    its queries through one step of online softmax on that tile.
+    """
     areas = Areas(*own_areas(scratch))
-    if PLAN.amx:
+    if META.amx:
         amx_begin(areas.scores)
     heads, blocks = problem.kv_heads * problem.group, tl.cdiv(problem.sequences.max_queries, block_m)
     item = next_item(counter)
@@ -71,18 +83,18 @@ def _prefill(
         first = (blocks - 1 - item % blocks) * block_m  # late causal blocks are the longest, so they go first
         if (first < sequence.queries) & (sequence.queries > DECODE_QUERIES):
             block = Block(sequence, head, head // problem.group, first, tl.minimum(sequence.queries - first, block_m))
-            _attend_block(problem, exact, block, block_n, areas, PLAN)
+            _attend_block(problem, exact, block, block_n, areas, META)
         item = next_item(counter)
-    if PLAN.amx:
+    if META.amx:
         amx_end(areas.scores)
 
 
-def launch_prefill(problem: Problem, exact: Exact, plan: Plan, block_m: int, block_n: int, isa: Isa) -> None:
+def launch_prefill(problem: Problem, exact: Exact, meta: Meta, block_m: int, block_n: int, isa: Isa) -> None:
     sequences = problem.sequences
     rows = sequences.total * problem.kv_heads * problem.group
     programs = program_count(
         rows * ceil_div(sequences.max_queries, block_m),
         rows * sequences.max_queries * (sequences.max_keys + problem.dim),
     )
-    scratch = allocate_scratch(programs, area_sizes(plan, block_m, block_n, problem.dim, problem.value_dim))
-    _prefill.launch(programs, (problem, exact, block_m, block_n, scratch), (plan,), isa)
+    scratch = allocate_scratch(programs, area_sizes(meta, block_m, block_n, problem.dim, problem.value_dim))
+    _prefill.launch(programs, (problem, exact, block_m, block_n, scratch), (meta,), isa)

@@ -1,11 +1,4 @@
-"""Quantizes Q and K for `sageattn`: smooth, balance, rotate, then round with a scale for each row.
-
-The rotation is a Hadamard transform of every 32 channels. It keeps dot products and spreads an outlier channel over
-its neighbours. One work item is 64 rows of one head of Q or K.
-
-    q: int8 [batch, head, query, padded dim], or nibbles in uint8 [..., padded dim / 2]; k likewise
-    q's scales: float32 [batch, head, query, 3], see SCALE, LSE_SHIFT and SINK_SCORE; k's: [batch, head, key]
-"""
+"""Quantizes Q and K for `sageattn`: smooth, balance, rotate, then round with a scale for each row."""
 
 from __future__ import annotations
 
@@ -18,6 +11,7 @@ import triton.language as tl
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div, round_up
 from tritonark.kernels._recipe import (
+    EXACT_SCORE,
     HEADROOM,
     KEY_FACTORS,
     KEY_MEAN,
@@ -26,7 +20,6 @@ from tritonark.kernels._recipe import (
     MEAN_BLOCK,
     QUERY_FACTORS,
     SCALE,
-    SINK_SCORE,
     UNDO,
 )
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
@@ -90,7 +83,7 @@ def _quantize_row(
         tl.store(rotated + column + lane, x)
         highest, lowest = larger(x, highest), larger(-x, lowest)
 
-    # Nibbles use all 16 levels: the largest element, whatever its sign, becomes -8.
+    # Nibbles use all 16 values: the largest element, whatever its sign, becomes -8.
     peak = larger(largest_lane(larger(highest, lowest)), LEAST_PEAK)
     gain = tl.where(largest_lane(highest) == peak, -8.0, 8.0) / peak if NIBBLES else 127.0 / peak
 
@@ -130,7 +123,7 @@ def _quantize_queries(
     key_mean = row_at(statistics.channels, sequence.batch, kv_head, KEY_MEAN)
     factors = row_at(statistics.channels, sequence.batch, kv_head, QUERY_FACTORS)
     center = query_mean(statistics, sequence, head, first) if NIBBLES else None
-    sink = tl.load(statistics.sinks + sequence.batch * problem.kv_heads + kv_head)
+    exact_key = tl.load(statistics.exact_keys + sequence.batch * problem.kv_heads + kv_head)
     for query in range(first, tl.minimum(first + MEAN_BLOCK, sequence.queries)):
         row, target = query_row(problem.q, sequence, head, query), query_row(result.q, sequence, head, query)
         scales = query_row(result.q_scales, sequence, head, query)
@@ -138,8 +131,8 @@ def _quantize_queries(
         shift = _dot(row, center, key_mean, dim)
         tl.store(scales + LSE_SHIFT, shift)
         if NIBBLES:
-            sink_row = key_row(problem.k, sequence, kv_head, sink)
-            tl.store(scales + SINK_SCORE, _dot(row, None, sink_row, tl.where(sink < 0, 0, dim)) - shift)
+            exact_row = key_row(problem.k, sequence, kv_head, exact_key)
+            tl.store(scales + EXACT_SCORE, _dot(row, None, exact_row, tl.where(exact_key < 0, 0, dim)) - shift)
 
 
 @triton.jit
@@ -170,6 +163,14 @@ def _quantize(
     scratch: Scratch,
     ISA: tl.constexpr,
 ) -> None:
+    """Per-token quantization after a Hadamard rotation of every 32 channels, as in QuaRot (arXiv:2404.00456).
+
+    The rotation keeps dot products and spreads an outlier channel over its neighbours. A work item is 64 rows of one
+    head of Q or K. The result is:
+
+        q: int8 [batch, head, query, padded dim], or nibbles in uint8 [..., padded dim / 2]; k likewise
+        q_scales: float32 [batch, head, query, 3], see SCALE, LSE_SHIFT and EXACT_SCORE; k_scales: [batch, head, key]
+    """
     areas = _Areas(*own_areas(scratch))
     query_blocks = tl.cdiv(problem.sequences.max_queries, MEAN_BLOCK)
     key_blocks = tl.cdiv(problem.sequences.max_keys, MEAN_BLOCK)

@@ -1,4 +1,4 @@
-"""Measures what the quantizer removes from Q and K before rounding. One work item is a sequence's key head.
+"""Measures what the quantizer removes from Q and K before rounding.
 
 With K's mean `u`, and `q = m + r` for the mean `m` of q's block of rows,
 
@@ -54,7 +54,7 @@ CHUNK = tl.constexpr(32)  # channels are padded to a multiple of this, and rotat
 class Statistics(NamedTuple):
     channels: Rows  # [sequence, key head, 3, padded dim]
     query_means: Rows  # INT4: see `query_mean`
-    sinks: tl.tensor  # int64 [sequence, key head]: the first key that some query sees, or -1
+    exact_keys: tl.tensor  # int64 [sequence, key head]: the first key that some query sees, or -1
 
 
 class _Areas(NamedTuple):
@@ -76,14 +76,14 @@ def _seen_keys(mask: Mask, sequence: Sequence, kv_head: tl.tensor, group: tl.ten
     """Which of CHUNK keys some query sees. The search starts at the diagonal, where most masks end it at once."""
     heads = tl.where(mask.rows.head_stride == 0, 1, group)
     rows = tl.where(mask.rows.row_stride == 0, 1, sequence.queries)
-    span = sequence.queries - rows + 1  # queries that one row of the mask stands for
+    queries = sequence.queries - rows + 1  # queries that one row of the mask stands for
     diagonal = tl.maximum(key + sequence.queries - sequence.keys, 0)
     unseen = lanes_between(0, sequence.keys - key, CHUNK)
     step = tl.zeros([], tl.int64)
     while (step < heads * rows) & any_lane(unseen):
         query = (diagonal + step) % rows
         row = row_at(mask.rows, sequence.batch, kv_head * group + step // rows, query)
-        start, end = band_keys(sequence, query, span)
+        start, end = band_keys(sequence, query, queries)
         bias = load_bias(mask, row, key, sequence.keys, CHUNK)
         unseen &= ~((bias > HIDING_BIAS) & lanes_between(start - key, end - key, CHUNK))
         step += 1
@@ -167,10 +167,10 @@ def _channel_mean(values: tl.tensor, dim: tl.tensor) -> tl.tensor:
 def _balance(query_factors: tl.tensor, key_factors: tl.tensor, areas: _Areas, dim: tl.tensor) -> None:
     """Q's factor is the fourth root of K's variance over Q's. Where either is all zero or overflows, it is 1."""
     lane = tl.arange(0, CHUNK)
-    key_level, query_level = _channel_mean(areas.key_variance, dim), _channel_mean(areas.query_variance, dim)
+    key_average, query_average = _channel_mean(areas.key_variance, dim), _channel_mean(areas.query_variance, dim)
     for column in range(0, dim, CHUNK):
-        of_keys = tl.load(areas.key_variance + column + lane) / key_level + VARIANCE_FLOOR
-        of_queries = tl.load(areas.query_variance + column + lane) / query_level + VARIANCE_FLOOR
+        of_keys = tl.load(areas.key_variance + column + lane) / key_average + VARIANCE_FLOOR
+        of_queries = tl.load(areas.query_variance + column + lane) / query_average + VARIANCE_FLOOR
         factor = tl.sqrt(tl.sqrt(of_keys / of_queries))
         factor = tl.where((factor > 0) & (factor <= FLOAT_MAX), factor, 1.0)
         tl.store(query_factors + column + lane, factor)
@@ -206,6 +206,11 @@ def _smoothing(
     MASKED: tl.constexpr,
     ISA: tl.constexpr,
 ) -> None:
+    """SageAttention2's smoothing (arXiv:2411.10958), and SmoothQuant's channel balance (arXiv:2211.10438).
+
+    Reads q [batch, head, query, dim] and k [batch, key head, key, dim], and fills `statistics`. A work item is one
+    sequence's key head, with the query heads that share it.
+    """
     areas = _Areas(*own_areas(scratch))
     dim = problem.dim
     item = next_item(counter)
@@ -216,7 +221,7 @@ def _smoothing(
             fill(areas.key_variance, dim, 0.0, CHUNK)
             fill(areas.query_variance, dim, 0.0, CHUNK)
 
-            tl.store(statistics.sinks + item, _mark_visible(areas.sizes, problem, sequence, kv_head, MASKED))
+            tl.store(statistics.exact_keys + item, _mark_visible(areas.sizes, problem, sequence, kv_head, MASKED))
             keys, stride = key_row(problem.k, sequence, kv_head, 0), problem.k.row_stride
             _measure(key_mean, areas.key_variance, areas.sizes, keys, stride, sequence.keys, dim, smooth_k)
 

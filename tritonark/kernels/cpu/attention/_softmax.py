@@ -1,7 +1,7 @@
-"""One panel of queries against one staged tile of keys: scores, online softmax, weighted sum of values.
+"""One panel of queries against one tile of keys: scores, online softmax, weighted sum of values.
 
-Functions here take the tile's keys from `start` to `stop`, both multiples of the plan's key step. Per-query values
-travel as a tuple of the panel's vectors.
+Online softmax is from Milakov and Gimelshein, arXiv:1805.02867. Functions here take the tile's keys from `start` to
+`stop`, both multiples of `META.key_step`. Per-query values travel as a tuple of the panel's vectors.
 """
 
 import triton
@@ -24,72 +24,72 @@ from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, as_word
 from tritonark.kernels.cpu.attention._int16_pv import short_weights
 from tritonark.kernels.cpu.attention._layout import KEY_ROWS, Areas, Block, padded_channels, panel_queries, row_words
 from tritonark.kernels.cpu.attention._problem import Problem, add_bias, band_keys
-from tritonark.kernels.cpu.attention._tiles import stage_bias
+from tritonark.kernels.cpu.attention._tiles import load_panel_bias
 
 
 @triton.jit
-def _load_panel(source: tl.tensor, PLAN: tl.constexpr) -> tl.tuple:
-    return [tl.load(source + j * PLAN.lanes + tl.arange(0, PLAN.lanes)) for j in range(PLAN.vectors)]
+def _load_panel(source: tl.tensor, META: tl.constexpr) -> tl.tuple:
+    return [tl.load(source + j * META.lanes + tl.arange(0, META.lanes)) for j in range(META.vectors)]
 
 
 @triton.jit
-def _store_panel(target: tl.tensor, vectors: tl.tuple, PLAN: tl.constexpr) -> None:
+def _store_panel(target: tl.tensor, vectors: tl.tuple, META: tl.constexpr) -> None:
     for j in tl.static_range(len(vectors)):
-        tl.store(target + j * PLAN.lanes + tl.arange(0, PLAN.lanes), vectors[j])
+        tl.store(target + j * META.lanes + tl.arange(0, META.lanes), vectors[j])
 
 
 @triton.jit
-def _dequantize(sums: tl.tensor, query: tl.tensor, key: tl.tensor, areas: Areas, PLAN: tl.constexpr) -> tl.tensor:
+def _dequantize(sums: tl.tensor, query: tl.tensor, key: tl.tensor, areas: Areas, META: tl.constexpr) -> tl.tensor:
     """One register of products, as scores. `query` is that of the first lane."""
-    lane = tl.arange(0, PLAN.lanes)
-    if PLAN.integer_sums:
-        total = integer_total(sums, PLAN.qk)
-        if unsigned_offset(PLAN.qk) != 0:
+    lane = tl.arange(0, META.lanes)
+    if META.integer_sums:
+        total = integer_total(sums, META.qk)
+        if unsigned_offset(META.qk) != 0:
             total -= as_words(tl.load(areas.query_offsets + query + lane))
         sums = total.to(tl.float32)
     scale = tl.load(areas.query_scales + query + lane)
-    if PLAN.scaled:
+    if META.scaled:
         scale *= tl.load(areas.key_scales + key)
     return sums * scale
 
 
 @triton.jit
 def _score(
-    dim: tl.tensor, panel: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, PLAN: tl.constexpr
+    dim: tl.tensor, panel: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, META: tl.constexpr
 ) -> tl.tuple:
-    """Fills `areas.scores`. Returns each query's peak over them."""
-    VECTORS: tl.constexpr = PLAN.vectors
-    queries, words = panel_queries(areas, panel, dim, PLAN), row_words(dim, PLAN)
-    if PLAN.amx_qk:
-        products = areas.scores + start * PLAN.panel
-        amx_product(products, areas.k_tile + start * PITCH, queries, stop - start, words, PLAN.panel, False, PLAN.qk)
-    peaks = (tl.full([PLAN.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
+    """Fills `areas.scores`. Returns each query's maximum over them."""
+    VECTORS: tl.constexpr = META.vectors
+    queries, words = panel_queries(areas, panel, dim, META), row_words(dim, META)
+    if META.amx_qk:
+        products = areas.scores + start * META.panel
+        amx_product(products, areas.k_tile + start * PITCH, queries, stop - start, words, META.panel, False, META.qk)
+    maxima = (tl.full([META.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
     for first in range(start, stop, KEY_ROWS):
-        if not PLAN.amx_qk:
-            zeros = (tl.zeros([PLAN.lanes], tl.float32),) * (KEY_ROWS * VECTORS)
-            tile = tile_product(zeros, areas.k_tile + first * PITCH, queries, words, PITCH, 1, VECTORS, PLAN.qk)
+        if not META.amx_qk:
+            zeros = (tl.zeros([META.lanes], tl.float32),) * (KEY_ROWS * VECTORS)
+            tile = tile_product(zeros, areas.k_tile + first * PITCH, queries, words, PITCH, 1, VECTORS, META.qk)
         for i in tl.static_range(KEY_ROWS):
             key = first + i
-            row = areas.scores + key * PLAN.panel
-            sums = _load_panel(row, PLAN) if PLAN.amx_qk else tile[i * VECTORS : (i + 1) * VECTORS]
-            scores = [_dequantize(sums[j], panel + j * PLAN.lanes, key, areas, PLAN) for j in range(VECTORS)]
-            if PLAN.corrected:
+            row = areas.scores + key * META.panel
+            sums = _load_panel(row, META) if META.amx_qk else tile[i * VECTORS : (i + 1) * VECTORS]
+            scores = [_dequantize(sums[j], panel + j * META.lanes, key, areas, META) for j in range(VECTORS)]
+            if META.corrected:
                 correction = tl.load(areas.corrections + panel // MEAN_BLOCK * PITCH + key)
                 scores = [score + correction for score in scores]
-            _store_panel(row, scores, PLAN)
-            peaks = [larger(scores[j], peaks[j]) for j in range(VECTORS)]
-    return peaks
+            _store_panel(row, scores, META)
+            maxima = [larger(scores[j], maxima[j]) for j in range(VECTORS)]
+    return maxima
 
 
 @triton.jit
-def _apply_bias(pitch: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, PLAN: tl.constexpr) -> None:
-    LANES: tl.constexpr = PLAN.lanes
+def _apply_bias(pitch: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, META: tl.constexpr) -> None:
+    LANES: tl.constexpr = META.lanes
     lane = tl.arange(0, LANES)
     for key in range(start, stop, LANES):
-        for query in range(0, PLAN.panel, LANES):
+        for query in range(0, META.panel, LANES):
             bias = transpose([tl.load(areas.bias + (query + row) * pitch + key + lane) for row in range(LANES)])
             for i in tl.static_range(LANES):
-                scores = areas.scores + (key + i) * PLAN.panel + query + lane
+                scores = areas.scores + (key + i) * META.panel + query + lane
                 tl.store(scores, add_bias(tl.load(scores), bias[i]))
 
 
@@ -102,38 +102,38 @@ def _apply_band(
     start: tl.tensor,
     stop: tl.tensor,
     areas: Areas,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
-    """Hides the scores outside the band. Returns the peaks anew."""
-    VECTORS: tl.constexpr = PLAN.vectors
-    queries = [j * PLAN.lanes + tl.arange(0, PLAN.lanes) for j in range(VECTORS)]
-    peaks = (tl.full([PLAN.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
+    """Hides the scores outside the band. Returns the maxima anew."""
+    VECTORS: tl.constexpr = META.vectors
+    queries = [j * META.lanes + tl.arange(0, META.lanes) for j in range(VECTORS)]
+    maxima = (tl.full([META.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
     for key in range(start, stop):
         first = tl.maximum(key - high, 0).to(tl.int32)
-        last = tl.where(key < end, tl.minimum(key - low, PLAN.panel), -1).to(tl.int32)
-        scores = _load_panel(areas.scores + key * PLAN.panel, PLAN)
+        last = tl.where(key < end, tl.minimum(key - low, META.panel), -1).to(tl.int32)
+        scores = _load_panel(areas.scores + key * META.panel, META)
         scores = [tl.where((queries[j] >= first) & (queries[j] <= last), scores[j], NEG_INF) for j in range(VECTORS)]
-        _store_panel(areas.scores + key * PLAN.panel, scores, PLAN)
-        peaks = [larger(scores[j], peaks[j]) for j in range(VECTORS)]
-    return peaks
+        _store_panel(areas.scores + key * META.panel, scores, META)
+        maxima = [larger(scores[j], maxima[j]) for j in range(VECTORS)]
+    return maxima
 
 
 @triton.jit
-def _weights(row: tl.tensor, peaks: tl.tuple, PV: tl.constexpr, PLAN: tl.constexpr) -> tl.tuple:
-    scores = _load_panel(row, PLAN)
-    return [exp_nonpositive(scores[j] - peaks[j], PV != FLOATS) for j in range(PLAN.vectors)]
+def _weights(row: tl.tensor, maxima: tl.tuple, PV: tl.constexpr, META: tl.constexpr) -> tl.tuple:
+    scores = _load_panel(row, META)
+    return [exp_nonpositive(scores[j] - maxima[j], PV != FLOATS) for j in range(META.vectors)]
 
 
 @triton.jit
 def _weigh(
-    peaks: tl.tuple, start: tl.tensor, stop: tl.tensor, areas: Areas, PV: tl.constexpr, PLAN: tl.constexpr
+    maxima: tl.tuple, start: tl.tensor, stop: tl.tensor, areas: Areas, PV: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
-    """Turns scores into weights e^(score - peak), encoded for the product with V. Returns their totals."""
-    VECTORS: tl.constexpr = PLAN.vectors
+    """Turns scores into weights e^(score - maximum), encoded for the product with V. Returns their totals."""
+    VECTORS: tl.constexpr = META.vectors
     KEYS: tl.constexpr = per_word(PV)
-    totals = (tl.zeros([PLAN.lanes], tl.float32),) * VECTORS
+    totals = (tl.zeros([META.lanes], tl.float32),) * VECTORS
     for word in range(start // KEYS, stop // KEYS):
-        rows = [_weights(areas.scores + (word * KEYS + i) * PLAN.panel, peaks, PV, PLAN) for i in range(KEYS)]
+        rows = [_weights(areas.scores + (word * KEYS + i) * META.panel, maxima, PV, META) for i in range(KEYS)]
         for i in tl.static_range(KEYS):
             totals = [totals[j] + rows[i][j] for j in range(VECTORS)]
         if PV == BFLOATS:
@@ -142,7 +142,7 @@ def _weigh(
             encoded = [short_weights(rows[0][j], rows[1][j]) for j in range(VECTORS)]
         else:
             encoded = rows[0]
-        _store_panel(areas.scores + word * PLAN.panel, encoded, PLAN)
+        _store_panel(areas.scores + word * META.panel, encoded, META)
     return totals
 
 
@@ -156,59 +156,59 @@ def _add_values(
     stop: tl.tensor,
     areas: Areas,
     PV: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
     """outputs = outputs * factors + V^T weights * gains."""
-    VECTORS: tl.constexpr = PLAN.vectors
-    ROWS: tl.constexpr = PLAN.channel_rows
+    VECTORS: tl.constexpr = META.vectors
+    ROWS: tl.constexpr = META.channel_rows
     first, words = start // per_word(PV), (stop - start) // per_word(PV)
-    weights = areas.scores + first * PLAN.panel
-    channels = padded_channels(value_dim, PLAN)
+    weights = areas.scores + first * META.panel
+    channels = padded_channels(value_dim, META)
     outputs = areas.outputs + panel * channels
-    if PLAN.amx_pv:
+    if META.amx_pv:
         for channel in range(value_dim):
-            old = _load_panel(outputs + channel * PLAN.panel, PLAN)
-            _store_panel(outputs + channel * PLAN.panel, [old[j] * factors[j] for j in range(VECTORS)], PLAN)
-        amx_product(outputs, areas.transposed + first, weights, channels, words, PLAN.panel, True, PV)
+            old = _load_panel(outputs + channel * META.panel, META)
+            _store_panel(outputs + channel * META.panel, [old[j] * factors[j] for j in range(VECTORS)], META)
+        amx_product(outputs, areas.transposed + first, weights, channels, words, META.panel, True, PV)
     else:
         values = (areas.v_shorts if PV == SHORTS else areas.v_tile) + first * PITCH
         for channel in range(0, value_dim, ROWS):
-            zeros = (tl.zeros([PLAN.lanes], tl.float32),) * (ROWS * VECTORS)
+            zeros = (tl.zeros([META.lanes], tl.float32),) * (ROWS * VECTORS)
             tile = tile_product(zeros, values + channel, weights, words, 1, PITCH, VECTORS, PV)
             for i in tl.static_range(ROWS):
-                row, sums = outputs + (channel + i) * PLAN.panel, tile[i * VECTORS : (i + 1) * VECTORS]
+                row, sums = outputs + (channel + i) * META.panel, tile[i * VECTORS : (i + 1) * VECTORS]
                 if PV == SHORTS:
                     scale = tl.load(areas.channel_scales + channel + i)
                     sums = [as_words(sums[j]).to(tl.float32) * scale * gains[j] for j in range(VECTORS)]
-                old = _load_panel(row, PLAN)
-                _store_panel(row, [old[j] * factors[j] + sums[j] for j in range(VECTORS)], PLAN)
+                old = _load_panel(row, META)
+                _store_panel(row, [old[j] * factors[j] + sums[j] for j in range(VECTORS)], META)
 
 
 @triton.jit
-def _absorb(
-    tile_peaks: tl.tuple,
+def _online_softmax_step(
+    tile_maxima: tl.tuple,
     value_dim: tl.tensor,
     panel: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     areas: Areas,
     PV: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
     """One step of online softmax: earlier tiles shrink by `factors`, and this one's weights and values are added."""
-    VECTORS: tl.constexpr = PLAN.vectors
-    old_peaks = _load_panel(areas.peaks + panel, PLAN)
-    peaks = [larger(tile_peaks[j], old_peaks[j]) for j in range(VECTORS)]
-    totals = _weigh(tile_peaks if PV == SHORTS else peaks, start, stop, areas, PV, PLAN)
-    gains = [exp_nonpositive(tile_peaks[j] - peaks[j], False) for j in range(VECTORS)]
+    VECTORS: tl.constexpr = META.vectors
+    old_maxima = _load_panel(areas.maxima + panel, META)
+    maxima = [larger(tile_maxima[j], old_maxima[j]) for j in range(VECTORS)]
+    totals = _weigh(tile_maxima if PV == SHORTS else maxima, start, stop, areas, PV, META)
+    gains = [exp_nonpositive(tile_maxima[j] - maxima[j], False) for j in range(VECTORS)]
     if PV == SHORTS:
         totals = [totals[j] * gains[j] for j in range(VECTORS)]
 
-    factors = [exp_nonpositive(old_peaks[j] - peaks[j], False) for j in range(VECTORS)]
-    old_totals = _load_panel(areas.totals + panel, PLAN)
-    _store_panel(areas.totals + panel, [old_totals[j] * factors[j] + totals[j] for j in range(VECTORS)], PLAN)
-    _store_panel(areas.peaks + panel, peaks, PLAN)
-    _add_values(factors, gains, value_dim, panel, start, stop, areas, PV, PLAN)
+    factors = [exp_nonpositive(old_maxima[j] - maxima[j], False) for j in range(VECTORS)]
+    old_totals = _load_panel(areas.totals + panel, META)
+    _store_panel(areas.totals + panel, [old_totals[j] * factors[j] + totals[j] for j in range(VECTORS)], META)
+    _store_panel(areas.maxima + panel, maxima, META)
+    _add_values(factors, gains, value_dim, panel, start, stop, areas, PV, META)
 
 
 @triton.jit
@@ -218,36 +218,36 @@ def attend_panel(
     panel: tl.tensor,  # its first query, counted from the block's
     tile: tl.tensor,  # its first key
     count: tl.tensor,
-    sink: tl.tensor,  # the key whose scores are in `areas.sink_scores`
-    has_shorts: tl.tensor,  # whether V is staged as SHORTS too
+    exact_key: tl.tensor,  # the key whose scores are in `areas.exact_scores`
+    has_shorts: tl.tensor,  # whether V was loaded as SHORTS too
     areas: Areas,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    query, queries = block.first + panel, tl.minimum(block.queries - panel, PLAN.panel)
+    query, queries = block.first + panel, tl.minimum(block.queries - panel, META.panel)
     first_key, end_key = band_keys(block.sequence, query, queries)
     begin, end = tl.maximum(first_key - tile, 0), tl.minimum(end_key - tile, count)
-    start, stop = begin // PLAN.key_step * PLAN.key_step, align_up(end, PLAN.key_step)
+    start, stop = begin // META.key_step * META.key_step, align_up(end, META.key_step)
     needed = begin < end
-    if PLAN.masked:
-        needed, biased = stage_bias(problem, block, panel, tile, start, tl.where(needed, end, start), areas, PLAN)
+    if META.masked:
+        needed, biased = load_panel_bias(problem, block, panel, tile, start, tl.where(needed, end, start), areas, META)
     if needed:
-        peaks = _score(problem.dim, panel, start, stop, areas, PLAN)
+        maxima = _score(problem.dim, panel, start, stop, areas, META)
 
         low, high = query + block.sequence.low - tile, query + block.sequence.high - tile
         edited = (stop > end) | (start < queries - 1 + low) | (stop - 1 > high)
-        if PLAN.corrected:
-            if (sink - tile >= start) & (sink - tile < end):
-                sink_scores = _load_panel(areas.sink_scores + panel, PLAN)
-                _store_panel(areas.scores + (sink - tile) * PLAN.panel, sink_scores, PLAN)
+        if META.corrected:
+            if (exact_key - tile >= start) & (exact_key - tile < end):
+                exact_scores = _load_panel(areas.exact_scores + panel, META)
+                _store_panel(areas.scores + (exact_key - tile) * META.panel, exact_scores, META)
                 edited = True
-        if PLAN.masked:
+        if META.masked:
             if biased:
-                _apply_bias(tl.where(problem.mask.rows.row_stride == 0, 0, PITCH), start, stop, areas, PLAN)
+                _apply_bias(tl.where(problem.mask.rows.row_stride == 0, 0, PITCH), start, stop, areas, META)
                 edited = True
         if edited:
-            peaks = _apply_band(low, high, end, panel, start, stop, areas, PLAN)
+            maxima = _apply_band(low, high, end, panel, start, stop, areas, META)
 
-        if PLAN.short_pv and has_shorts & ~edited & (stop - start == count):
-            _absorb(peaks, problem.value_dim, panel, start, stop, areas, SHORTS, PLAN)
+        if META.short_pv and has_shorts & ~edited & (stop - start == count):
+            _online_softmax_step(maxima, problem.value_dim, panel, start, stop, areas, SHORTS, META)
         else:
-            _absorb(peaks, problem.value_dim, panel, start, stop, areas, PLAN.pv, PLAN)
+            _online_softmax_step(maxima, problem.value_dim, panel, start, stop, areas, META.pv, META)

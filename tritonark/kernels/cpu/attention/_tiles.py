@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from tritonark.kernels._recipe import LSE_SHIFT, MEAN_BLOCK, SCALE, SINK_SCORE
+from tritonark.kernels._recipe import EXACT_SCORE, LSE_SHIFT, MEAN_BLOCK, SCALE
 from tritonark.kernels.cpu._products import (
     BFLOATS,
     bfloat16_pairs,
@@ -55,89 +55,89 @@ from tritonark.kernels.cpu.attention._smoothing import query_mean
 
 
 @triton.jit
-def _stage_query_field(
-    target: tl.tensor, problem: Problem, block: Block, FIELD: tl.constexpr, PLAN: tl.constexpr
+def _load_query_field(
+    target: tl.tensor, problem: Problem, block: Block, FIELD: tl.constexpr, META: tl.constexpr
 ) -> None:
     """One value per query from Q's scales, times the softmax scale."""
     scales = row_at(problem.q_scales, block.sequence.batch, block.head, 0) + FIELD
     first = block.sequence.first_query + block.first
-    fill(target, align_up(block.queries, PLAN.panel), 0.0, PLAN.lanes)
+    fill(target, align_up(block.queries, META.panel), 0.0, META.lanes)
     expand_scales(target, scales, problem.q_scales.row_stride, problem.scale_block, first, block.queries, problem.scale)
 
 
 @triton.jit
-def stage_queries(problem: Problem, exact: Exact, block: Block, areas: Areas, PLAN: tl.constexpr) -> None:
+def load_queries(problem: Problem, exact: Exact, block: Block, areas: Areas, META: tl.constexpr) -> None:
     """Unpacks and transposes the block's queries, and starts their running softmax."""
-    LANES: tl.constexpr = PLAN.lanes
-    OFFSET: tl.constexpr = unsigned_offset(PLAN.qk)
+    LANES: tl.constexpr = META.lanes
+    OFFSET: tl.constexpr = unsigned_offset(META.qk)
     lane = tl.arange(0, LANES)
-    padded = align_up(block.queries, PLAN.panel)
-    words = row_words(problem.dim, PLAN)
+    padded = align_up(block.queries, META.panel)
+    words = row_words(problem.dim, META)
     for first in range(0, padded, LANES):
         for i in range(LANES):
             row = query_row(problem.q, block.sequence, block.head, block.first + first + i)
             length = tl.where(first + i < block.queries, problem.dim, 0)
-            encode_row(areas.k_tile + i * PITCH, align_up(words, LANES), row, length, 0, PLAN.qk)
-        columns = panel_queries(areas, first // PLAN.panel * PLAN.panel, problem.dim, PLAN) + first % PLAN.panel
+            encode_row(areas.k_tile + i * PITCH, align_up(words, LANES), row, length, 0, META.qk)
+        columns = panel_queries(areas, first // META.panel * META.panel, problem.dim, META) + first % META.panel
         for word in range(0, words, LANES):
-            transpose_block(columns + word * PLAN.panel, PLAN.panel, areas.k_tile + word, PITCH, LANES)
+            transpose_block(columns + word * META.panel, META.panel, areas.k_tile + word, PITCH, LANES)
         if OFFSET != 0:
             offsets = as_floats(tl.full([], OFFSET * 0x01010101, tl.uint32))
             sums = tl.zeros([LANES], tl.float32)
             for word in range(words):
-                sums = multiply_add(sums, offsets, tl.load(columns + word * PLAN.panel + lane), PLAN.qk)
-            tl.store(areas.query_offsets + first + lane, as_floats(integer_total(sums, PLAN.qk)))
+                sums = multiply_add(sums, offsets, tl.load(columns + word * META.panel + lane), META.qk)
+            tl.store(areas.query_offsets + first + lane, as_floats(integer_total(sums, META.qk)))
 
-    if PLAN.scaled:
-        _stage_query_field(areas.query_scales, problem, block, SCALE, PLAN)
+    if META.scaled:
+        _load_query_field(areas.query_scales, problem, block, SCALE, META)
     else:
         fill(areas.query_scales, padded, problem.scale, LANES)
-    if PLAN.smoothed:
-        _stage_query_field(areas.lse_shifts, problem, block, LSE_SHIFT, PLAN)
-    if PLAN.corrected:
-        _stage_query_field(areas.sink_scores, problem, block, SINK_SCORE, PLAN)
+    if META.smoothed:
+        _load_query_field(areas.lse_shifts, problem, block, LSE_SHIFT, META)
+    if META.corrected:
+        _load_query_field(areas.exact_scores, problem, block, EXACT_SCORE, META)
         for query in range(0, align_up(block.queries, MEAN_ROWS * MEAN_BLOCK), MEAN_BLOCK):
             mean = query_mean(
                 exact.statistics, block.sequence, block.head, block.first + tl.minimum(query, block.queries - 1)
             )
             copy_as_floats(areas.means + query // MEAN_BLOCK * PITCH, mean, exact.dim, LANES)
 
-    fill(areas.peaks, padded, -FLOAT_MAX, LANES)
+    fill(areas.maxima, padded, -FLOAT_MAX, LANES)
     fill(areas.totals, padded, 0.0, LANES)
-    fill(areas.outputs, padded * padded_channels(problem.value_dim, PLAN), 0.0, LANES)
+    fill(areas.outputs, padded * padded_channels(problem.value_dim, META), 0.0, LANES)
 
 
 @triton.jit
-def stage_keys(
-    problem: Problem, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, PLAN: tl.constexpr
+def load_keys(
+    problem: Problem, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, META: tl.constexpr
 ) -> None:
     """Unpacks `count` keys from `tile` on, padded with zeros to a whole step."""
-    padded, words = align_up(count, PLAN.key_step), row_words(problem.dim, PLAN)
+    padded, words = align_up(count, META.key_step), row_words(problem.dim, META)
     for key in range(padded):
         row, length = (
             key_row(problem.k, block.sequence, block.kv_head, tile + key),
             tl.where(key < count, problem.dim, 0),
         )
-        encode_row(areas.k_tile + key * PITCH, words, row, length, unsigned_offset(PLAN.qk), PLAN.qk)
-    if PLAN.scaled:
+        encode_row(areas.k_tile + key * PITCH, words, row, length, unsigned_offset(META.qk), META.qk)
+    if META.scaled:
         scales, first = (
             row_at(problem.k_scales, block.sequence.batch, block.kv_head, 0),
             block.sequence.first_key + tile,
         )
-        fill(areas.key_scales, padded, 0.0, PLAN.lanes)
+        fill(areas.key_scales, padded, 0.0, META.lanes)
         expand_scales(areas.key_scales, scales, problem.k_scales.row_stride, problem.scale_block, first, count, 1.0)
 
 
 @triton.jit
-def stage_corrections(
-    exact: Exact, scale: tl.tensor, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, PLAN: tl.constexpr
+def compute_corrections(
+    exact: Exact, scale: tl.tensor, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, META: tl.constexpr
 ) -> None:
     """Scores each mean of Q against the unquantized keys."""
     keys = key_run(exact.k, block.sequence, block.kv_head, tile, count, exact.dim)
     next_keys = key_run(exact.k, block.sequence, block.kv_head, tile + count, count, exact.dim)
     for mean in range(0, tl.cdiv(block.queries, MEAN_BLOCK), MEAN_ROWS):
         corrections, means = areas.corrections + mean * PITCH, areas.means + mean * PITCH
-        dot_rows(corrections, areas.scores, means, keys, next_keys, scale, MEAN_ROWS, PLAN.lanes)
+        dot_rows(corrections, areas.scores, means, keys, next_keys, scale, MEAN_ROWS, META.lanes)
 
 
 @triton.jit
@@ -148,30 +148,30 @@ def _load_value(
     count: tl.tensor,
     column: tl.tensor,
     length: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tensor:
-    x = load_padded(first + key * v.row_stride, column, tl.where(key < count, length, 0), PLAN.lanes)
-    return saturate(x, BFLOAT16_MAX) if PLAN.pv == BFLOATS and first.dtype.element_ty == tl.float32 else x
+    x = load_padded(first + key * v.row_stride, column, tl.where(key < count, length, 0), META.lanes)
+    return saturate(x, BFLOAT16_MAX) if META.pv == BFLOATS and first.dtype.element_ty == tl.float32 else x
 
 
 @triton.jit
-def stage_values(
-    problem: Problem, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, PLAN: tl.constexpr
+def load_values(
+    problem: Problem, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, META: tl.constexpr
 ) -> None:
     """Copies `count` rows of V as float32, or as bfloat16 pairs of neighbouring keys, padded with zeros."""
-    LANES: tl.constexpr = PLAN.lanes
-    KEYS: tl.constexpr = 2 if PLAN.pv == BFLOATS else 1  # to a word
+    LANES: tl.constexpr = META.lanes
+    KEYS: tl.constexpr = 2 if META.pv == BFLOATS else 1  # to a word
     first = key_row(problem.v, block.sequence, block.kv_head, tile)
-    words, channels = align_up(count, PLAN.key_step) // KEYS, padded_channels(problem.value_dim, PLAN)
+    words, channels = align_up(count, META.key_step) // KEYS, padded_channels(problem.value_dim, META)
     for word in range(words):
         for column in range(0, channels, LANES):
             x = [
-                _load_value(problem.v, first, word * KEYS + i, count, column, problem.value_dim, PLAN)
+                _load_value(problem.v, first, word * KEYS + i, count, column, problem.value_dim, META)
                 for i in range(KEYS)
             ]
             encoded = bfloat16_pairs(x[0], x[1]) if KEYS == 2 else x[0]
             tl.store(areas.v_tile + word * PITCH + column + tl.arange(0, LANES), encoded)
-    if PLAN.amx_pv:
+    if META.amx_pv:
         for word in range(0, words, LANES):
             for column in range(0, channels, LANES):
                 source = areas.v_tile + word * PITCH + column
@@ -179,7 +179,7 @@ def stage_values(
 
 
 @triton.jit
-def stage_bias(
+def load_panel_bias(
     problem: Problem,
     block: Block,
     panel: tl.tensor,
@@ -187,15 +187,15 @@ def stage_bias(
     start: tl.tensor,
     end: tl.tensor,
     areas: Areas,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
     """Copies the mask of one panel, for the tile's keys from `start` to `end`; just one row if all rows are the same.
 
     Returns whether it lets any key through, and whether it changes any score.
     """
-    LANES: tl.constexpr = PLAN.lanes
+    LANES: tl.constexpr = META.lanes
     mask = problem.mask
-    rows = tl.where(mask.rows.row_stride == 0, 1, tl.minimum(block.queries - panel, PLAN.panel))
+    rows = tl.where(mask.rows.row_stride == 0, 1, tl.minimum(block.queries - panel, META.panel))
     passes, changes = tl.zeros([LANES], tl.int1), tl.zeros([LANES], tl.int1)
     for query in range(rows):
         row = row_at(mask.rows, block.sequence.batch, block.head, block.first + panel + query)
@@ -208,22 +208,22 @@ def stage_bias(
 
 
 @triton.jit
-def write_results(problem: Problem, block: Block, areas: Areas, PLAN: tl.constexpr) -> None:
+def write_results(problem: Problem, block: Block, areas: Areas, META: tl.constexpr) -> None:
     """Transposes the block's outputs back into rows and normalizes them. A row that saw no key is zero."""
-    LANES: tl.constexpr = PLAN.lanes
+    LANES: tl.constexpr = META.lanes
     lane = tl.arange(0, LANES)
-    channels = padded_channels(problem.value_dim, PLAN)
+    channels = padded_channels(problem.value_dim, META)
     for first in range(0, block.queries, LANES):
         totals = tl.load(areas.totals + first + lane)
-        lse = tl.load(areas.peaks + first + lane) + tl.log(totals)
-        if PLAN.smoothed:
+        lse = tl.load(areas.maxima + first + lane) + tl.log(totals)
+        if META.smoothed:
             lse += tl.load(areas.lse_shifts + first + lane)
         lse_row = query_row(problem.lse, block.sequence, block.head, block.first)
         store_clipped(lse_row, first, block.queries, tl.where(totals == 0, NEG_INF, lse))
 
-        columns = areas.outputs + first // PLAN.panel * PLAN.panel * channels + first % PLAN.panel
+        columns = areas.outputs + first // META.panel * META.panel * channels + first % META.panel
         for column in range(0, problem.value_dim, LANES):
-            transpose_block(areas.k_tile + column, PITCH, columns + column * PLAN.panel, PLAN.panel, LANES)
+            transpose_block(areas.k_tile + column, PITCH, columns + column * META.panel, META.panel, LANES)
         for i in range(tl.minimum(block.queries - first, LANES)):
             row = query_row(problem.out, block.sequence, block.head, block.first + first + i)
             write_output(row, areas.k_tile + i * PITCH, tl.load(areas.totals + first + i), problem.value_dim, LANES)

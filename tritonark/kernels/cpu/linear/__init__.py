@@ -1,1 +1,1 @@
-"""W4A16 and W4A8 products, for one matrix or for rows grouped by expert."""
+"""W4A16 and W4A8 on CPUs, for one matrix or for rows grouped by expert. `_steps.py` lists the launches."""

@@ -1,4 +1,4 @@
-"""Turns one row of the input into operand words: SiLU and act-order if they apply, then rounding and encoding."""
+"""The GEMM's prologue: one row of the input to operand words. SiLU and act-order if they apply, then encoding."""
 
 import triton
 import triton.language as tl
@@ -10,7 +10,7 @@ from tritonark.kernels.cpu.linear._layout import (
     CHUNK,
     FLOAT16,
     FLOAT32,
-    SLAB,
+    K_TILE,
     Areas,
     Routing,
     Sizes,
@@ -35,11 +35,11 @@ def _copy_row(target: tl.tensor, row: tl.tensor, length: tl.tensor) -> None:
 
 
 @triton.jit
-def load_row(target: tl.tensor, data: tl.tensor, kind: tl.tensor, start: tl.tensor, length: tl.tensor) -> None:
-    """Copies `length` elements, from element `start` of a tensor of any kind, as float32."""
-    if kind == FLOAT32:
+def load_row(target: tl.tensor, data: tl.tensor, dtype_code: tl.tensor, start: tl.tensor, length: tl.tensor) -> None:
+    """Copies `length` elements, from element `start` of a tensor of any float dtype, as float32."""
+    if dtype_code == FLOAT32:
         _copy_row(target, data.to(tl.pointer_type(tl.float32)) + start, length)
-    elif kind == FLOAT16:
+    elif dtype_code == FLOAT16:
         _copy_row(target, data.to(tl.pointer_type(tl.float16)) + start, length)
     else:
         _copy_row(target, data.to(tl.pointer_type(tl.bfloat16)) + start, length)
@@ -65,35 +65,35 @@ def _reorder(target: tl.tensor, values: tl.tensor, order: tl.tensor, slots: tl.t
 
 @triton.jit
 def _encode_block(
-    target: tl.tensor, factors: tl.tensor, values: tl.tensor, count: tl.tensor, PLAN: tl.constexpr
+    target: tl.tensor, factors: tl.tensor, values: tl.tensor, count: tl.tensor, META: tl.constexpr
 ) -> None:
     lane = tl.arange(0, CHUNK)
-    if PLAN.rounds:
+    if META.rounds:
         peak = larger(_LEAST_PEAK, largest_magnitude(values, count, CHUNK))
         scale = tl.where(peak <= FLOAT_MAX, peak / 127.0, float("nan"))  # infinity cannot be rounded either
         inverse = 127.0 / peak
     totals = tl.zeros([CHUNK], tl.int32)
     for start in range(0, count, CHUNK):
         x = tl.load(values + start + lane)
-        if PLAN.rounds:
+        if META.rounds:
             x = nearest_integer(x * inverse)
             totals += x
-        if PLAN.encoding == FLOATS:
-            x = x.to(tl.float32) * scale if PLAN.rounds else x
-        elif PLAN.encoding == BFLOATS:  # a packed word yields slots 0, 4, 2, 6, 1, 5, 3, 7
+        if META.encoding == FLOATS:
+            x = x.to(tl.float32) * scale if META.rounds else x
+        elif META.encoding == BFLOATS:  # a packed word yields slots 0, 4, 2, 6, 1, 5, 3, 7
             x = tl.reshape(bfloat16_bits(x).to(tl.uint16), [CHUNK // 8, 2, 2, 2])
             x = tl.reshape(tl.permute(x, (0, 3, 2, 1)), [CHUNK])
         else:  # a packed word yields its four even slots, then its four odd ones
             x = tl.reshape(tl.permute(tl.reshape(x.to(tl.int8), [CHUNK // 8, 4, 2]), (0, 2, 1)), [CHUNK])
         tl.store(target.to(tl.pointer_type(x.dtype)) + start + lane, x)
-    if is_integer(PLAN.encoding):
+    if is_integer(META.encoding):
         tl.store(factors, scale)
         tl.store(factors + 1, tl.sum(totals).to(tl.float32))
 
 
 @triton.jit
 def prepare_row(
-    row: tl.tensor, source: Source, weights: Weights, routing: Routing, sizes: Sizes, areas: Areas, PLAN: tl.constexpr
+    row: tl.tensor, source: Source, weights: Weights, routing: Routing, sizes: Sizes, areas: Areas, META: tl.constexpr
 ) -> None:
     token, expert = row, row * 0
     if not is_null(routing.totals):
@@ -103,9 +103,9 @@ def prepare_row(
     tl.store(values + source.inputs // CHUNK * CHUNK + tl.arange(0, CHUNK), 0.0)
     if source.gated != 0:
         gates = source.data.to(tl.pointer_type(tl.float32)) + row * 2 * source.inputs
-        _gate_row(values, gates, source.inputs, PLAN.lanes)
+        _gate_row(values, gates, source.inputs, META.lanes)
     else:
-        load_row(values, source.data, source.kind, token * source.inputs, source.inputs)
+        load_row(values, source.data, source.dtype_code, token * source.inputs, source.inputs)
     if not is_null(weights.order):
         values += sizes.slots + CHUNK
         _reorder(values, areas.sums, weights.order + expert * sizes.slots, sizes.slots, source.inputs)
@@ -113,7 +113,7 @@ def prepare_row(
     blocks = block_count(sizes.slots, sizes)
     for block in range(blocks):
         slot = block << sizes.block_shift
-        word = word_of(slot, PLAN.encoding)
-        target = areas.operands + (word // SLAB * sizes.rows + row) * SLAB + word % SLAB
+        word = word_of(slot, META.encoding)
+        target = areas.operands + (word // K_TILE * sizes.rows + row) * K_TILE + word % K_TILE
         count = tl.minimum(1 << sizes.block_shift, sizes.slots - slot)
-        _encode_block(target, areas.factors + 2 * (row * blocks + block), values + slot, count, PLAN)
+        _encode_block(target, areas.factors + 2 * (row * blocks + block), values + slot, count, META)

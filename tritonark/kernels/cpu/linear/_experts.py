@@ -18,7 +18,7 @@ from tritonark.backends._isa import Isa
 from tritonark.kernels._calls import MoeCall, MoeRun, in_pieces
 from tritonark.kernels.cpu._launch import Int64s, Kernel, empty, next_item, program_count
 from tritonark.kernels.cpu._rows import load_padded, store_clipped
-from tritonark.kernels.cpu.linear._layout import FLOAT32, KINDS, Routing
+from tritonark.kernels.cpu.linear._layout import DTYPE_CODES, FLOAT32, Routing
 from tritonark.kernels.cpu.linear._steps import prepare
 
 _WORDS_AT_ONCE = 1 << 26  # bounds the intermediate results: longer inputs are taken in pieces
@@ -37,7 +37,10 @@ class Choices(NamedTuple):
 @Kernel
 @triton.jit
 def _route(counter: tl.tensor, choices: Choices, routing: Routing, ISA: tl.constexpr) -> None:
-    """A counting sort, by one program."""
+    """Counting sort of the choices [tokens, k] by expert, in one program.
+
+    It gives each valid choice a row, and cuts each expert's rows into even batches of at most `batch_rows`.
+    """
     for expert in range(choices.experts):
         tl.store(choices.cursors + expert, 0)
     for choice in range(choices.tokens * choices.k):
@@ -81,6 +84,7 @@ def _combine(
     hidden: tl.tensor,
     ISA: tl.constexpr,
 ) -> None:
+    """An MoE's weighted sum: out[t] = sum over j of weights[t, j] * downs[rows[t, j]]. A work item is a token."""
     WIDTH: tl.constexpr = 16
     token = next_item(counter)
     while token < tokens:
@@ -96,7 +100,7 @@ def _combine(
 
 def _bind_piece(like: MoeCall, settings: tuple[tuple[str, int], ...], isa: Isa) -> MoeRun:
     (tokens, k), experts, hidden, inner = like.topk_ids.shape, len(like.w1.words), like.w2.outputs, like.w2.inputs
-    rows, threads, kind = tokens * k, torch.get_num_threads(), KINDS[like.x.dtype]
+    rows, threads, dtype_code = tokens * k, torch.get_num_threads(), DTYPE_CODES[like.x.dtype]
     first, second = (
         prepare(max(rows, 1), experts, weight[4:], like.x.dtype, like.rounds, settings, isa, threads)
         for weight in (like.w1, like.w2)
@@ -113,7 +117,7 @@ def _bind_piece(like: MoeCall, settings: tuple[tuple[str, int], ...], isa: Isa) 
         choice_rows, cursors, *arrays = [address + 8 * offset for offset in offsets]
         routing = Routing(*arrays)
         route(1, 0, (ids.data_ptr(), choice_rows, cursors, *sizes, *routing))
-        first.run((x.data_ptr(), kind, hidden, False), call.w1, None, gates, routing)
+        first.run((x.data_ptr(), dtype_code, hidden, False), call.w1, None, gates, routing)
         second.run((gates.data_ptr(), FLOAT32.value, inner, True), call.w2, None, downs, routing)
         _combine.launch(programs, (out, downs, weights, table, tokens, k, hidden), (), isa)
 

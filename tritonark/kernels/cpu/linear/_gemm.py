@@ -1,8 +1,4 @@
-"""The linear kernel: result = source @ weights.T + bias, in one launch.
-
-Programs first share out the rows to encode. Then they share out units, each one batch of rows by one panel. Who takes
-a unit never changes its result.
-"""
+"""The kernel of linear layers and experts. `_k_loop.py` and `_microkernel.py` have its inner loops."""
 
 from __future__ import annotations
 
@@ -13,14 +9,14 @@ from tritonark.kernels.cpu._launch import Kernel, claim, wait_for_all
 from tritonark.kernels.cpu._products import amx_begin, amx_end, per_word
 from tritonark.kernels.cpu._rows import fill, store_clipped, store_whole
 from tritonark.kernels.cpu.linear._activations import load_row, prepare_row
-from tritonark.kernels.cpu.linear._k_loop import Slab, multiply_slab
+from tritonark.kernels.cpu.linear._k_loop import KTile, multiply_k_tile
 from tritonark.kernels.cpu.linear._layout import (
     CHUNK,
     FLOAT16,
     FLOAT32,
+    K_TILE,
     PANEL,
     PLANES,
-    SLAB,
     Areas,
     Result,
     Routing,
@@ -52,7 +48,7 @@ def _store_rows(
 
 
 @triton.jit
-def _store_panel(
+def _epilogue(
     result: Result,
     outputs: tl.tensor,
     sums: tl.tensor,
@@ -66,10 +62,10 @@ def _store_panel(
     if is_null(result.bias):
         fill(bias, PANEL, 0.0, PANEL)
     else:
-        load_row(bias, result.bias, result.bias_kind, panel * PANEL, columns)
-    if result.kind == FLOAT32:
+        load_row(bias, result.bias, result.bias_dtype_code, panel * PANEL, columns)
+    if result.dtype_code == FLOAT32:
         _store_rows(result.data.to(tl.pointer_type(tl.float32)) + corner, outputs, sums, bias, rows, columns)
-    elif result.kind == FLOAT16:
+    elif result.dtype_code == FLOAT16:
         _store_rows(result.data.to(tl.pointer_type(tl.float16)) + corner, outputs, sums, bias, rows, columns)
     else:
         _store_rows(result.data.to(tl.pointer_type(tl.bfloat16)) + corner, outputs, sums, bias, rows, columns)
@@ -94,52 +90,62 @@ def _multiply_units(
     routing: Routing,
     sizes: Sizes,
     areas: Areas,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tensor:
     """Computes neighbouring panels of one batch, from `unit` on and before `end`. Returns how many."""
-    SLAB_SLOTS: tl.constexpr = SLAB * per_word(PLAN.encoding)
+    TILE_SLOTS: tl.constexpr = K_TILE * per_word(META.encoding)
     panels, blocks = tl.cdiv(sizes.outputs, PANEL), block_count(sizes.slots, sizes)
     expert, first_row, rows = _batch(unit // panels, routing, sizes)
-    streams = rows <= sizes.stream_rows
+    is_gemv = rows <= sizes.stream_rows
     first_panel = unit % panels
-    span = tl.where(streams, 1, tl.minimum(sizes.span, tl.minimum(end - unit, panels - first_panel)))
+    block_panels = tl.where(is_gemv, 1, tl.minimum(sizes.block_panels, tl.minimum(end - unit, panels - first_panel)))
     pitch = (rows + 1) * PANEL  # the last tile may be one row too tall
     plane_pitch = panels * sizes.slots * (PANEL // CHUNK)
     matrix = Packed(weights.words + expert * PLANES * plane_pitch, plane_pitch)
 
-    fill(areas.sums, span * pitch, 0.0, PANEL)
-    for first_slot in range(0, sizes.slots, SLAB_SLOTS):
-        slots, first_block = tl.minimum(SLAB_SLOTS, sizes.slots - first_slot), first_slot >> sizes.block_shift
-        operands = areas.operands + (first_slot // SLAB_SLOTS * sizes.rows + first_row) * SLAB
+    fill(areas.sums, block_panels * pitch, 0.0, PANEL)
+    for first_slot in range(0, sizes.slots, TILE_SLOTS):
+        slots, first_block = tl.minimum(TILE_SLOTS, sizes.slots - first_slot), first_slot >> sizes.block_shift
+        operands = areas.operands + (first_slot // TILE_SLOTS * sizes.rows + first_row) * K_TILE
         factors = areas.factors + 2 * (first_row * blocks + first_block)
-        for i in range(span):
+        for i in range(block_panels):
             panel = first_panel + i
             load_scales(
                 areas.scales, weights, (expert * panels + panel) * blocks + first_block, block_count(slots, sizes)
             )
             packed = Packed(packed_at(matrix, panel * sizes.slots + first_slot, 0), matrix.plane_pitch)
             back_to_first = tl.where(first_slot + slots < sizes.slots, i * sizes.slots, 0)
-            following = tl.where(i + 1 < span, sizes.slots, slots - back_to_first)
+            following = tl.where(i + 1 < block_panels, sizes.slots, slots - back_to_first)
             sums = areas.sums + i * pitch
-            slab = Slab(sums, operands, factors, 2 * blocks, packed, following, rows, slots, sizes.block_shift)
-            multiply_slab(slab, areas, streams, PLAN)
-    for i in range(span):
-        _store_panel(result, sizes.outputs, areas.sums + i * pitch, areas.scales, first_row, rows, first_panel + i)
-    return span
+            k_tile = KTile(sums, operands, factors, 2 * blocks, packed, following, rows, slots, sizes.block_shift)
+            multiply_k_tile(k_tile, areas, is_gemv, META)
+    for i in range(block_panels):
+        _epilogue(result, sizes.outputs, areas.sums + i * pitch, areas.scales, first_row, rows, first_panel + i)
+    return block_panels
 
 
 @Kernel
 @triton.jit
-def linear(
+def gemm(
     counter: tl.tensor,
     source: Source,
     weights: Weights,
     result: Result,
     routing: Routing,
     sizes: Sizes,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
     ISA: tl.constexpr,
 ) -> None:
+    """Grouped GEMM on 4-bit weights: result[M, N] = source[M, K] @ weights[expert, N, K].T + bias[N].
+
+    It is blocked for the caches as in Goto and van de Geijn, "Anatomy of high-performance matrix multiplication".
+
+    1. Prologue: programs share out the rows, and encode each once.
+    2. They share out units: one batch of rows by one panel of outputs, over all of K. A few rows take a GEMV.
+    3. Epilogue: each unit's float32 sums get the bias, and are rounded to the result's dtype.
+
+    Who takes a unit never changes its result.
+    """
     areas = areas_of(result.memory, sizes)
     rows, batches = sizes.rows, tl.cdiv(sizes.rows, sizes.batch_rows)
     if not is_null(routing.totals):
@@ -149,18 +155,18 @@ def linear(
     prepared = rows * 0
     while first < end:
         for row in range(first, end):
-            prepare_row(row, source, weights, routing, sizes, areas, PLAN)
+            prepare_row(row, source, weights, routing, sizes, areas, META)
         prepared += end - first
         first, end = claim(counter, rows)
     wait_for_all(counter + 1, prepared, rows)
 
-    if PLAN.amx:
+    if META.amx:
         amx_begin(areas.products)
     units = batches * tl.cdiv(sizes.outputs, PANEL)
     unit, end = claim(counter + 2, units)
     while unit < end:
-        unit += _multiply_units(unit, end, weights, result, routing, sizes, areas, PLAN)
+        unit += _multiply_units(unit, end, weights, result, routing, sizes, areas, META)
         if unit == end:
             unit, end = claim(counter + 2, units)
-    if PLAN.amx:
+    if META.amx:
         amx_end(areas.products)

@@ -1,6 +1,7 @@
-"""Multiplies one slab of a batch by one slab of a panel, block by block, and adds the scaled result to float32 sums.
+"""Multiplies one K tile of a batch by one of a panel, block by block, and adds the scaled result to float32 sums.
 
-A few rows stream: weights are unpacked in registers as they arrive from memory. More rows share a staged copy.
+A few rows take the GEMV, which unpacks weights in registers as they arrive from memory. More rows take the GEMM, and
+share an unpacked copy of the tile.
 """
 
 from __future__ import annotations
@@ -12,18 +13,25 @@ import triton.language as tl
 
 from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, amx_product, per_word
 from tritonark.kernels.cpu._vectors import log2
-from tritonark.kernels.cpu.linear._layout import CHUNK, PANEL, PLANES, SLAB, Areas, is_integer, tiles_for, word_of
+from tritonark.kernels.cpu.linear._layout import CHUNK, K_TILE, PANEL, PLANES, Areas, is_integer, tiles_for, word_of
 from tritonark.kernels.cpu.linear._microkernel import Operands, as_number, block_product
-from tritonark.kernels.cpu.linear._nibbles import HEADROOM, Packed, is_prescaled, packed_at, prefetch_words, stage_block
+from tritonark.kernels.cpu.linear._nibbles import (
+    HEADROOM,
+    Packed,
+    is_prescaled,
+    packed_at,
+    prefetch_words,
+    unpack_block,
+)
 
 
-class Slab(NamedTuple):
+class KTile(NamedTuple):
     sums: tl.tensor  # [rows, PANEL]
-    operands: tl.tensor  # [rows, SLAB]
-    factors: tl.tensor  # [rows, factor_pitch], from the slab's first block on
+    operands: tl.tensor  # [rows, K_TILE]
+    factors: tl.tensor  # [rows, factor_pitch], from the K tile's first block on
     factor_pitch: tl.tensor
     packed: Packed
-    following: tl.tensor  # slots from this slab to the one that will be staged next
+    following: tl.tensor  # slots from this K tile to the one that will be unpacked next
     rows: tl.tensor
     slots: tl.tensor
     block_shift: tl.tensor
@@ -37,106 +45,106 @@ class Block(NamedTuple):
 
 
 @triton.jit
-def _block_at(slab: Slab, areas: Areas, first: tl.tensor, shift: tl.tensor) -> Block:
+def _block_at(k_tile: KTile, areas: Areas, first: tl.tensor, shift: tl.tensor) -> Block:
     index = first >> shift
-    slots = tl.minimum(1 << shift, slab.slots - first)
-    return Block(first, slots, areas.scales + 2 * index * PANEL, slab.factors + 2 * index)
+    slots = tl.minimum(1 << shift, k_tile.slots - first)
+    return Block(first, slots, areas.scales + 2 * index * PANEL, k_tile.factors + 2 * index)
 
 
 @triton.jit
 def _add_scaled(
     tile: tl.tuple,
-    slab: Slab,
+    k_tile: KTile,
     block: Block,
     row: tl.tensor,
     column: tl.tensor,
     VECTORS: tl.constexpr,
-    STAGED: tl.constexpr,
-    PLAN: tl.constexpr,
+    UNPACKED: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
     """Integer sums stay below 2^24, so the zero point comes off exactly."""
     sums, scales, factors = (
-        slab.sums + row * PANEL + column,
+        k_tile.sums + row * PANEL + column,
         block.scales + column,
-        block.factors + row * slab.factor_pitch,
+        block.factors + row * k_tile.factor_pitch,
     )
     for i in tl.static_range(len(tile) // VECTORS):
-        if is_integer(PLAN.encoding):
-            row_scale, row_total = [tl.load(factors + i * slab.factor_pitch + field) for field in range(2)]
+        if is_integer(META.encoding):
+            row_scale, row_total = [tl.load(factors + i * k_tile.factor_pitch + field) for field in range(2)]
         for j in tl.static_range(VECTORS):
-            lane = j * PLAN.lanes + tl.arange(0, PLAN.lanes)
+            lane = j * META.lanes + tl.arange(0, META.lanes)
             total = tile[i * VECTORS + j]
-            if is_integer(PLAN.encoding):
+            if is_integer(META.encoding):
                 total = (total - tl.load(scales + PANEL + lane) * row_total) * tl.load(scales + lane) * row_scale
-            elif not is_prescaled(PLAN.encoding, STAGED):
+            elif not is_prescaled(META.encoding, UNPACKED):
                 total = total * tl.load(scales + lane) * HEADROOM
             tl.store(sums + i * PANEL + lane, tl.load(sums + i * PANEL + lane) + total)
 
 
 @triton.jit
-def _prefetch_share(slab: Slab, block: Block, row: tl.tensor, ROWS: tl.constexpr) -> None:
-    """The first four tiles or so each fetch a part of the following slab, so that reading overlaps the products."""
+def _prefetch_share(k_tile: KTile, block: Block, row: tl.tensor, ROWS: tl.constexpr) -> None:
+    """The first four tiles or so each fetch a part of the following K tile, so that reading overlaps the products."""
     if row < 4 * ROWS:
         for chunk in range(
-            block.first + row // ROWS * CHUNK, block.first + block.slots, tl.cdiv(slab.rows, ROWS) * CHUNK
+            block.first + row // ROWS * CHUNK, block.first + block.slots, tl.cdiv(k_tile.rows, ROWS) * CHUNK
         ):
             for plane in tl.static_range(PLANES):
-                prefetch_words(packed_at(slab.packed, slab.following + chunk, plane), PANEL)
+                prefetch_words(packed_at(k_tile.packed, k_tile.following + chunk, plane), PANEL)
 
 
 @triton.jit
-def _tile_row(slab: Slab, areas: Areas, row: tl.tensor, TILE: tl.constexpr, PLAN: tl.constexpr) -> None:
+def _tile_row(k_tile: KTile, areas: Areas, row: tl.tensor, TILE: tl.constexpr, META: tl.constexpr) -> None:
     """Tiles of one shape, from `row` down, across the panel."""
-    shift = log2(SLAB) if is_prescaled(PLAN.encoding, TILE.staged) else slab.block_shift
-    for first in range(0, slab.slots, 1 << shift):
-        block = _block_at(slab, areas, first, shift)
-        if TILE.staged:
-            _prefetch_share(slab, block, row, tiles_for(PLAN, True)[0].rows)
-        for column in range(0, PANEL, TILE.vectors * PLAN.lanes):
-            packed = Packed(slab.packed.words + column, slab.packed.plane_pitch)
-            operands = Operands(slab.operands + row * SLAB, packed, areas.staged + column)
-            tile = block_product(operands, block.scales + PANEL + column, first, block.slots, TILE, PLAN)
-            _add_scaled(tile, slab, block, row, column, TILE.vectors, TILE.staged, PLAN)
+    shift = log2(K_TILE) if is_prescaled(META.encoding, TILE.unpacked) else k_tile.block_shift
+    for first in range(0, k_tile.slots, 1 << shift):
+        block = _block_at(k_tile, areas, first, shift)
+        if TILE.unpacked:
+            _prefetch_share(k_tile, block, row, tiles_for(META, True)[0].rows)
+        for column in range(0, PANEL, TILE.vectors * META.lanes):
+            packed = Packed(k_tile.packed.words + column, k_tile.packed.plane_pitch)
+            operands = Operands(k_tile.operands + row * K_TILE, packed, areas.unpacked + column)
+            tile = block_product(operands, block.scales + PANEL + column, first, block.slots, TILE, META)
+            _add_scaled(tile, k_tile, block, row, column, TILE.vectors, TILE.unpacked, META)
 
 
 @triton.jit
-def _register_tiles(slab: Slab, areas: Areas, TILES: tl.constexpr, PLAN: tl.constexpr) -> None:
-    row = slab.rows * 0
+def _register_tiles(k_tile: KTile, areas: Areas, TILES: tl.constexpr, META: tl.constexpr) -> None:
+    row = k_tile.rows * 0
     for n in tl.static_range(len(TILES)):
-        while slab.rows - row >= (1 if n == len(TILES) - 1 else TILES[n].rows):
-            _tile_row(slab, areas, row, TILES[n], PLAN)
+        while k_tile.rows - row >= (1 if n == len(TILES) - 1 else TILES[n].rows):
+            _tile_row(k_tile, areas, row, TILES[n], META)
             row += TILES[n].rows
 
 
 @triton.jit
-def _matrix_tiles(slab: Slab, areas: Areas, PLAN: tl.constexpr) -> None:
-    ENCODING: tl.constexpr = PLAN.encoding
-    VECTORS: tl.constexpr = PANEL // PLAN.lanes
-    for top in range(0, slab.rows, AMX_BLOCK):
-        for first in range(0, slab.slots, 1 << slab.block_shift):
-            block, word = _block_at(slab, areas, first, slab.block_shift), word_of(first, ENCODING)
-            _prefetch_share(slab, block, top, AMX_BLOCK)
+def _matrix_tiles(k_tile: KTile, areas: Areas, META: tl.constexpr) -> None:
+    ENCODING: tl.constexpr = META.encoding
+    VECTORS: tl.constexpr = PANEL // META.lanes
+    for top in range(0, k_tile.rows, AMX_BLOCK):
+        for first in range(0, k_tile.slots, 1 << k_tile.block_shift):
+            block, word = _block_at(k_tile, areas, first, k_tile.block_shift), word_of(first, ENCODING)
+            _prefetch_share(k_tile, block, top, AMX_BLOCK)
             left, right, words = (
-                slab.operands + top * SLAB + word,
-                areas.staged + word * PANEL,
+                k_tile.operands + top * K_TILE + word,
+                areas.unpacked + word * PANEL,
                 word_of(block.slots, ENCODING),
             )
-            amx_product(areas.products, left, right, AMX_BLOCK, words, PANEL, False, ENCODING, SLAB, True)
-            for row in range(top, tl.minimum(top + AMX_BLOCK, slab.rows)):
-                products = areas.products + (row - top) * PANEL + tl.arange(0, PLAN.lanes)
-                tile = [as_number(tl.load(products + j * PLAN.lanes), ENCODING) for j in range(VECTORS)]
-                _add_scaled(tile, slab, block, row, 0, VECTORS, True, PLAN)
+            amx_product(areas.products, left, right, AMX_BLOCK, words, PANEL, False, ENCODING, K_TILE, True)
+            for row in range(top, tl.minimum(top + AMX_BLOCK, k_tile.rows)):
+                products = areas.products + (row - top) * PANEL + tl.arange(0, META.lanes)
+                tile = [as_number(tl.load(products + j * META.lanes), ENCODING) for j in range(VECTORS)]
+                _add_scaled(tile, k_tile, block, row, 0, VECTORS, True, META)
 
 
 @triton.jit
-def multiply_slab(slab: Slab, areas: Areas, streams: tl.tensor, PLAN: tl.constexpr) -> None:
-    if streams:
-        _register_tiles(slab, areas, tiles_for(PLAN, False), PLAN)
+def multiply_k_tile(k_tile: KTile, areas: Areas, is_gemv: tl.tensor, META: tl.constexpr) -> None:
+    if is_gemv:
+        _register_tiles(k_tile, areas, tiles_for(META, False), META)
     else:
-        for first in range(0, slab.slots, 1 << slab.block_shift):
-            block = _block_at(slab, areas, first, slab.block_shift)
-            stage_block(areas.staged, slab.packed, block.scales, first, block.slots, PLAN)
-        if PLAN.amx and (slab.slots | 1 << slab.block_shift) % (AMX_WORDS * per_word(PLAN.encoding)) == 0:
-            _matrix_tiles(slab, areas, PLAN)
+        for first in range(0, k_tile.slots, 1 << k_tile.block_shift):
+            block = _block_at(k_tile, areas, first, k_tile.block_shift)
+            unpack_block(areas.unpacked, k_tile.packed, block.scales, first, block.slots, META)
+        if META.amx and (k_tile.slots | 1 << k_tile.block_shift) % (AMX_WORDS * per_word(META.encoding)) == 0:
+            _matrix_tiles(k_tile, areas, META)
         else:
-            _register_tiles(slab, areas, tiles_for(PLAN, True), PLAN)
+            _register_tiles(k_tile, areas, tiles_for(META, True), META)

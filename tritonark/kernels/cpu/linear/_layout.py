@@ -1,12 +1,12 @@
 """The arguments, scratch memory and tile shapes of the linear kernel. weights/_panels.py describes the weights.
 
-Activations are encoded once, as operand words (see _products.py). The contraction is cut into slabs of 128 words, so
-that one panel's slab, unpacked, fits the first-level cache.
+Activations are encoded once, as operand words (see _products.py). The contraction is cut into K tiles of 128 words, so
+that one panel's K tile, unpacked, fits the first-level cache.
 
-    operands  [slabs, rows, SLAB]  words
+    operands  [K tiles, rows, K_TILE]  words
     factors   [rows, blocks, 2]    for integer encodings: a block's scale, and the sum of its integers
 
-Tensors come as an address and a kind, not as typed pointers, so that one compiled kernel serves every dtype.
+Tensors come as an address and a dtype code, not as typed pointers, so that one compiled kernel serves every dtype.
 """
 
 from __future__ import annotations
@@ -26,15 +26,15 @@ from tritonark.weights import _panels
 PANEL = tl.constexpr(_panels.PANEL)
 CHUNK = tl.constexpr(_panels.CHUNK)  # slots; also as many 4-bit by 8-bit products as SMALL_BYTES sums can hold
 PLANES = tl.constexpr(_panels.PLANES)
-SLAB = tl.constexpr(128)
-SLAB_BLOCKS = tl.constexpr(4 * SLAB.value // CHUNK.value)  # at most
+K_TILE = tl.constexpr(128)
+TILE_BLOCKS = tl.constexpr(4 * K_TILE.value // CHUNK.value)  # at most
 SPARE_ROWS = AMX_BLOCK  # a tile may read, and discard, this many rows past the last
 
-KINDS = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
-FLOAT32, FLOAT16 = tl.constexpr(KINDS[torch.float32]), tl.constexpr(KINDS[torch.float16])
+DTYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
+FLOAT32, FLOAT16 = tl.constexpr(DTYPE_CODES[torch.float32]), tl.constexpr(DTYPE_CODES[torch.float16])
 
 
-class Plan(NamedTuple):
+class Meta(NamedTuple):
     """What a kernel is compiled for."""
 
     lanes: int
@@ -45,7 +45,7 @@ class Plan(NamedTuple):
 
 class Source(NamedTuple):
     data: Bytes  # [tokens, inputs]; or if gated, float32 [rows, 2 * inputs], standing for silu(gate) * up
-    kind: tl.tensor
+    dtype_code: tl.tensor
     inputs: tl.tensor
     gated: tl.tensor
 
@@ -53,7 +53,7 @@ class Source(NamedTuple):
 class Weights(NamedTuple):
     words: Int32s
     scales: Bytes
-    scale_kind: tl.tensor
+    scale_dtype_code: tl.tensor
     zeros: Bytes
     order: Int32s  # null if slot k holds input k
 
@@ -61,9 +61,9 @@ class Weights(NamedTuple):
 class Result(NamedTuple):
     memory: Floats  # scratch
     data: Bytes  # [rows, outputs]
-    kind: tl.tensor
+    dtype_code: tl.tensor
     bias: Bytes  # or null
-    bias_kind: tl.tensor
+    bias_dtype_code: tl.tensor
 
 
 class Routing(NamedTuple):
@@ -81,7 +81,7 @@ class Sizes(NamedTuple):
     slots: tl.tensor
     block_shift: tl.tensor  # log2 of the slots in a block
     batch_rows: tl.tensor  # the most rows that share one unpacking of the weights
-    span: tl.tensor  # the most panels that share one pass over a batch's activations
+    block_panels: tl.tensor  # the most panels that share one pass over a batch's activations
     stream_rows: tl.tensor  # batches up to this size unpack weights in registers
     factors: tl.tensor  # this and the rest are offsets into scratch memory, in words. Operands come first
     own: tl.tensor
@@ -93,14 +93,14 @@ class Areas(NamedTuple):
 
     operands: tl.tensor
     factors: tl.tensor
-    staged: tl.tensor  # [SLAB, PANEL] operand words
-    scales: tl.tensor  # [SLAB_BLOCKS, 2, PANEL]: scales and zero points, as float32
+    unpacked: tl.tensor  # [K_TILE, PANEL] operand words
+    scales: tl.tensor  # [TILE_BLOCKS, 2, PANEL]: scales and zero points, as float32
     products: tl.tensor  # [AMX_BLOCK, PANEL]
-    sums: tl.tensor  # [span, rows, PANEL]; before that, two rows of activations
+    sums: tl.tensor  # [block_panels, rows, PANEL]; before that, two rows of activations
 
 
-_SCALES = tl.constexpr(SLAB.value * PANEL.value)
-_PRODUCTS = tl.constexpr(_SCALES.value + SLAB_BLOCKS.value * 2 * PANEL.value)
+_SCALES = tl.constexpr(K_TILE.value * PANEL.value)
+_PRODUCTS = tl.constexpr(_SCALES.value + TILE_BLOCKS.value * 2 * PANEL.value)
 FIXED_WORDS = tl.constexpr(_PRODUCTS.value + AMX_BLOCK.value * PANEL.value)
 
 
@@ -137,18 +137,18 @@ class Tile:
 
     rows: int
     vectors: int
-    staged: bool
+    unpacked: bool
 
 
 @triton.constexpr_function
-def tiles_for(plan: Plan, staged: bool) -> tuple[Tile, ...]:
+def tiles_for(meta: Meta, unpacked: bool) -> tuple[Tile, ...]:
     """The tiles that cover a batch, tallest first. The last has at most two rows."""
-    if plan.lanes == 16:
-        shapes = [(8, 2), (4, 2), (2, 2), *[(1, 2)] * (not staged)]
-    elif plan.lanes == 4:
+    if meta.lanes == 16:
+        shapes = [(8, 2), (4, 2), (2, 2), *[(1, 2)] * (not unpacked)]
+    elif meta.lanes == 4:
         shapes = [(4, 2), (1, 4)]
-    elif staged and plan.encoding != SMALL_BYTES:  # which needs registers for a second set of sums
+    elif unpacked and meta.encoding != SMALL_BYTES:  # which needs registers for a second set of sums
         shapes = [(6, 2), (4, 2), (2, 4)]
     else:
         shapes = [(4, 2), (2, 4), (1, 4)]
-    return tuple(Tile(rows, vectors, bool(staged)) for rows, vectors in shapes)
+    return tuple(Tile(rows, vectors, bool(unpacked)) for rows, vectors in shapes)

@@ -1,4 +1,4 @@
-"""The inner loops: one register tile's sums over one block of slots, from packed or from staged weights."""
+"""The microkernel: one register tile's sums over one block of slots, from packed or from unpacked weights."""
 
 from __future__ import annotations
 
@@ -9,18 +9,18 @@ import triton.language as tl
 
 from tritonark.kernels.cpu._products import FLOATS, SMALL_BYTES, integer_total, multiply_add, per_word, tile_product
 from tritonark.kernels.cpu._vectors import as_floats, as_words
-from tritonark.kernels.cpu.linear._layout import CHUNK, PANEL, PLANES, SLAB, is_integer, word_of
+from tritonark.kernels.cpu.linear._layout import CHUNK, K_TILE, PANEL, PLANES, is_integer, word_of
 from tritonark.kernels.cpu.linear._nibbles import Packed, operand, packed_at, prefetch_words
 
 _AHEAD = tl.constexpr(8 * CHUNK.value)  # slots between a prefetch and its use: 1 KB in each plane
 
 
 class Operands(NamedTuple):
-    """Each pointer is to the tile's corner, at the slab's first slot."""
+    """Each pointer is to the tile's corner, at the K tile's first slot."""
 
-    left: tl.tensor  # [rows, SLAB]
+    left: tl.tensor  # [rows, K_TILE]
     packed: Packed
-    staged: tl.tensor  # [SLAB, PANEL]
+    unpacked: tl.tensor  # [K_TILE, PANEL]
 
 
 @triton.jit
@@ -31,19 +31,19 @@ def _add_word(
     chunk: tl.tensor,
     plane: tl.tensor,
     TILE: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
     """Adds one plane's eight slots of a chunk. `sums` may hold several copies of the tile, which take turns."""
-    ENCODING: tl.constexpr = PLAN.encoding
+    ENCODING: tl.constexpr = META.encoding
     STEPS: tl.constexpr = 8 // per_word(ENCODING)
     VECTORS: tl.constexpr = TILE.vectors
     SIZE: tl.constexpr = TILE.rows * VECTORS
-    left, lane = operands.left + word_of(chunk, ENCODING), tl.arange(0, PLAN.lanes)
-    prefetch_words(packed_at(operands.packed, chunk + _AHEAD, plane), VECTORS * PLAN.lanes)
-    words = [tl.load(packed_at(operands.packed, chunk, plane) + j * PLAN.lanes + lane) for j in range(VECTORS)]
+    left, lane = operands.left + word_of(chunk, ENCODING), tl.arange(0, META.lanes)
+    prefetch_words(packed_at(operands.packed, chunk + _AHEAD, plane), VECTORS * META.lanes)
+    words = [tl.load(packed_at(operands.packed, chunk, plane) + j * META.lanes + lane) for j in range(VECTORS)]
     for step in tl.static_range(STEPS):
         columns = [operand(words[j], zeros[j], step, ENCODING) for j in range(VECTORS)]
-        rows = [tl.load(left + i * SLAB + plane * STEPS + step) for i in range(TILE.rows)]
+        rows = [tl.load(left + i * K_TILE + plane * STEPS + step) for i in range(TILE.rows)]
         turn = [multiply_add(sums[n], rows[n // VECTORS], columns[n % VECTORS], ENCODING, True) for n in range(SIZE)]
         sums = [sums[n] for n in range(SIZE, len(sums))] + turn
     return sums
@@ -51,33 +51,33 @@ def _add_word(
 
 @triton.jit
 def _add_packed(
-    sums: tl.tuple, operands: Operands, zeros: tl.tuple, chunk: tl.tensor, TILE: tl.constexpr, PLAN: tl.constexpr
+    sums: tl.tuple, operands: Operands, zeros: tl.tuple, chunk: tl.tensor, TILE: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     """Adds the chunk that starts at slot `chunk`."""
-    ROOMY: tl.constexpr = is_integer(PLAN.encoding) or (PLAN.encoding == FLOATS and PLAN.lanes == 16)
+    ROOMY: tl.constexpr = is_integer(META.encoding) or (META.encoding == FLOATS and META.lanes == 16)
     UNROLL: tl.constexpr = PLANES if TILE.rows == 1 and ROOMY else 1  # anything more would spill
     for start in range(0, PLANES, UNROLL):
         for plane in tl.static_range(UNROLL):
-            sums = _add_word(sums, operands, zeros, chunk, start + plane, TILE, PLAN)
+            sums = _add_word(sums, operands, zeros, chunk, start + plane, TILE, META)
     return sums
 
 
 @triton.jit
-def _add_staged(
-    sums: tl.tuple, operands: Operands, chunk: tl.tensor, TILE: tl.constexpr, PLAN: tl.constexpr
+def _add_unpacked(
+    sums: tl.tuple, operands: Operands, chunk: tl.tensor, TILE: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
     """Adds the chunk that starts at slot `chunk`."""
-    ENCODING: tl.constexpr = PLAN.encoding
+    ENCODING: tl.constexpr = META.encoding
     UNROLL: tl.constexpr = 8 if ENCODING == SMALL_BYTES else 4
     WORDS: tl.constexpr = CHUNK // per_word(ENCODING)
     ROWS: tl.constexpr = TILE.rows
     first = word_of(chunk, ENCODING)
     for row in tl.static_range(ROWS, 2 * ROWS):  # the next tile's rows are too short for the hardware to foresee
-        prefetch_words(operands.left + row * SLAB + first, WORDS)
+        prefetch_words(operands.left + row * K_TILE + first, WORDS)
     for start in range(0, WORDS, UNROLL):
-        left, right = operands.left + first + start, operands.staged + (first + start) * PANEL
+        left, right = operands.left + first + start, operands.unpacked + (first + start) * PANEL
         for word in tl.static_range(UNROLL):
-            sums = tile_product(sums, left + word, right + word * PANEL, 1, SLAB, 1, TILE.vectors, ENCODING, True)
+            sums = tile_product(sums, left + word, right + word * PANEL, 1, K_TILE, 1, TILE.vectors, ENCODING, True)
     return sums
 
 
@@ -93,22 +93,22 @@ def block_product(
     first: tl.tensor,
     slots: tl.tensor,
     TILE: tl.constexpr,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tuple:
     """The tile's sums over `slots` slots from `first` on, as float32, row by row."""
     SIZE: tl.constexpr = TILE.rows * TILE.vectors
-    COPIES: tl.constexpr = 2 if SIZE < 4 and not TILE.staged else 1  # so small a tile would wait on its own additions
-    nothing = [tl.zeros([PLAN.lanes], tl.float32) for _ in range(COPIES * SIZE)]
-    zeros = [tl.load(zero_points + j * PLAN.lanes + tl.arange(0, PLAN.lanes)) for j in range(TILE.vectors)]
+    COPIES: tl.constexpr = 2 if SIZE < 4 and not TILE.unpacked else 1  # so small a tile would wait on its own additions
+    nothing = [tl.zeros([META.lanes], tl.float32) for _ in range(COPIES * SIZE)]
+    zeros = [tl.load(zero_points + j * META.lanes + tl.arange(0, META.lanes)) for j in range(TILE.vectors)]
     totals = nothing
     for chunk in range(first, first + slots, CHUNK):
-        sums = nothing if PLAN.encoding == SMALL_BYTES else totals
-        if TILE.staged:
-            sums = _add_staged(sums, operands, chunk, TILE, PLAN)
+        sums = nothing if META.encoding == SMALL_BYTES else totals
+        if TILE.unpacked:
+            sums = _add_unpacked(sums, operands, chunk, TILE, META)
         else:
-            sums = _add_packed(sums, operands, zeros, chunk, TILE, PLAN)
-        if PLAN.encoding == SMALL_BYTES:  # its 16-bit sums are full after a chunk
+            sums = _add_packed(sums, operands, zeros, chunk, TILE, META)
+        if META.encoding == SMALL_BYTES:  # its 16-bit sums are full after a chunk
             sums = [as_floats(as_words(totals[n]) + integer_total(sums[n], SMALL_BYTES)) for n in range(len(sums))]
         totals = sums
-    totals = [as_number(total, PLAN.encoding) for total in totals]
+    totals = [as_number(total, META.encoding) for total in totals]
     return totals if COPIES == 1 else [totals[n] + totals[SIZE + n] for n in range(SIZE)]

@@ -51,9 +51,9 @@ def load_scales(target: tl.tensor, weights: Weights, first_block: tl.tensor, blo
     lane = tl.arange(0, PANEL)
     for block in range(blocks):
         index = (first_block + block) * PANEL
-        if weights.scale_kind == FLOAT32:
+        if weights.scale_dtype_code == FLOAT32:
             scales = _widen(weights.scales, index, tl.float32)
-        elif weights.scale_kind == FLOAT16:
+        elif weights.scale_dtype_code == FLOAT16:
             scales = _widen(weights.scales, index, tl.float16)
         else:
             scales = _widen(weights.scales, index, tl.bfloat16)
@@ -94,27 +94,27 @@ def operand(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, ENCODING: tl.
 
 
 @triton.constexpr_function
-def is_prescaled(encoding: int, staged: bool) -> bool:
-    """Whether operands are the weights' real values. Only float32 can hold those, and only staging has the time."""
-    return staged and encoding == FLOATS
+def is_prescaled(encoding: int, unpacked: bool) -> bool:
+    """Whether operands are the weights' real values. Only float32 can hold those, and only the GEMM has the time."""
+    return unpacked and encoding == FLOATS
 
 
 @triton.jit
-def stage_block(
-    staged: tl.tensor, packed: Packed, scales: tl.tensor, first: tl.tensor, slots: tl.tensor, PLAN: tl.constexpr
+def unpack_block(
+    unpacked: tl.tensor, packed: Packed, scales: tl.tensor, first: tl.tensor, slots: tl.tensor, META: tl.constexpr
 ) -> None:
-    """Unpacks one block of a slab into its place in `staged` [SLAB, PANEL]."""
-    STEPS: tl.constexpr = 8 // per_word(PLAN.encoding)
-    for column in range(0, PANEL, PLAN.lanes):
-        lane = tl.arange(0, PLAN.lanes)
+    """Unpacks one block of a K tile into its place in `unpacked` [K_TILE, PANEL]."""
+    STEPS: tl.constexpr = 8 // per_word(META.encoding)
+    for column in range(0, PANEL, META.lanes):
+        lane = tl.arange(0, META.lanes)
         scale, zeros = tl.load(scales + column + lane), tl.load(scales + PANEL + column + lane)
         for chunk in range(first, first + slots, CHUNK):
-            target = staged + word_of(chunk, PLAN.encoding) * PANEL + column
+            target = unpacked + word_of(chunk, META.encoding) * PANEL + column
             for plane in tl.static_range(PLANES):
                 word = tl.load(packed_at(packed, chunk, plane) + column + lane)
                 for step in tl.static_range(STEPS):
-                    if is_prescaled(PLAN.encoding, True):
+                    if is_prescaled(META.encoding, True):
                         x = _float_slot(word, zeros, step, 1) * scale
                     else:
-                        x = operand(word, zeros, step, PLAN.encoding)
+                        x = operand(word, zeros, step, META.encoding)
                     tl.store(target + (plane * STEPS + step) * PANEL + lane, x)

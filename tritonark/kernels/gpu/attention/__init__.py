@@ -1,1 +1,1 @@
-"""Attention on GPUs. `launcher.py` lists the steps."""
+"""Attention on GPUs. `_steps.py` lists the launches."""

@@ -20,7 +20,7 @@ _TILE = 4096  # elements
 _PAIRS = tl.constexpr(2048)
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     rows: int
     width: int
 
@@ -38,33 +38,37 @@ def _quantize_blocks(
     heads: tl.tensor,
     rows: tl.tensor,
     block_size: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
+    """SageAttention's per-block quantization (arXiv:2410.02367): symmetric, to nearest, by the largest magnitude.
+
+    A program takes `block_size` rows of one head of x [batch, head, row, dim], and reads them twice.
+    """
     NIBBLES: tl.constexpr = integers.data.dtype.element_ty == tl.uint8
     TOP: tl.constexpr = 7.0 if NIBBLES else 127.0
     item, blocks = tl.program_id(0), tl.cdiv(rows, block_size)
     batch, head, start = item // blocks // heads, item // blocks % heads, item % blocks * block_size
     end, source = tl.minimum(start + block_size, rows), batch * x.batch_stride + head * x.head_stride
 
-    peaks = tl.zeros([PLAN.rows], tl.float32)
-    for first in range(start, end, PLAN.rows):
-        row = first + tl.arange(0, PLAN.rows)
-        for column in range(0, x.width, PLAN.width):
+    peaks = tl.zeros([META.rows], tl.float32)
+    for first in range(start, end, META.rows):
+        row = first + tl.arange(0, META.rows)
+        for column in range(0, x.width, META.width):
             some = largest_magnitude(
-                load_rows(x, source + row * x.row_stride, row < end, PLAN.width, column).to(tl.float32), 1
+                load_rows(x, source + row * x.row_stride, row < end, META.width, column).to(tl.float32), 1
             )
             peaks = tl.maximum(peaks, tl.where(finite(some), some, float("inf")))
     peak = tl.max(peaks)
     scale = tl.where(finite(peak), tl.div_rn(peak, TOP), float("nan"))
     tl.store(scales + item, scale)
 
-    for first in range(start, end, PLAN.rows):
-        row = first + tl.arange(0, PLAN.rows)
+    for first in range(start, end, META.rows):
+        row = first + tl.arange(0, META.rows)
         targets = (
             integers.data + batch * integers.batch_stride + head * integers.head_stride + row * integers.row_stride
         )
-        for column in range(0, x.width, PLAN.width):
-            tile = load_rows(x, source + row * x.row_stride, row < end, PLAN.width, column).to(tl.float32)
+        for column in range(0, x.width, META.width):
+            tile = load_rows(x, source + row * x.row_stride, row < end, META.width, column).to(tl.float32)
             rounded = nearest_integer(tl.clamp(tl.where(scale > 0, tl.div_rn(tile, scale), 0.0), -TOP, TOP))
             stored = pack_pairs(rounded) if NIBBLES else rounded.to(tl.int8)
             place = column // (2 if NIBBLES else 1) + tl.arange(0, stored.shape[1])[None, :]
@@ -73,10 +77,11 @@ def _quantize_blocks(
 
 @Kernel
 @triton.jit
-def _convert(integers: tl.tensor, packed: tl.tensor, pairs: tl.tensor, PLAN: tl.constexpr) -> None:
+def _convert(integers: tl.tensor, packed: tl.tensor, pairs: tl.tensor, META: tl.constexpr) -> None:
+    """Nibble packing or unpacking, between int8 [2 * pairs] and uint8 [pairs]. A program takes _PAIRS pairs."""
     pair = tl.program_id(0).to(tl.int64) * _PAIRS + tl.arange(0, _PAIRS)[None, :]
     element = tl.program_id(0).to(tl.int64) * 2 * _PAIRS + tl.arange(0, 2 * _PAIRS)[None, :]
-    if PLAN.packs:
+    if META.packs:
         tl.store(
             packed + pair, pack_pairs(tl.load(integers + element, element < 2 * pairs, 0).to(tl.int32)), pair < pairs
         )
@@ -89,7 +94,7 @@ def launch_quantize_blocks(
     x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor, gpu: Gpu
 ) -> None:
     source, width = rows_of(readable(x, gpu)), min(max(power_of_two(x.shape[3]), 64), 256)
-    launch = _quantize_blocks.on(gpu, _Plan(_TILE // width, width), Options.for_tile(_TILE, 16, gpu))
+    launch = _quantize_blocks.on(gpu, _Meta(_TILE // width, width), Options.for_tile(_TILE, 16, gpu))
     launch(scales.numel(), source, rows_of(integers), scales, *x.shape[1:3], block_size)
 
 

@@ -1,8 +1,6 @@
 """INT4: the exact product of each block's mean query with each key, which the quantized scores leave out.
 
-All of them would take memory quadratic in the length. So attention runs in slabs of SLAB_BLOCKS blocks of queries.
-
-    corrections: float32 [batch, query head, key, block in the slab], staged, with keys contiguous
+All of them would take memory quadratic in the length. So attention runs in chunks of CHUNK_BLOCKS blocks of queries.
 """
 
 from __future__ import annotations
@@ -21,25 +19,25 @@ from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu.attention._problem import (
     DECODE_QUERIES,
-    STAGE,
+    ROW_TILE,
     Rows,
     Sequences,
     Tiling,
     key_offset,
     load_rows,
     locate_keys,
+    padded_shape,
     rows_of,
-    staged_shape,
     tiling_of,
 )
 from tritonark.kernels.gpu.attention._quantize import block_mean
 
-SLAB_BLOCKS = tl.constexpr(32)
-SLAB_QUERIES = tl.constexpr(SLAB_BLOCKS.value * MEAN_BLOCK.value)
+CHUNK_BLOCKS = tl.constexpr(32)
+CHUNK_QUERIES = tl.constexpr(CHUNK_BLOCKS.value * MEAN_BLOCK.value)
 _DEPTH = tl.constexpr(32)
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     dim: int
 
 
@@ -52,16 +50,22 @@ def _correct(
     k: Rows,
     first_query: tl.tensor,
     corrections: Rows,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    sequence, head, first_key = locate_keys(sequences, tiling, STAGE)
+    """SageAttention2's correction for smoothing Q (arXiv:2411.10958): the GEMM k[key, dim] @ means[block, dim].T.
+
+    A program takes ROW_TILE keys of one query head, against the chunk of queries from `first_query`.
+
+        corrections: float32 [batch, query head, key, block in the chunk], padded, with keys contiguous
+    """
+    sequence, head, first_key = locate_keys(sequences, tiling, ROW_TILE)
     if (sequence.queries > tl.maximum(first_query, DECODE_QUERIES)) & (first_key < sequence.keys):
-        key, place = first_key + tl.arange(0, STAGE), tl.arange(0, SLAB_BLOCKS)
+        key, place = first_key + tl.arange(0, ROW_TILE), tl.arange(0, CHUNK_BLOCKS)
         block = first_query // MEAN_BLOCK + place
         wanted = block * MEAN_BLOCK < sequence.queries
         keys = key_offset(k, sequence, head // sequences.group) + key * k.row_stride
-        products = tl.zeros([STAGE, SLAB_BLOCKS], tl.float32)
-        for channel in range(0, PLAN.dim, _DEPTH):
+        products = tl.zeros([ROW_TILE, CHUNK_BLOCKS], tl.float32)
+        for channel in range(0, META.dim, _DEPTH):
             of_keys = load_rows(k, keys, key < sequence.keys, _DEPTH, channel).to(tl.float32)
             of_means = load_rows(means, block_mean(means, sequence, head, block), wanted, _DEPTH, channel)
             products = multiply(of_keys, tl.trans(of_means), products)
@@ -70,14 +74,14 @@ def _correct(
 
 
 def new_corrections(call: AttentionCall, sequences: Sequences) -> Rows:
-    batch, _, keys = staged_shape(call.k, sequences)
-    blocks = min(ceil_div(sequences.max_queries, MEAN_BLOCK.value), SLAB_BLOCKS.value)
-    return rows_of(call.k.new_empty(batch, call.q.shape[1], blocks, keys, dtype=torch.float32).mT, staged=True)
+    batch, _, keys = padded_shape(call.k, sequences)
+    blocks = min(ceil_div(sequences.max_queries, MEAN_BLOCK.value), CHUNK_BLOCKS.value)
+    return rows_of(call.k.new_empty(batch, call.q.shape[1], blocks, keys, dtype=torch.float32).mT, padded=True)
 
 
-def correct_slab(
+def correct_chunk(
     call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
 ) -> None:
-    tiling = tiling_of(sequences, call.k.shape[2], sequences.max_keys, STAGE.value)
-    launch = _correct.on(gpu, _Plan(means.width), Options(16, registers=256) if gpu.intel else Options(stages=3))
+    tiling = tiling_of(sequences, call.k.shape[2], sequences.max_keys, ROW_TILE.value)
+    launch = _correct.on(gpu, _Meta(means.width), Options(16, registers=256) if gpu.intel else Options(stages=3))
     launch(call.q.shape[1] * tiling.total, sequences, tiling, means, rows_of(call.k), first_query, corrections)

@@ -1,7 +1,4 @@
-"""Attention for sequences of up to DECODE_QUERIES queries, which is bound by reading K and V.
-
-A tile's rows are the queries of all the heads that share a key head. The keys are always split: see `splits.py`.
-"""
+"""The decode kernel: attention for sequences of up to DECODE_QUERIES queries, which is bound by reading K and V."""
 
 from __future__ import annotations
 
@@ -16,7 +13,7 @@ from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, AttentionConfig
 from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import signed_halves
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, load_rows, locate, query_offset
-from tritonark.kernels.gpu.attention._scores import KEY_MASK, Operands, Plan, make_queries, open_keys
+from tritonark.kernels.gpu.attention._scores import KEY_MASK, Meta, Operands, make_queries, open_keys
 from tritonark.kernels.gpu.attention._softmax import attend, new_state
 from tritonark.kernels.gpu.attention._split_k import Parts, bind_join, new_parts, store_part
 
@@ -25,40 +22,47 @@ _LEAST_SPLIT_KEYS = 256
 
 @Kernel
 @triton.jit
-def _decode(sequences: Sequences, operands: Operands, parts: Parts, PLAN: tl.constexpr) -> None:
-    tiles, splits = tl.cdiv(parts.rows, PLAN.block_m), parts.splits
+def _decode(sequences: Sequences, operands: Operands, parts: Parts, META: tl.constexpr) -> None:
+    """Flash-Decoding (Dao et al., 2023): online softmax with split-K over the keys.
+
+        q: [batch, head, query, dim]; k, v: [batch, key head, key, dim or value dim]
+
+    A program takes one split of a key head's keys. Its tile's rows are the queries of all the heads that share that
+    head. It leaves its part of their softmax in `parts`, for `_combine_splits`.
+    """
+    tiles, splits = tl.cdiv(parts.rows, META.block_m), parts.splits
     item, split, tile = (
         tl.program_id(0) // tiles // splits,
         tl.program_id(0) // tiles % splits,
         tl.program_id(0) % tiles,
     )
     sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
-    if (sequence.queries > DECODE_QUERIES) | (tile * PLAN.block_m >= sequences.group * sequence.queries):
+    if (sequence.queries > DECODE_QUERIES) | (tile * META.block_m >= sequences.group * sequence.queries):
         return
 
-    row = (tile * PLAN.block_m).to(tl.int32) + tl.arange(0, PLAN.block_m)
+    row = (tile * META.block_m).to(tl.int32) + tl.arange(0, META.block_m)
     wanted = row < sequences.group * sequence.queries
     heads, positions = kv_head * sequences.group + tl.where(wanted, row // sequence.queries, 0), row % sequence.queries
     q, q_scales, mask = operands.q, operands.q_scales, operands.mask
-    tile_of_q = load_rows(q, query_offset(q, sequence, heads) + positions * q.row_stride, wanted, PLAN.width)
-    scales = tl.full([PLAN.block_m], 1.0, tl.float32)
-    if PLAN.scaled:
+    tile_of_q = load_rows(q, query_offset(q, sequence, heads) + positions * q.row_stride, wanted, META.width)
+    scales = tl.full([META.block_m], 1.0, tl.float32)
+    if META.scaled:
         scales = tl.load(
             q_scales.data
             + query_offset(q_scales, sequence, heads)
             + positions // operands.scale_block * q_scales.row_stride
         )
-    if PLAN.mask == KEY_MASK:
+    if META.mask == KEY_MASK:
         mask_offsets = query_offset(mask, sequence, 0)
     else:
         mask_offsets = query_offset(mask, sequence, heads) + positions * mask.row_stride
-    low, high = signed_halves(tile_of_q, PLAN.nvidia) if PLAN.nibbles else (tile_of_q, tile_of_q)
-    queries = make_queries(operands, low, high, scales, positions, mask_offsets, scales, PLAN)
-    keys = open_keys(operands, sequence, 0, kv_head, 0, 0, 0, PLAN)
+    low, high = signed_halves(tile_of_q, META.nvidia) if META.nibbles else (tile_of_q, tile_of_q)
+    queries = make_queries(operands, low, high, scales, positions, mask_offsets, scales, META)
+    keys = open_keys(operands, sequence, 0, kv_head, 0, 0, 0, META)
 
-    state, steps = new_state(PLAN), tl.cdiv(sequence.keys, PLAN.block_n)
+    state, steps = new_state(META), tl.cdiv(sequence.keys, META.block_n)
     for step in range((split * steps // splits).to(tl.int32), ((split + 1) * steps // splits).to(tl.int32)):
-        state = attend(state, queries, keys, step * PLAN.block_n, True, PLAN)
+        state = attend(state, queries, keys, step * META.block_n, True, META)
     store_part(parts, item, row, split, wanted, state)
 
 
@@ -68,17 +72,17 @@ def decode_rows(sequences: Sequences) -> int:
 
 
 def bind_decode(
-    sequences: Sequences, plan: Plan, config: AttentionConfig, gpu: Gpu
+    sequences: Sequences, meta: Meta, config: AttentionConfig, gpu: Gpu
 ) -> Callable[[Operands, Rows, Rows], None]:
     """A function of the operands, the output and the LSE."""
     rows = decode_rows(sequences)
-    programs = sequences.total * sequences.kv_heads * ceil_div(rows, plan.block_m)
+    programs = sequences.total * sequences.kv_heads * ceil_div(rows, meta.block_m)
     keys = min(sequences.max_keys, sequences.left + sequences.right + DECODE_QUERIES.value)
     splits = min(config.programs * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, MOST_DECODE_SPLITS) or 1
-    decode, join = _decode.on(gpu, plan, config.options), bind_join(sequences, plan, gpu, prefilled=False)
+    decode, join = _decode.on(gpu, meta, config.options), bind_join(sequences, meta, gpu, prefilled=False)
 
     def run(operands: Operands, out: Rows, lse: Rows) -> None:
-        parts = new_parts(sequences, rows, splits, plan, lse)
+        parts = new_parts(sequences, rows, splits, meta, lse)
         decode(programs * splits, sequences, operands, parts)
         join(parts, out, lse)
 

@@ -1,82 +1,85 @@
-"""Takes a tile of queries through its keys: the edges with care, and the inner turns quickly if the plan allows."""
+"""FlashAttention's loop over keys: the edge tiles with masking, then the inner tiles without."""
 
 from __future__ import annotations
 
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu.attention._order import Order, careful_at, inner_at
+from tritonark.kernels.gpu.attention._order import Order, inner_at, masked_step_at
 from tritonark.kernels.gpu.attention._scores import HIDDEN, NO_MASK, Keys, Queries, products_of, scores_of
 from tritonark.kernels.gpu.attention._softmax import (
     State,
     attend,
-    attend_quickly,
+    attend_at_fixed_max,
     in_rows,
-    in_strands,
-    is_sound,
-    leveled,
+    in_thread_sums,
     new_state,
+    rescaled,
+    stayed_in_range,
 )
 
 
 @triton.jit
-def _carefully(queries: Queries, keys: Keys, order: Order, left_out: tl.tensor, PLAN: tl.constexpr) -> State:
-    """Takes the edges, and then inner turns until only `left_out` keys remain."""
-    state = new_state(PLAN)
-    for place in range(order.start, order.end - left_out, PLAN.block_n):
-        state = attend(state, queries, keys, careful_at(order, place, PLAN), True, PLAN)
+def _masked_loop(queries: Queries, keys: Keys, order: Order, left_out: tl.tensor, META: tl.constexpr) -> State:
+    """Takes the edge tiles, and then inner ones until only `left_out` keys remain, with full online softmax."""
+    state = new_state(META)
+    for place in range(order.start, order.end - left_out, META.block_n):
+        state = attend(state, queries, keys, masked_step_at(order, place, META), True, META)
     return state
 
 
 @triton.jit
-def _plainly(state: State, queries: Queries, keys: Keys, order: Order, left: tl.tensor, PLAN: tl.constexpr) -> State:
-    """Takes the `left` keys that `_carefully` left out."""
-    for place in range(order.inner_end - left, order.inner_end, PLAN.block_n * PLAN.steps):
-        for step in tl.static_range(PLAN.steps):
-            first = inner_at(order, place) + step * PLAN.block_n
-            if PLAN.quick:
-                state = attend_quickly(state, products_of(queries, keys, first, PLAN), queries, keys, first, PLAN)
+def _unmasked_loop(
+    state: State, queries: Queries, keys: Keys, order: Order, left: tl.tensor, META: tl.constexpr
+) -> State:
+    """Takes the `left` keys that `_masked_loop` left out."""
+    for place in range(order.inner_end - left, order.inner_end, META.block_n * META.steps):
+        for step in tl.static_range(META.steps):
+            first = inner_at(order, place) + step * META.block_n
+            if META.fixed_max:
+                state = attend_at_fixed_max(state, products_of(queries, keys, first, META), queries, keys, first, META)
             else:
-                state = attend(state, queries, keys, first, False, PLAN)
+                state = attend(state, queries, keys, first, False, META)
     return state
 
 
 @triton.jit
-def _ahead(state: State, queries: Queries, keys: Keys, order: Order, PLAN: tl.constexpr) -> State:
-    """Takes all inner turns quickly, and ends each with the next one's Q.K. The first Q.K also sets the level.
+def _pipelined_loop(state: State, queries: Queries, keys: Keys, order: Order, META: tl.constexpr) -> State:
+    """Takes all inner tiles at a fixed maximum, and ends each with the next one's Q.K. The first sets the maximum.
 
-    Hopper then runs the two dots back to back, and reads the next tiles during softmax. The last Q.K is dropped.
+    As in FlashAttention-3 (arXiv:2407.08608), Hopper then runs the two dots back to back. It reads the next tiles during
+    softmax. The last Q.K is dropped.
     """
-    products = tl.zeros([PLAN.block_m, PLAN.block_n], tl.int32 if PLAN.scaled else tl.float32)
-    largest = tl.full([PLAN.block_m], HIDDEN, tl.float32)
+    products = tl.zeros([META.block_m, META.block_n], tl.int32 if META.scaled else tl.float32)
+    largest = tl.full([META.block_m], HIDDEN, tl.float32)
     if order.inner_start < order.inner_end:
-        products = products_of(queries, keys, order.opening, PLAN)
-        largest = tl.max(scores_of(products, queries, keys, order.opening, PLAN), 1)
-    before = leveled(state, largest, PLAN)
+        products = products_of(queries, keys, order.opening, META)
+        largest = tl.max(scores_of(products, queries, keys, order.opening, META), 1)
+    before = rescaled(state, largest, META)
 
-    state = in_strands(before)
-    for place in range(order.inner_start, order.inner_end, PLAN.block_n):
-        state = attend_quickly(state, products, queries, keys, inner_at(order, place), PLAN)
-        products = products_of(queries, keys, inner_at(order, place + PLAN.block_n), PLAN)
-    return in_rows(state, before, PLAN)
+    state = in_thread_sums(before)
+    for place in range(order.inner_start, order.inner_end, META.block_n):
+        state = attend_at_fixed_max(state, products, queries, keys, inner_at(order, place), META)
+        products = products_of(queries, keys, inner_at(order, place + META.block_n), META)
+    return in_rows(state, before, META)
 
 
 @triton.jit
-def attend_all(queries: Queries, keys: Keys, order: Order, PLAN: tl.constexpr) -> State:
-    """If quick steps went wrong, a second try takes every turn with care."""
+def attend_all(queries: Queries, keys: Keys, order: Order, META: tl.constexpr) -> State:
+    """If the fixed maximum proved too low, a second try takes every tile with full online softmax."""
     inner = order.inner_end - order.inner_start
-    if PLAN.ahead:  # a loop of tries would hold registers that Hopper needs
-        state = _ahead(_carefully(queries, keys, order, inner, PLAN), queries, keys, order, PLAN)
-        if (inner > 0) & ~is_sound(state, queries, PLAN):
-            state = _carefully(queries, keys, order, 0, PLAN)
-    elif PLAN.quick:  # while a second copy of the careful steps makes Intel's compiler spill
-        state, again = new_state(PLAN), order.start < order.end
-        left = tl.maximum(inner - PLAN.block_n * PLAN.steps, 0)
+    if META.pipelined:  # a loop of tries would hold registers that Hopper needs
+        state = _pipelined_loop(_masked_loop(queries, keys, order, inner, META), queries, keys, order, META)
+        if (inner > 0) & ~stayed_in_range(state, queries, META):
+            state = _masked_loop(queries, keys, order, 0, META)
+    elif META.fixed_max:  # while a second copy of the masked loop makes Intel's compiler spill
+        state, again = new_state(META), order.start < order.end
+        left = tl.maximum(inner - META.block_n * META.steps, 0)
         while again:
-            state = _plainly(_carefully(queries, keys, order, left, PLAN), queries, keys, order, left, PLAN)
-            again, left = (left > 0) & ~is_sound(state, queries, PLAN), tl.zeros([], tl.int32)
-    elif PLAN.mask == NO_MASK:
-        state = _plainly(_carefully(queries, keys, order, inner, PLAN), queries, keys, order, inner, PLAN)
+            state = _unmasked_loop(_masked_loop(queries, keys, order, left, META), queries, keys, order, left, META)
+            again, left = (left > 0) & ~stayed_in_range(state, queries, META), tl.zeros([], tl.int32)
+    elif META.mask == NO_MASK:
+        state = _unmasked_loop(_masked_loop(queries, keys, order, inner, META), queries, keys, order, inner, META)
     else:
-        state = _carefully(queries, keys, order, 0, PLAN)
+        state = _masked_loop(queries, keys, order, 0, META)
     return state

@@ -22,7 +22,7 @@ _ROWS = tl.constexpr(8)
 _STEP = tl.constexpr(512)
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     width: int
 
 
@@ -44,8 +44,12 @@ def _check_offsets(
     must_match: tl.tensor,
     out: Rows,
     lse: Rows,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
+    """Validates cu_seqlens, int64 [2, sequences + 1], and copies them to `checked`, or zeros if they break a rule.
+
+    Every program checks them all, and fills its share of the rows of `out` and `lse` that no sequence owns.
+    """
     total, offsets = sequences.total, sequences.offsets
     broken = tl.zeros([_STEP], tl.int1)
     for first in range(0, total + 1, _STEP):
@@ -64,7 +68,7 @@ def _check_offsets(
         if (first < start) | (first + _ROWS > end):
             row = first + tl.arange(0, _ROWS)
             outside = (row < query_rows) & ((row < start) | (row >= end))
-            filler = tl.zeros([_ROWS, PLAN.width], tl.float32) + tl.where(valid, 0.0, float("nan"))
+            filler = tl.zeros([_ROWS, META.width], tl.float32) + tl.where(valid, 0.0, float("nan"))
             for head in range(sequences.kv_heads * sequences.group):
                 store_rows(out, head * out.head_stride + row * out.row_stride, outside, filler)
                 tl.store(lse.data + head * lse.head_stride + row, tl.where(valid, -float("inf"), float("nan")), outside)
@@ -77,6 +81,6 @@ def check_offsets(
     checked, rows = torch.empty_like(sequences.offsets), (call.q.shape[2], call.k.shape[2])
     must_match = int(needs_equal_lengths(call))
     programs = min(ceil_div(rows[0], _ROWS.value), gpu.processors)
-    launch = _check_offsets.on(gpu, _Plan(power_of_two(out.shape[3])))
+    launch = _check_offsets.on(gpu, _Meta(power_of_two(out.shape[3])))
     launch(programs, sequences, checked, *rows, must_match, rows_of(out), rows_of(lse))
     return sequences._replace(offsets=checked)

@@ -1,4 +1,4 @@
-"""Stages what the loop over keys needs from the operands of `sage_s8` and `sage_s4`. Such calls are never packed."""
+"""Prepares what the loop over keys needs from the operands of `sage_s8` and `sage_s4`. Such calls are never packed."""
 
 from __future__ import annotations
 
@@ -9,14 +9,15 @@ import triton.language as tl
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div
 from tritonark.kernels.gpu._launch import Kernel
-from tritonark.kernels.gpu.attention._problem import Rows, Sequences, key_offset, locate, rows_of, staged_shape
+from tritonark.kernels.gpu.attention._problem import Rows, Sequences, key_offset, locate, padded_shape, rows_of
 
 _KEYS = tl.constexpr(1024)
 
 
 @Kernel
 @triton.jit
-def _spread(sequences: Sequences, scales: Rows, block_size: tl.tensor, result: Rows, PLAN: tl.constexpr) -> None:
+def _expand_scales(sequences: Sequences, scales: Rows, block_size: tl.tensor, result: Rows, META: tl.constexpr) -> None:
+    """Repeats scales [batch, head, block] for each key of a block: [batch, head, key]. A program takes _KEYS keys."""
     pieces = tl.cdiv(sequences.max_keys, _KEYS)
     item, key = tl.program_id(0) // pieces, tl.program_id(0) % pieces * _KEYS + tl.arange(0, _KEYS)
     sequence, head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
@@ -33,9 +34,9 @@ def _spread(sequences: Sequences, scales: Rows, block_size: tl.tensor, result: R
 
 def key_scales(k: torch.Tensor, scales: torch.Tensor, block_size: int, sequences: Sequences, gpu: Gpu) -> Rows:
     """A scale for each key."""
-    result = rows_of(scales.new_empty(staged_shape(k, sequences)), staged=True)
+    result = rows_of(scales.new_empty(padded_shape(k, sequences)), padded=True)
     programs = sequences.total * sequences.kv_heads * ceil_div(sequences.max_keys, _KEYS.value)
-    _spread.on(gpu, None)(programs, sequences, rows_of(scales), block_size, result)
+    _expand_scales.on(gpu, None)(programs, sequences, rows_of(scales), block_size, result)
     return result
 
 
@@ -43,7 +44,7 @@ def transposed_keys(k: torch.Tensor, sequences: Sequences) -> Rows:
     """K as the quantizer lays it out for Intel GPUs, still packed."""
     cut = (sequences.max_keys - sequences.max_queries) * sequences.bottom_right - sequences.left
     k = k[:, :, max(cut, 0) :]
-    batch, heads, keys = staged_shape(k, sequences)
+    batch, heads, keys = padded_shape(k, sequences)
     copy = k.new_empty(batch, heads, k.shape[3], keys).mT
     copy[:, :, : k.shape[2]] = k
-    return rows_of(copy, staged=True)
+    return rows_of(copy, padded=True)

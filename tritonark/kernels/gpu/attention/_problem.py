@@ -3,8 +3,8 @@
 A dense call has a sequence for each batch entry. Packed sequences lie end to end in a batch of one. Keys that the band
 hides from every query are cut off, so key 0 of a `Sequence` is the first one that matters.
 
-In *staged* tensors, which the kernels make for each other, every sequence starts at a multiple of STAGE rows and owns
-whole tiles of that many.
+In *padded* tensors, which the kernels make for each other, every sequence starts at a multiple of ROW_TILE rows and
+owns whole tiles of that many.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from tritonark.kernels.gpu._launch import ALIGNMENT
 from tritonark.kernels.gpu._tiles import Matrix, aligned
 
 DECODE_QUERIES = tl.constexpr(_calls.DECODE_QUERIES)
-STAGE = tl.constexpr(64)
+ROW_TILE = tl.constexpr(64)
 
 
 class Rows(NamedTuple):
@@ -35,7 +35,7 @@ class Rows(NamedTuple):
     channel_stride: tl.tensor
     pitch: tl.tensor  # the other of those two, if tiles can be read
     width: tl.tensor
-    staged: tl.tensor
+    padded: tl.tensor
 
 
 class Sequences(NamedTuple):
@@ -62,8 +62,8 @@ class Sequence(NamedTuple):
     highest: tl.tensor
     first_query: tl.tensor
     first_key: tl.tensor
-    staged_query: tl.tensor
-    staged_key: tl.tensor
+    padded_query: tl.tensor
+    padded_key: tl.tensor
 
 
 class Tiling(NamedTuple):
@@ -79,11 +79,11 @@ def tiling_of(sequences: Sequences, rows: int, longest: int, size: int) -> Tilin
     return Tiling(rows // size + sequences.total if sequences.packed else sequences.total * each, each)
 
 
-def rows_of(x: torch.Tensor, staged: bool = False) -> Rows:
+def rows_of(x: torch.Tensor, padded: bool = False) -> Rows:
     """`x` has four axes, or three for one channel. An axis of size 1 is broadcast."""
     (batches, heads, _, width), (batch, head, row, channel) = (*x.shape, 1)[:4], (*x.stride(), 1)[:4]
     pitch = round_up(max(row, channel), ALIGNMENT // x.itemsize)
-    return Rows(x, batch if batches > 1 else 0, head if heads > 1 else 0, row, channel, pitch, width, int(staged))
+    return Rows(x, batch if batches > 1 else 0, head if heads > 1 else 0, row, channel, pitch, width, int(padded))
 
 
 def sequences_of(call: AttentionCall) -> Sequences:
@@ -99,10 +99,10 @@ def sequences_of(call: AttentionCall) -> Sequences:
     )
 
 
-def staged_shape(x: torch.Tensor, sequences: Sequences) -> tuple[int, int, int]:
-    """The batch, heads and rows of a staged tensor for the rows of `x`."""
+def padded_shape(x: torch.Tensor, sequences: Sequences) -> tuple[int, int, int]:
+    """The batch, heads and rows of a padded tensor for the rows of `x`."""
     batch, heads, rows = x.shape[:3]
-    return batch, heads, round_up(max(rows, 1), STAGE.value) + STAGE.value * sequences.total * sequences.packed
+    return batch, heads, round_up(max(rows, 1), ROW_TILE.value) + ROW_TILE.value * sequences.total * sequences.packed
 
 
 @triton.jit
@@ -128,8 +128,8 @@ def locate(sequences: Sequences, number: tl.tensor) -> Sequence:
         highest.to(tl.int32),
         first_query,
         first_key + cut,
-        (first_query // STAGE + gap) * STAGE,
-        (first_key // STAGE + gap) * STAGE,
+        (first_query // ROW_TILE + gap) * ROW_TILE,
+        (first_key // ROW_TILE + gap) * ROW_TILE,
     )
 
 
@@ -165,13 +165,13 @@ def locate_keys(sequences: Sequences, tiling: Tiling, SIZE: tl.constexpr) -> tup
 @triton.jit
 def query_offset(rows: Rows, sequence: Sequence, head: tl.tensor) -> tl.tensor:
     """Where the sequence's first query is."""
-    first = tl.where(rows.staged != 0, sequence.staged_query, sequence.first_query)
+    first = tl.where(rows.padded != 0, sequence.padded_query, sequence.first_query)
     return sequence.batch * rows.batch_stride + head * rows.head_stride + first * rows.row_stride
 
 
 @triton.jit
 def key_offset(rows: Rows, sequence: Sequence, head: tl.tensor) -> tl.tensor:
-    first = tl.where(rows.staged != 0, sequence.staged_key, sequence.first_key)
+    first = tl.where(rows.padded != 0, sequence.padded_key, sequence.first_key)
     return sequence.batch * rows.batch_stride + head * rows.head_stride + first * rows.row_stride
 
 
@@ -183,10 +183,10 @@ def query_matrix(rows: Rows, sequence: Sequence, head: tl.tensor) -> Matrix:
 
 @triton.jit
 def key_matrix(rows: Rows, sequence: Sequence, head: tl.tensor, TRANSPOSED: tl.constexpr) -> Matrix:
-    """[key, channel], or [channel, key] for a staged tensor that lies that way."""
+    """[key, channel], or [channel, key] for a padded tensor that lies that way."""
     start = rows.data + aligned(key_offset(rows, sequence, head), rows.data)
     if TRANSPOSED:
-        return Matrix(start, rows.width, tl.cdiv(sequence.keys, STAGE) * STAGE, rows.pitch)
+        return Matrix(start, rows.width, tl.cdiv(sequence.keys, ROW_TILE) * ROW_TILE, rows.pitch)
     else:
         return Matrix(start, sequence.keys, rows.width, rows.pitch)
 

@@ -1,11 +1,4 @@
-"""Quantizes Q and K for `sageattn` in one pass: smooth, balance, rotate, then round with a scale for each row.
-
-One program takes STAGE rows of one head of Q or K. All results are staged.
-
-    q: int8 [batch, head, query, dim], or nibbles in uint8 [..., dim / 2]; k likewise, and transposed on Intel GPUs
-    q_scales: float32 [batch, head, query, 3], see SCALE, LSE_SHIFT and SINK_SCORE; k_scales: [batch, head, key]
-    means, for INT4: float32 [batch, head, query / MEAN_BLOCK, dim]
-"""
+"""Quantizes Q and K for `sageattn` in one pass: smooth, balance, rotate, then round with a scale for each row."""
 
 from __future__ import annotations
 
@@ -18,6 +11,7 @@ import triton.language as tl
 from tritonark.backends._gpus import Gpu
 from tritonark.kernels._calls import AttentionCall
 from tritonark.kernels._recipe import (
+    EXACT_SCORE,
     HEADROOM,
     KEY_FACTORS,
     KEY_MEAN,
@@ -26,7 +20,6 @@ from tritonark.kernels._recipe import (
     MEAN_BLOCK,
     QUERY_FACTORS,
     SCALE,
-    SINK_SCORE,
     UNDO,
 )
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
@@ -35,7 +28,7 @@ from tritonark.kernels.gpu._nibbles import pack_pairs
 from tritonark.kernels.gpu._tiles import aligned, padded_width
 from tritonark.kernels.gpu.attention._problem import (
     DECODE_QUERIES,
-    STAGE,
+    ROW_TILE,
     Rows,
     Sequence,
     Sequences,
@@ -44,9 +37,9 @@ from tritonark.kernels.gpu.attention._problem import (
     load_rows,
     locate_keys,
     locate_tile,
+    padded_shape,
     query_offset,
     rows_of,
-    staged_shape,
     tiling_of,
 )
 from tritonark.kernels.gpu.attention._smoothing import Statistics, channels_at, mean_of, typical_rows
@@ -60,7 +53,7 @@ class Quantized(NamedTuple):
     means: Rows
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     dim: int
     nibbles: bool
     transposes_keys: bool
@@ -70,22 +63,22 @@ class _Plan(NamedTuple):
 @triton.jit
 def block_mean(means: Rows, sequence: Sequence, head: tl.tensor, block: tl.tensor) -> tl.tensor:
     """The offset of a block's mean."""
-    row = sequence.staged_query // MEAN_BLOCK + block
+    row = sequence.padded_query // MEAN_BLOCK + block
     return sequence.batch * means.batch_stride + head * means.head_stride + row * means.row_stride
 
 
 @triton.jit
-def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """float32 [STAGE, dim]. NVIDIA's shape puts each 32 channels in one thread, where they rotate with no shuffle."""
-    row = tl.arange(0, STAGE)
-    if PLAN.nvidia:
-        runs = 32 * tl.arange(0, PLAN.dim // 32)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
+def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """float32 [ROW_TILE, dim]. NVIDIA's shape puts 32 channels in one thread, where they rotate with no shuffle."""
+    row = tl.arange(0, ROW_TILE)
+    if META.nvidia:
+        runs = 32 * tl.arange(0, META.dim // 32)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
         row, channel = row[None, :, None, None], runs + tl.arange(0, 8)[None, None, None, :]
         inside = (row < count) & (channel < aligned(rows.width.to(tl.int32), rows.data))
         x = tl.load(rows.data + aligned(offset, rows.data) + row * rows.pitch + channel, inside, 0.0)
-        x = tl.reshape(tl.permute(x, [1, 0, 2, 3]), [STAGE, PLAN.dim])
+        x = tl.reshape(tl.permute(x, [1, 0, 2, 3]), [ROW_TILE, META.dim])
     else:
-        x = load_rows(rows, offset + row * rows.pitch, row < count, PLAN.dim)
+        x = load_rows(rows, offset + row * rows.pitch, row < count, META.dim)
     return x.to(tl.float32)
 
 
@@ -95,8 +88,8 @@ def _rotate(x: tl.tensor) -> tl.tensor:
     DIM: tl.constexpr = x.shape[1]
     subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
     for step in tl.static_range(5):
-        pairs = tl.reshape(x, [STAGE, DIM >> (step + 1), 2, 1 << step])
-        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [STAGE, DIM])
+        pairs = tl.reshape(x, [ROW_TILE, DIM >> (step + 1), 2, 1 << step])
+        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROW_TILE, DIM])
     return x
 
 
@@ -107,7 +100,7 @@ def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tu
     peak = largest_magnitude(x, 1)
     peak = tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak)
     if NIBBLES:
-        # All 16 levels are used: the largest element, whatever its sign, becomes -8.
+        # All 16 values are used: the largest element, whatever its sign, becomes -8.
         gain = tl.where(tl.max(x, 1) == peak, -8.0, 8.0) / peak
         exact = x * gain[:, None]
         integers = nearest_integer(tl.minimum(exact, 7.0))
@@ -121,7 +114,7 @@ def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tu
 
 @triton.jit
 def _store_tile(rows: Rows, offset: tl.tensor, x: tl.tensor, TRANSPOSED: tl.constexpr) -> None:
-    row, channel = tl.arange(0, STAGE)[:, None], tl.arange(0, x.shape[1])[None, :]
+    row, channel = tl.arange(0, ROW_TILE)[:, None], tl.arange(0, x.shape[1])[None, :]
     corner = rows.data + aligned(offset, rows.data)
     if TRANSPOSED:
         tl.store(corner + row + channel * aligned(rows.channel_stride, rows.data), x)
@@ -138,42 +131,44 @@ def _quantize_keys(
     item: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    x = _load_tile(k, key_offset(k, sequence, head) + first * k.row_stride, sequence.keys - first, PLAN)
-    x -= tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :]
-    integers, scales = _round(x, tl.load(channels_at(statistics, item, KEY_FACTORS, PLAN.dim)), PLAN.nibbles)
+    x = _load_tile(k, key_offset(k, sequence, head) + first * k.row_stride, sequence.keys - first, META)
+    x -= tl.load(channels_at(statistics, item, KEY_MEAN, META.dim))[None, :]
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, KEY_FACTORS, META.dim)), META.nibbles)
     _store_tile(
-        result.k, key_offset(result.k, sequence, head) + first * result.k.row_stride, integers, PLAN.transposes_keys
+        result.k, key_offset(result.k, sequence, head) + first * result.k.row_stride, integers, META.transposes_keys
     )
-    tl.store(result.k_scales.data + key_offset(result.k_scales, sequence, head) + first + tl.arange(0, STAGE), scales)
+    tl.store(
+        result.k_scales.data + key_offset(result.k_scales, sequence, head) + first + tl.arange(0, ROW_TILE), scales
+    )
 
 
 @triton.jit
 def _quantize_queries(
     q: Rows,
-    sink_row: tl.tensor,
+    exact_row: tl.tensor,
     statistics: Statistics,
     result: Quantized,
     sequence: Sequence,
     item: tl.tensor,
     head: tl.tensor,
     first: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    query, q_scales = first + tl.arange(0, STAGE), result.q_scales
+    query, q_scales = first + tl.arange(0, ROW_TILE), result.q_scales
     terms = q_scales.data + query_offset(q_scales, sequence, head) + query * q_scales.row_stride
-    x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, PLAN)
-    if PLAN.nibbles:
-        sink_scores, mean = tl.sum(x * sink_row, 1), mean_of(x, typical_rows(x, query < sequence.queries))
+    x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, META)
+    if META.nibbles:
+        exact_scores, mean = tl.sum(x * exact_row, 1), mean_of(x, typical_rows(x, query < sequence.queries))
         offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
-        tl.store(result.means.data + offset + tl.arange(0, PLAN.dim), mean)
+        tl.store(result.means.data + offset + tl.arange(0, META.dim), mean)
         x -= mean[None, :]
-    shifts = tl.sum(x * tl.load(channels_at(statistics, item, KEY_MEAN, PLAN.dim))[None, :], 1)
+    shifts = tl.sum(x * tl.load(channels_at(statistics, item, KEY_MEAN, META.dim))[None, :], 1)
     tl.store(terms + LSE_SHIFT, shifts)
-    if PLAN.nibbles:
-        tl.store(terms + SINK_SCORE, sink_scores - shifts)
-    integers, scales = _round(x, tl.load(channels_at(statistics, item, QUERY_FACTORS, PLAN.dim)), PLAN.nibbles)
+    if META.nibbles:
+        tl.store(terms + EXACT_SCORE, exact_scores - shifts)
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, QUERY_FACTORS, META.dim)), META.nibbles)
     _store_tile(result.q, query_offset(result.q, sequence, head) + first * result.q.row_stride, integers, False)
     tl.store(terms + SCALE, scales)
 
@@ -188,28 +183,35 @@ def _quantize(
     k: Rows,
     statistics: Statistics,
     result: Quantized,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    """The first programs take K, and the rest Q."""
+    """Per-token quantization after a Hadamard rotation of every 32 channels, as in QuaRot (arXiv:2404.00456).
+
+    A program takes ROW_TILE rows of one head. The first programs take K, and the rest Q. All results are padded.
+
+        q: int8 [batch, head, query, dim], or nibbles in uint8 [..., dim / 2]; k likewise, and transposed on Intel GPUs
+        q_scales: float32 [batch, head, query, 3], see SCALE, LSE_SHIFT and EXACT_SCORE; k_scales: [batch, head, key]
+        means, for INT4: float32 [batch, head, query / MEAN_BLOCK, dim]
+    """
     index = tl.program_id(0) - (sequences.kv_heads * of_keys.total).to(tl.int32)
     if index < 0:
-        sequence, head, first = locate_keys(sequences, of_keys, STAGE)
+        sequence, head, first = locate_keys(sequences, of_keys, ROW_TILE)
         if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
             _quantize_keys(
-                k, statistics, result, sequence, sequence.number * sequences.kv_heads + head, head, first, PLAN
+                k, statistics, result, sequence, sequence.number * sequences.kv_heads + head, head, first, META
             )
     else:
         tiles = of_queries.total.to(tl.int32)
-        sequence, first = locate_tile(sequences, of_queries, index % tiles, STAGE, False)
+        sequence, first = locate_tile(sequences, of_queries, index % tiles, ROW_TILE, False)
         head = index // tiles
         if sequence.queries > tl.maximum(first, DECODE_QUERIES):
             kv_head = head // sequences.group.to(tl.int32)
             item = sequence.number * sequences.kv_heads + kv_head
-            sink = tl.load(statistics.sinks + item + tl.arange(0, 1))
-            sink_row = load_rows(
-                k, key_offset(k, sequence, kv_head) + sink * k.row_stride, sink < sequence.keys, PLAN.dim
+            exact_key = tl.load(statistics.exact_keys + item + tl.arange(0, 1))
+            exact_row = load_rows(
+                k, key_offset(k, sequence, kv_head) + exact_key * k.row_stride, exact_key < sequence.keys, META.dim
             )
-            _quantize_queries(q, sink_row.to(tl.float32), statistics, result, sequence, item, head, first, PLAN)
+            _quantize_queries(q, exact_row.to(tl.float32), statistics, result, sequence, item, head, first, META)
 
 
 def quantize(
@@ -217,7 +219,7 @@ def quantize(
 ) -> Quantized:
     nibbles, new = call.bits == 4, call.q.new_empty
     width, dtype = (dim // 2, torch.uint8) if nibbles else (dim, torch.int8)
-    queries, keys = staged_shape(call.q, sequences), staged_shape(call.k, sequences)
+    queries, keys = padded_shape(call.q, sequences), padded_shape(call.k, sequences)
     tensors = (
         new(*queries, padded_width(width, 1, gpu), dtype=dtype),
         new(*keys[:2], width, keys[2], dtype=dtype).mT if gpu.intel else new(*keys, width, dtype=dtype),
@@ -225,11 +227,11 @@ def quantize(
         new(*keys, dtype=torch.float32),
         new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, dim, dtype=torch.float32),
     )
-    result = Quantized(*(rows_of(x, staged=True) for x in tensors))
-    of_queries = tiling_of(sequences, call.q.shape[2], sequences.max_queries, STAGE.value)
-    of_keys = tiling_of(sequences, call.k.shape[2], sequences.max_keys, STAGE.value)
+    result = Quantized(*(rows_of(x, padded=True) for x in tensors))
+    of_queries = tiling_of(sequences, call.q.shape[2], sequences.max_queries, ROW_TILE.value)
+    of_keys = tiling_of(sequences, call.k.shape[2], sequences.max_keys, ROW_TILE.value)
     programs = queries[1] * of_queries.total + keys[1] * of_keys.total
-    options = Options.for_tile(STAGE.value * dim, 32 if nibbles else 64, gpu)
-    launch = _quantize.on(gpu, _Plan(dim, nibbles, gpu.intel, gpu.nvidia), options)
+    options = Options.for_tile(ROW_TILE.value * dim, 32 if nibbles else 64, gpu)
+    launch = _quantize.on(gpu, _Meta(dim, nibbles, gpu.intel, gpu.nvidia), options)
     launch(programs, sequences, of_queries, of_keys, q, k, statistics, result)
     return result

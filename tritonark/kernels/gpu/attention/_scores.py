@@ -15,17 +15,17 @@ from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._nibbles import PTX_GAIN, signed_halves
 from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, open_tiles
-from tritonark.kernels.gpu.attention._problem import STAGE, Rows, Sequence, key_matrix, key_offset
+from tritonark.kernels.gpu.attention._problem import ROW_TILE, Rows, Sequence, key_matrix, key_offset
 
 NO_MASK, KEY_MASK, ANY_MASK, READABLE_MASK = map(tl.constexpr, range(4))  # a KEY_MASK is the same for every query
 LOG2_E = tl.constexpr(math.log2(math.e))
 HIDDEN = tl.constexpr(-math.inf)
 
 
-class Plan(NamedTuple):
+class Meta(NamedTuple):
     block_m: int  # queries
     block_n: int  # keys in one step of softmax
-    steps: int  # of those in one turn of the loop
+    steps: int  # of those in one tile of keys
     width: int  # of q and k as stored, padded to a power of two
     value_dim: int  # likewise
     scaled: bool  # q and k are integers
@@ -38,24 +38,24 @@ class Plan(NamedTuple):
     described: bool  # see `open_tiles`
     keys_transposed: bool
     nvidia: bool
-    quick: bool  # see `softmax.attend_quickly`
-    ahead: bool  # see `walk._ahead`
+    fixed_max: bool  # see `_softmax.attend_at_fixed_max`
+    pipelined: bool  # see `_loops._pipelined_loop`
     may_split: bool
     narrow: bool  # weights are float16
 
 
 class Operands(NamedTuple):
-    """Those that the plan has no use for are stand-ins."""
+    """Those that `Meta` has no use for are stand-ins."""
 
     q: Rows
     k: Rows
     v: Rows
     q_scales: Rows
     scale_block: tl.tensor  # queries that share one of those
-    k_scales: Rows  # one for each key, staged
+    k_scales: Rows  # one for each key, padded
     mask: Rows
     corrections: Rows
-    sinks: tl.tensor
+    exact_keys: tl.tensor
     value_peaks: tl.tensor
     scale: tl.tensor
 
@@ -69,7 +69,7 @@ class Queries(NamedTuple):
     gain: tl.tensor  # the same, less the row's scale
     positions: tl.tensor
     mask_offsets: tl.tensor  # one number for a KEY_MASK
-    sink_scores: tl.tensor
+    exact_scores: tl.tensor
 
 
 class Keys(NamedTuple):
@@ -81,7 +81,7 @@ class Keys(NamedTuple):
     corrections: tl.tensor  # of the tile's first block of queries
     correction_pitch: tl.tensor
     correction_blocks: tl.tensor
-    sink: tl.tensor
+    exact_key: tl.tensor
     sequence: Sequence
     mask: Rows
 
@@ -94,14 +94,14 @@ def make_queries(
     scales: tl.tensor,
     positions: tl.tensor,
     mask_offsets: tl.tensor,
-    sink_scores: tl.tensor,
-    PLAN: tl.constexpr,
+    exact_scores: tl.tensor,
+    META: tl.constexpr,
 ) -> Queries:
-    gain = operands.scale if PLAN.additive else operands.scale * LOG2_E
+    gain = operands.scale if META.additive else operands.scale * LOG2_E
     factors = scales * gain
-    if PLAN.nibbles and PLAN.nvidia:
+    if META.nibbles and META.nvidia:
         factors *= 1.0 / (PTX_GAIN * PTX_GAIN)
-    return Queries(low, high, factors, gain, positions, mask_offsets, sink_scores)
+    return Queries(low, high, factors, gain, positions, mask_offsets, exact_scores)
 
 
 @triton.jit
@@ -112,115 +112,115 @@ def open_keys(
     kv_head: tl.tensor,
     first_block: tl.tensor,  # of the corrections
     blocks: tl.tensor,
-    sink: tl.tensor,
-    PLAN: tl.constexpr,
+    exact_key: tl.tensor,
+    META: tl.constexpr,
 ) -> Keys:
-    k = _open(key_matrix(operands.k, sequence, kv_head, PLAN.keys_transposed), PLAN.width, PLAN.keys_transposed, PLAN)
-    v = _open(key_matrix(operands.v, sequence, kv_head, PLAN.fp8), PLAN.value_dim, PLAN.fp8, PLAN)
+    k = _open(key_matrix(operands.k, sequence, kv_head, META.keys_transposed), META.width, META.keys_transposed, META)
+    v = _open(key_matrix(operands.v, sequence, kv_head, META.fp8), META.value_dim, META.fp8, META)
     scales = operands.k_scales.data + aligned(key_offset(operands.k_scales, sequence, kv_head), operands.k_scales.data)
     lines = operands.corrections
     corrections = lines.data + aligned(key_offset(lines, sequence, head), lines.data) + first_block * lines.pitch
-    return Keys(k, v, scales, corrections, lines.pitch, blocks, sink, sequence, operands.mask)
+    return Keys(k, v, scales, corrections, lines.pitch, blocks, exact_key, sequence, operands.mask)
 
 
 @triton.jit
-def _open(matrix: Matrix, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, PLAN: tl.constexpr) -> Tiles:
+def _open(matrix: Matrix, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, META: tl.constexpr) -> Tiles:
     if TRANSPOSED:
-        return open_tiles(matrix, WIDTH, PLAN.block_n, PLAN.described)
+        return open_tiles(matrix, WIDTH, META.block_n, META.described)
     else:
-        return open_tiles(matrix, PLAN.block_n, WIDTH, PLAN.described)
+        return open_tiles(matrix, META.block_n, WIDTH, META.described)
 
 
 @triton.jit
 def _load(
-    tiles: Tiles, first: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, PLAN: tl.constexpr
+    tiles: Tiles, first: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
     if TRANSPOSED:
-        return load_tile(tiles, 0, first, WIDTH, PLAN.block_n, PLAN.described)
+        return load_tile(tiles, 0, first, WIDTH, META.block_n, META.described)
     else:
-        return load_tile(tiles, first, 0, PLAN.block_n, WIDTH, PLAN.described)
+        return load_tile(tiles, first, 0, META.block_n, WIDTH, META.described)
 
 
 @triton.jit
-def load_values(keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def load_values(keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """[key, channel], or for FP8 the reverse."""
-    return _load(keys.v, first, PLAN.value_dim, PLAN.fp8, PLAN)
+    return _load(keys.v, first, META.value_dim, META.fp8, META)
 
 
 @triton.jit
-def _columns(k: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.keys_transposed:
+def _columns(k: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    if META.keys_transposed:
         return k
     else:
         return tl.trans(k)
 
 
 @triton.jit
-def products_of(queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """int32 or float32 [block_m, block_n], before any scale."""
-    k = _load(keys.k, first, PLAN.width, PLAN.keys_transposed, PLAN)
-    if PLAN.nibbles:
-        low, high = signed_halves(k, PLAN.nvidia)
-        products = multiply(queries.high, _columns(high, PLAN), multiply(queries.low, _columns(low, PLAN), None))
+    k = _load(keys.k, first, META.width, META.keys_transposed, META)
+    if META.nibbles:
+        low, high = signed_halves(k, META.nvidia)
+        products = multiply(queries.high, _columns(high, META), multiply(queries.low, _columns(low, META), None))
     else:
-        products = multiply(queries.low, _columns(k, PLAN), None)
+        products = multiply(queries.low, _columns(k, META), None)
     return products
 
 
 @triton.jit
-def of_keys(start: tl.tensor, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    """[1, block_n] of a staged value for each key."""
-    key = first + tl.arange(0, PLAN.block_n)
-    if PLAN.block_n * PLAN.steps <= STAGE:
+def of_keys(start: tl.tensor, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """[1, block_n] of a padded tensor with a value for each key."""
+    key = first + tl.arange(0, META.block_n)
+    if META.block_n * META.steps <= ROW_TILE:
         return tl.load(start + key)[None, :]
     else:
-        return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, STAGE) * STAGE, 0.0)[None, :]
+        return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, ROW_TILE) * ROW_TILE, 0.0)[None, :]
 
 
 @triton.jit
-def corrections_of(keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    corrections = of_keys(keys.corrections, keys, first, PLAN)
-    for block in tl.static_range(1, PLAN.block_m // MEAN_BLOCK):
+def corrections_of(keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    corrections = of_keys(keys.corrections, keys, first, META)
+    for block in tl.static_range(1, META.block_m // MEAN_BLOCK):
         start = keys.corrections + tl.minimum(block, keys.correction_blocks - 1) * keys.correction_pitch
-        later = tl.arange(0, PLAN.block_m)[:, None] >= block * MEAN_BLOCK
-        corrections = tl.where(later, of_keys(start, keys, first, PLAN), corrections)
+        later = tl.arange(0, META.block_m)[:, None] >= block * MEAN_BLOCK
+        corrections = tl.where(later, of_keys(start, keys, first, META), corrections)
     return corrections
 
 
 @triton.jit
-def scores_of(products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def scores_of(products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """With nothing hidden. The two scales meet first, since either alone may overflow."""
     factors = queries.factors[:, None]
-    if PLAN.scaled:
-        factors = factors * of_keys(keys.scales, keys, first, PLAN)
+    if META.scaled:
+        factors = factors * of_keys(keys.scales, keys, first, META)
     scores = products.to(tl.float32) * factors
-    if PLAN.corrected:
-        scores = tl.fma(corrections_of(keys, first, PLAN), queries.gain, scores)
+    if META.corrected:
+        scores = tl.fma(corrections_of(keys, first, META), queries.gain, scores)
     return scores
 
 
 @triton.jit
-def _mask_tile(queries: Queries, keys: Keys, key: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _mask_tile(queries: Queries, keys: Keys, key: tl.tensor, META: tl.constexpr) -> tl.tensor:
     mask, sequence = keys.mask, keys.sequence
-    if PLAN.mask == READABLE_MASK:
+    if META.mask == READABLE_MASK:
         offsets = aligned(queries.mask_offsets, mask.data)[:, None] + key[None, :]
         return tl.load(mask.data + offsets, key[None, :] < aligned(mask.width, mask.data), 0)
     else:
         columns, inside = (sequence.first_key + key) * mask.channel_stride, key < sequence.keys
-        if PLAN.mask == KEY_MASK:
+        if META.mask == KEY_MASK:
             return tl.load(mask.data + queries.mask_offsets + columns, inside, 0)[None, :]
         else:
             return tl.load(mask.data + queries.mask_offsets[:, None] + columns[None, :], inside[None, :], 0)
 
 
 @triton.jit
-def visible(scores: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    key, sequence = first + tl.arange(0, PLAN.block_n), keys.sequence
-    if PLAN.corrected:
-        scores = tl.where(key[None, :] == keys.sink, (queries.sink_scores * queries.gain)[:, None], scores)
-    if PLAN.mask != NO_MASK:
-        mask = _mask_tile(queries, keys, key, PLAN)
-        if PLAN.additive:
+def visible(scores: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    key, sequence = first + tl.arange(0, META.block_n), keys.sequence
+    if META.corrected:
+        scores = tl.where(key[None, :] == keys.exact_key, (queries.exact_scores * queries.gain)[:, None], scores)
+    if META.mask != NO_MASK:
+        mask = _mask_tile(queries, keys, key, META)
+        if META.additive:
             bias = mask.to(tl.float32)
             scores = tl.where(bias == HIDDEN, HIDDEN, scores + bias)
         else:

@@ -1,12 +1,8 @@
-"""Measures what the quantizer removes from Q and K before rounding. One program takes a sequence's key head.
+"""Measures what the quantizer removes from Q and K before rounding.
 
 The recipe is the CPU's, in docs/accuracy.md. Any mean and any factors are exact before rounding, so they come from a
 sample of rows, which spares a pass over Q and K. Hidden keys, non-finite rows and a minority of far outliers do not
 count.
-
-    channels: float32 [sequence, key head, 3, dim], see KEY_MEAN, QUERY_FACTORS and KEY_FACTORS
-    sinks: int32 [sequence, key head], the first key that some query sees
-    seen: bool [batch, key head, key], whether the mask shows a key to some query
 """
 
 from __future__ import annotations
@@ -48,10 +44,10 @@ _SCAN = tl.constexpr(2048)
 
 class Statistics(NamedTuple):
     channels: tl.tensor
-    sinks: tl.tensor
+    exact_keys: tl.tensor
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     dim: int
     centers_queries: bool
     masked: bool
@@ -115,28 +111,28 @@ def _sample_seen_keys(seen: Rows, sequence: Sequence, kv_head: tl.tensor) -> tup
         key = first + tl.arange(0, _SCAN)
         shown = is_seen(seen, sequence, kv_head, key, True)
         lowest, highest = tl.minimum(lowest, tl.where(shown, key, lowest)), tl.where(shown, key + 1, highest)
-    sink = tl.min(lowest)
-    count = tl.maximum(tl.max(highest) - sink, 0)
+    exact_key = tl.min(lowest)
+    count = tl.maximum(tl.max(highest) - exact_key, 0)
     start, end = _spread(count)
     chosen = end
     for step in range(tl.cdiv(count, _SAMPLE)):
-        shown = is_seen(seen, sequence, kv_head, sink + start + step, True)
+        shown = is_seen(seen, sequence, kv_head, exact_key + start + step, True)
         chosen = tl.minimum(chosen, tl.where(shown, start + step, end))
-    return sink + chosen, chosen < end, sink
+    return exact_key + chosen, chosen < end, exact_key
 
 
 @triton.jit
-def _query_variance(q: Rows, sequence: Sequence, kv_head: tl.tensor, group: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _query_variance(q: Rows, sequence: Sequence, kv_head: tl.tensor, group: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """Up to a factor. The variance within blocks is half the mean square of the differences of their rows."""
     start, end = _spread(group * sequence.queries)
     row = _scattered(start, end)
     offset, query = query_offset(q, sequence, kv_head * group + row // sequence.queries), row % sequence.queries
-    x = load_rows(q, offset + query * q.row_stride, start < end, PLAN.dim).to(tl.float32)
-    if PLAN.centers_queries:
+    x = load_rows(q, offset + query * q.row_stride, start < end, META.dim).to(tl.float32)
+    if META.centers_queries:
         first = query // MEAN_BLOCK * MEAN_BLOCK
         size = tl.minimum(sequence.queries - first, MEAN_BLOCK)
         other = first + (query - first + size // 3 + 1) % size
-        x -= load_rows(q, offset + other * q.row_stride, start < end, PLAN.dim).to(tl.float32)
+        x -= load_rows(q, offset + other * q.row_stride, start < end, META.dim).to(tl.float32)
     return mean_of(x * x, typical_rows(x, start < end))
 
 
@@ -148,31 +144,39 @@ def _relative(variance: tl.tensor, dim: tl.tensor) -> tl.tensor:
 @Kernel
 @triton.jit
 def _measure(
-    sequences: Sequences, q: Rows, k: Rows, seen: Rows, smooth_k: tl.tensor, statistics: Statistics, PLAN: tl.constexpr
+    sequences: Sequences, q: Rows, k: Rows, seen: Rows, smooth_k: tl.tensor, statistics: Statistics, META: tl.constexpr
 ) -> None:
+    """SageAttention2's smoothing (arXiv:2411.10958), and SmoothQuant's channel balance (arXiv:2211.10438).
+
+    A program takes _SAMPLE rows of one sequence's key head, and as many of the query heads that share it.
+
+        seen: bool [batch, key head, key], whether the mask shows a key to some query
+        statistics.channels: float32 [sequence, key head, 3, dim], see KEY_MEAN, QUERY_FACTORS and KEY_FACTORS
+        statistics.exact_keys: int32 [sequence, key head], the first key that some query sees
+    """
     item = tl.program_id(0)
     sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
     if sequence.queries > DECODE_QUERIES:
-        if PLAN.masked:
-            key, wanted, sink = _sample_seen_keys(seen, sequence, kv_head)
+        if META.masked:
+            key, wanted, exact_key = _sample_seen_keys(seen, sequence, kv_head)
         else:
             start, end = _spread(sequence.keys)
-            key, wanted, sink = _scattered(start, end), start < end, 0
-        keys = load_rows(k, key_offset(k, sequence, kv_head) + key * k.row_stride, wanted, PLAN.dim).to(tl.float32)
+            key, wanted, exact_key = _scattered(start, end), start < end, 0
+        keys = load_rows(k, key_offset(k, sequence, kv_head) + key * k.row_stride, wanted, META.dim).to(tl.float32)
         kept = typical_rows(keys, wanted)
         mean = tl.where(smooth_k != 0, mean_of(keys, kept), 0.0)
         keys -= mean[None, :]
 
         # Q's factor is the fourth root of K's variance over Q's. Where either is all zero or overflows, it is 1.
         of_keys = _relative(mean_of(keys * keys, kept), k.width)
-        of_queries = _relative(_query_variance(q, sequence, kv_head, sequences.group, PLAN), k.width)
+        of_queries = _relative(_query_variance(q, sequence, kv_head, sequences.group, META), k.width)
         factors = tl.sqrt(tl.sqrt(of_keys / of_queries))
         factors = tl.where((factors > 0) & finite(factors), factors, 1.0)
 
-        tl.store(statistics.sinks + item, sink)
-        tl.store(channels_at(statistics, item, KEY_MEAN, PLAN.dim), mean)
-        tl.store(channels_at(statistics, item, QUERY_FACTORS, PLAN.dim), factors)
-        tl.store(channels_at(statistics, item, KEY_FACTORS, PLAN.dim), 1.0 / factors)
+        tl.store(statistics.exact_keys + item, exact_key)
+        tl.store(channels_at(statistics, item, KEY_MEAN, META.dim), mean)
+        tl.store(channels_at(statistics, item, QUERY_FACTORS, META.dim), factors)
+        tl.store(channels_at(statistics, item, KEY_FACTORS, META.dim), 1.0 / factors)
 
 
 def measure_statistics(
@@ -182,7 +186,7 @@ def measure_statistics(
     new = call.q.new_empty
     statistics = Statistics(new(*shape, 3, dim, dtype=torch.float32), new(*shape, dtype=torch.int32))
     launch = _measure.on(
-        gpu, _Plan(dim, call.bits == 4, call.mask is not None), Options.for_tile(_SAMPLE.value * dim, 32, gpu)
+        gpu, _Meta(dim, call.bits == 4, call.mask is not None), Options.for_tile(_SAMPLE.value * dim, 32, gpu)
     )
     launch(shape[0] * shape[1], sequences, q, k, seen, int(call.smooth_k), statistics)
     return statistics

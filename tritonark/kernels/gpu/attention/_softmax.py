@@ -1,4 +1,4 @@
-"""Online softmax and the product with V, a tile of keys at a time."""
+"""Online softmax (Milakov and Gimelshein, arXiv:1805.02867) and the product with V, a tile of keys at a time."""
 
 from __future__ import annotations
 
@@ -23,59 +23,59 @@ from tritonark.kernels.gpu.attention._scores import (
 from tritonark.kernels.gpu.attention._values import in_fp8_order
 
 _TINY = tl.constexpr(2.0**-100)
-_STRANDS = tl.constexpr(4)
+_THREAD_SUMS = tl.constexpr(4)
 _FP8_GAIN = tl.constexpr(8.0)  # FP8 weights are times 2 ** this, to use its whole range
 
 
 class State(NamedTuple):
     """The output is `sums / total`."""
 
-    level: tl.tensor  # a weight is 2 ** (score - level)
-    total: tl.tensor  # for each row, or see `in_strands`
+    row_max: tl.tensor  # a weight is 2 ** (score - row_max)
+    total: tl.tensor  # for each row, or see `in_thread_sums`
     sums: tl.tensor
 
 
 @triton.jit
-def new_state(PLAN: tl.constexpr) -> State:
-    zeros = tl.zeros([PLAN.block_m], tl.float32)
-    return State(zeros + HIDDEN, zeros, tl.zeros([PLAN.block_m, PLAN.value_dim], tl.float32))
+def new_state(META: tl.constexpr) -> State:
+    zeros = tl.zeros([META.block_m], tl.float32)
+    return State(zeros + HIDDEN, zeros, tl.zeros([META.block_m, META.value_dim], tl.float32))
 
 
 @triton.jit
-def power(x: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    return tl.exp2(x * LOG2_E if PLAN.additive else x)
+def power(x: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    return tl.exp2(x * LOG2_E if META.additive else x)
 
 
 @triton.jit
-def finite_level(level: tl.tensor) -> tl.tensor:
+def finite_max(row_max: tl.tensor) -> tl.tensor:
     """What to subtract from scores, given that a row may have seen nothing yet."""
-    return tl.where(level == HIDDEN, 0.0, level)
+    return tl.where(row_max == HIDDEN, 0.0, row_max)
 
 
 @triton.jit
-def _raised(level: tl.tensor, largest: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.fp8:
-        largest -= _FP8_GAIN / LOG2_E if PLAN.additive else _FP8_GAIN
-    return tl.maximum(level, largest)
+def _raised(row_max: tl.tensor, largest: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    if META.fp8:
+        largest -= _FP8_GAIN / LOG2_E if META.additive else _FP8_GAIN
+    return tl.maximum(row_max, largest)
 
 
 @triton.jit
 def _by_thread(weights: tl.tensor) -> tl.tensor:
-    """[row, run of keys, strand, pair]."""
-    return tl.reshape(weights, [weights.shape[0], weights.shape[1] // (2 * _STRANDS), _STRANDS, 2])
+    """[row, run of keys, thread, pair]."""
+    return tl.reshape(weights, [weights.shape[0], weights.shape[1] // (2 * _THREAD_SUMS), _THREAD_SUMS, 2])
 
 
 @triton.jit
-def in_strands(state: State) -> State:
+def in_thread_sums(state: State) -> State:
     """Starts each row's total afresh as four, one for each NVIDIA thread that holds its weights, to spare shuffles."""
-    return State(state.level, tl.zeros([state.sums.shape[0], _STRANDS], tl.float32), state.sums)
+    return State(state.row_max, tl.zeros([state.sums.shape[0], _THREAD_SUMS], tl.float32), state.sums)
 
 
 @triton.jit
-def in_rows(state: State, before: State, PLAN: tl.constexpr) -> State:
-    """Undoes `in_strands(before)`."""
-    earlier = before.total * power(before.level - finite_level(state.level), PLAN) if PLAN.fp8 else before.total
-    return State(state.level, earlier + tl.sum(state.total, 1), state.sums)
+def in_rows(state: State, before: State, META: tl.constexpr) -> State:
+    """Undoes `in_thread_sums(before)`."""
+    earlier = before.total * power(before.row_max - finite_max(state.row_max), META) if META.fp8 else before.total
+    return State(state.row_max, earlier + tl.sum(state.total, 1), state.sums)
 
 
 @triton.jit
@@ -84,14 +84,14 @@ def _added(total: tl.tensor, decay: tl.tensor, weights: tl.tensor) -> tl.tensor:
     if len(total.shape) == 1:
         return total + tl.sum(weights, 1) if decay is None else tl.fma(total, decay, tl.sum(weights, 1))
     else:
-        strands = tl.sum(tl.sum(_by_thread(weights), 3), 1)
-        return total + strands if decay is None else tl.fma(total, decay[:, None], strands)
+        thread_sums = tl.sum(tl.sum(_by_thread(weights), 3), 1)
+        return total + thread_sums if decay is None else tl.fma(total, decay[:, None], thread_sums)
 
 
 @triton.jit
-def _after(total: tl.tensor, weights: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _after(total: tl.tensor, weights: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """`weights`, none of which exceeds its total. Seeming to need that keeps Hopper from adding it up amid P.V."""
-    if len(total.shape) == 2 and (PLAN.block_n >= 128 and not PLAN.nibbles):  # it slows the others
+    if len(total.shape) == 2 and (META.block_n >= 128 and not META.nibbles):  # it slows the others
         pairs = _by_thread(weights)
         first = (tl.arange(0, pairs.shape[1])[None, :, None, None] == 0) & (tl.arange(0, 2)[None, None, None, :] == 0)
         weights = tl.reshape(tl.where(first, tl.minimum(total[:, None, :, None], pairs), pairs), weights.shape)
@@ -99,83 +99,84 @@ def _after(total: tl.tensor, weights: tl.tensor, PLAN: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def leveled(state: State, largest: tl.tensor, PLAN: tl.constexpr) -> State:
-    """The same state, at a level that suits each row's `largest` score too."""
-    level = _raised(state.level, largest, PLAN)
-    decay = power(state.level - finite_level(level), PLAN)
-    return State(level, state.total * decay, state.sums * decay[:, None])
+def rescaled(state: State, largest: tl.tensor, META: tl.constexpr) -> State:
+    """The same state, at a maximum that suits each row's `largest` score too."""
+    row_max = _raised(state.row_max, largest, META)
+    decay = power(state.row_max - finite_max(row_max), META)
+    return State(row_max, state.total * decay, state.sums * decay[:, None])
 
 
 @triton.jit
 def _accumulate(
-    state: State, level: tl.tensor, weights: tl.tensor, keys: Keys, first: tl.tensor, PLAN: tl.constexpr
+    state: State, row_max: tl.tensor, weights: tl.tensor, keys: Keys, first: tl.tensor, META: tl.constexpr
 ) -> State:
-    """Adds `weights`, which are relative to a new `level`."""
-    decay = power(state.level - finite_level(level), PLAN)
+    """Adds `weights`, which are relative to a new `row_max`."""
+    decay = power(state.row_max - finite_max(row_max), META)
     total = _added(state.total, decay, weights)
-    weights = _after(total, weights, PLAN)
-    v = load_values(keys, first, PLAN)
-    if PLAN.fp8:  # Hopper's FP8 products are summed in about 14 bits, so each tile starts from zero
+    weights = _after(total, weights, META)
+    v = load_values(keys, first, META)
+    if META.fp8:  # Hopper's FP8 products are summed in about 14 bits, so each tile starts from zero
         sums = tl.fma(state.sums, decay[:, None], multiply(in_fp8_order(weights.to(v.dtype)), tl.trans(v), None))
     else:
         sums = multiply(weights.to(v.dtype), v, state.sums * decay[:, None])
-    return State(level, total, sums)
+    return State(row_max, total, sums)
 
 
 @triton.jit
 def attend(
-    state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: tl.constexpr, PLAN: tl.constexpr
+    state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: tl.constexpr, META: tl.constexpr
 ) -> State:
     """One step of online softmax. Unless it HIDES, every query must see all the keys."""
-    scores = scores_of(products_of(queries, keys, first, PLAN), queries, keys, first, PLAN)
+    scores = scores_of(products_of(queries, keys, first, META), queries, keys, first, META)
     if HIDES:
-        scores = visible(scores, queries, keys, first, PLAN)
-    level = _raised(state.level, tl.max(scores, 1), PLAN)
-    return _accumulate(state, level, power(scores - finite_level(level)[:, None], PLAN), keys, first, PLAN)
+        scores = visible(scores, queries, keys, first, META)
+    row_max = _raised(state.row_max, tl.max(scores, 1), META)
+    return _accumulate(state, row_max, power(scores - finite_max(row_max)[:, None], META), keys, first, META)
 
 
 @triton.jit
-def attend_quickly(
-    state: State, products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, PLAN: tl.constexpr
+def attend_at_fixed_max(
+    state: State, products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr
 ) -> State:
-    """A cheaper step where nothing is hidden. It can overflow, which `is_sound` detects afterwards.
+    """A cheaper step where nothing is hidden. It can overflow, which `stayed_in_range` detects afterwards.
 
-    Floating-point weights need only a level near the largest score, so this keeps the one that it is given,
-    and spares the maximum and the rescaling. FP8 has too little range for that, and only fuses a multiplication.
+    Floating-point weights need only an offset near the largest score, like FlashDecoding++'s unified maximum
+    (arXiv:2311.01282). So this keeps the `row_max` that it is given, and spares the maximum and the rescaling. FP8 has
+    too little range for that, and only fuses a multiplication.
     """
     products = products.to(tl.float32)
-    if PLAN.scaled:
-        products *= of_keys(keys.scales, keys, first, PLAN)
-    level = _raised(state.level, tl.max(products, 1) * queries.factors, PLAN) if PLAN.fp8 else state.level
-    exponents = tl.fma(products, queries.factors[:, None], -level[:, None])
-    if PLAN.corrected:
-        exponents = tl.fma(corrections_of(keys, first, PLAN), queries.gain, exponents)
+    if META.scaled:
+        products *= of_keys(keys.scales, keys, first, META)
+    row_max = _raised(state.row_max, tl.max(products, 1) * queries.factors, META) if META.fp8 else state.row_max
+    exponents = tl.fma(products, queries.factors[:, None], -row_max[:, None])
+    if META.corrected:
+        exponents = tl.fma(corrections_of(keys, first, META), queries.gain, exponents)
     weights = tl.exp2(exponents)
-    if PLAN.fp8:
-        return _accumulate(state, level, weights, keys, first, PLAN)
+    if META.fp8:
+        return _accumulate(state, row_max, weights, keys, first, META)
     else:
-        v = load_values(keys, first, PLAN)
+        v = load_values(keys, first, META)
         total = _added(state.total, None, weights)
-        return State(level, total, multiply(_after(total, weights, PLAN).to(v.dtype), v, state.sums))
+        return State(row_max, total, multiply(_after(total, weights, META).to(v.dtype), v, state.sums))
 
 
 @triton.jit
-def is_sound(state: State, queries: Queries, PLAN: tl.constexpr) -> tl.tensor:
-    """Whether quick steps were right for every row."""
-    largest = tl.abs(state.level + _FP8_GAIN if PLAN.fp8 else state.level)
-    # Splits need room to be joined. And huge scores may have rounded to far below their level.
-    sound = (tl.sum(tl.abs(state.sums), 1) < 2.0**120) & (state.total < 2.0**64) & (state.total > 0.5)
+def stayed_in_range(state: State, queries: Queries, META: tl.constexpr) -> tl.tensor:
+    """Whether the fixed maximum was right for every row."""
+    largest = tl.abs(state.row_max + _FP8_GAIN if META.fp8 else state.row_max)
+    # Splits need room to be combined. And huge scores may have rounded to far below `row_max`.
+    in_range = (tl.sum(tl.abs(state.sums), 1) < 2.0**120) & (state.total < 2.0**64) & (state.total > 0.5)
     # Before a tiny factor, a product that overflowed downwards need not have had a weight of zero.
-    sound &= (tl.abs(queries.factors) > _TINY) | (largest < _TINY)
-    if PLAN.fp8:  # the level was the rounded product of a maximum
-        sound &= (queries.factors >= 0) & (largest < 4096.0)
-    return tl.min(sound.to(tl.int32)) != 0
+    in_range &= (tl.abs(queries.factors) > _TINY) | (largest < _TINY)
+    if META.fp8:  # `row_max` was the rounded product of a maximum
+        in_range &= (queries.factors >= 0) & (largest < 4096.0)
+    return tl.min(in_range.to(tl.int32)) != 0
 
 
 @triton.jit
-def log_sum_exp(level: tl.tensor, total: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def log_sum_exp(row_max: tl.tensor, total: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """In natural units."""
-    return (level if PLAN.additive else level / LOG2_E) + tl.log(total)
+    return (row_max if META.additive else row_max / LOG2_E) + tl.log(total)
 
 
 @triton.jit

@@ -1,5 +1,4 @@
-"""With few queries there are too few tiles to fill a GPU. So the keys are *split* among programs, which each leave a
-part of every row's softmax, and `_join` adds the parts in a fixed order.
+"""Split-K for attention. With few queries there are too few tiles to fill a GPU, so programs share out the keys.
 
 A key head's rows are the queries of all the heads that share it.
 
@@ -18,19 +17,19 @@ from tritonark.backends._gpus import Gpu
 from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, MOST_PREFILL_SPLITS
 from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, locate, query_offset, store_rows
-from tritonark.kernels.gpu.attention._scores import HIDDEN, Plan
-from tritonark.kernels.gpu.attention._softmax import State, finite_level, log_sum_exp, normalized, power
+from tritonark.kernels.gpu.attention._scores import HIDDEN, Meta
+from tritonark.kernels.gpu.attention._softmax import State, finite_max, log_sum_exp, normalized, power
 
 
 class Parts(NamedTuple):
-    level: tl.tensor
+    row_max: tl.tensor
     total: tl.tensor
     sums: tl.tensor
     rows: tl.tensor
     splits: tl.tensor
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     value_dim: int
     additive: bool
     most_splits: int
@@ -38,10 +37,10 @@ class _Plan(NamedTuple):
     early: bool
 
 
-def new_parts(sequences: Sequences, rows: int, splits: int, plan: Plan, lse: Rows) -> Parts:
+def new_parts(sequences: Sequences, rows: int, splits: int, meta: Meta, lse: Rows) -> Parts:
     count = sequences.total * sequences.kv_heads * rows * splits
-    level, total, sums = (lse.data.new_empty(count * width) for width in (1, 1, plan.value_dim))
-    return Parts(level, total, sums, rows, splits)
+    row_max, total, sums = (lse.data.new_empty(count * width) for width in (1, 1, meta.value_dim))
+    return Parts(row_max, total, sums, rows, splits)
 
 
 @triton.jit
@@ -50,44 +49,48 @@ def store_part(
 ) -> None:
     DIM: tl.constexpr = state.sums.shape[1]
     part = (item * parts.rows + row) * parts.splits + split
-    tl.store(parts.level + part, state.level, wanted)
+    tl.store(parts.row_max + part, state.row_max, wanted)
     tl.store(parts.total + part, state.total, wanted)
     tl.store(parts.sums + part[:, None] * DIM + tl.arange(0, DIM)[None, :], state.sums, wanted[:, None])
 
 
 @Kernel
 @triton.jit
-def _join(sequences: Sequences, parts: Parts, out: Rows, lse: Rows, PLAN: tl.constexpr) -> None:
-    await_earlier_kernels(PLAN.early)
+def _combine_splits(sequences: Sequences, parts: Parts, out: Rows, lse: Rows, META: tl.constexpr) -> None:
+    """Flash-Decoding's reduction: rescales a row's parts to their common maximum, and adds them in a fixed order.
+
+    A program takes one row, and writes out[batch, head, query, :] and its LSE.
+    """
+    await_earlier_kernels(META.early)
     item, row = tl.program_id(0) // parts.rows, tl.program_id(0) % parts.rows
     sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
-    if ((sequence.queries > DECODE_QUERIES) != PLAN.prefilled) | (row >= sequences.group * sequence.queries):
+    if ((sequence.queries > DECODE_QUERIES) != META.prefilled) | (row >= sequences.group * sequence.queries):
         return
 
-    split = tl.arange(0, PLAN.most_splits)
+    split = tl.arange(0, META.most_splits)
     part, exists = tl.program_id(0) * parts.splits + split, split < parts.splits
-    levels, totals = tl.load(parts.level + part, exists, HIDDEN), tl.load(parts.total + part, exists, 0.0)
+    maxima, totals = tl.load(parts.row_max + part, exists, HIDDEN), tl.load(parts.total + part, exists, 0.0)
     sums = tl.load(
-        parts.sums + part[:, None] * PLAN.value_dim + tl.arange(0, PLAN.value_dim)[None, :], exists[:, None], 0.0
+        parts.sums + part[:, None] * META.value_dim + tl.arange(0, META.value_dim)[None, :], exists[:, None], 0.0
     )
-    level = tl.max(levels, 0, keep_dims=True)
-    shares = power(levels - finite_level(level), PLAN)
+    row_max = tl.max(maxima, 0, keep_dims=True)
+    shares = power(maxima - finite_max(row_max), META)
     total = tl.sum(totals * shares, 0, keep_dims=True)
     result = normalized(tl.sum(sums * shares[:, None], 0, keep_dims=True), total, out.data.dtype.element_ty)
 
     head, query = kv_head * sequences.group + row // sequence.queries, row % sequence.queries + tl.arange(0, 1)
     store_rows(out, query_offset(out, sequence, head) + query * out.row_stride, query >= 0, result)
-    target, lses = lse.data + query_offset(lse, sequence, head) + query, log_sum_exp(level, total, PLAN)
-    if PLAN.prefilled:
+    target, lses = lse.data + query_offset(lse, sequence, head) + query, log_sum_exp(row_max, total, META)
+    if META.prefilled:
         lses = tl.where(total == 0, lses, lses + tl.load(target))
     tl.store(target, lses)
 
 
-def bind_join(sequences: Sequences, plan: Plan, gpu: Gpu, *, prefilled: bool) -> Callable[[Parts, Rows, Rows], None]:
+def bind_join(sequences: Sequences, meta: Meta, gpu: Gpu, *, prefilled: bool) -> Callable[[Parts, Rows, Rows], None]:
     """A function of the parts, the output and the LSE."""
     most = MOST_PREFILL_SPLITS if prefilled else MOST_DECODE_SPLITS
-    options = Options.for_tile(most * plan.value_dim, 32, gpu)._replace(early=gpu.launches_early)
+    options = Options.for_tile(most * meta.value_dim, 32, gpu)._replace(early=gpu.launches_early)
     if prefilled:  # there are thousands of rows, and every warp repeats their index arithmetic
         options = options._replace(warps=1)
-    join = _join.on(gpu, _Plan(plan.value_dim, plan.additive, most, prefilled, options.early), options)
+    join = _combine_splits.on(gpu, _Meta(meta.value_dim, meta.additive, most, prefilled, options.early), options)
     return lambda parts, out, lse: join(sequences.total * sequences.kv_heads * parts.rows, sequences, parts, out, lse)

@@ -28,14 +28,14 @@ from tritonark.kernels.gpu._config import (
     prefill_splits,
 )
 from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
-from tritonark.kernels.gpu.attention._corrections import SLAB_QUERIES, correct_slab, new_corrections
+from tritonark.kernels.gpu.attention._corrections import CHUNK_QUERIES, correct_chunk, new_corrections
 from tritonark.kernels.gpu.attention._decode import bind_decode, decode_rows
 from tritonark.kernels.gpu.attention._offsets import check_offsets
 from tritonark.kernels.gpu.attention._prefill import prefill
 from tritonark.kernels.gpu.attention._prepacked import key_scales, transposed_keys
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, rows_of, sequences_of, tiling_of
 from tritonark.kernels.gpu.attention._quantize import quantize
-from tritonark.kernels.gpu.attention._scores import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Operands, Plan
+from tritonark.kernels.gpu.attention._scores import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Meta, Operands
 from tritonark.kernels.gpu.attention._smoothing import measure_statistics, seen_keys
 from tritonark.kernels.gpu.attention._split_k import Parts, bind_join, new_parts
 from tritonark.kernels.gpu.attention._values import narrow_values
@@ -107,15 +107,15 @@ def _operands(call: AttentionCall, sequences: Sequences, gpu: Gpu) -> Operands:
     return Operands(q, k, v, q_scales, min(call.block_size, _MOST_ROWS), k_scales, mask, v, call.v, call.v, call.scale)
 
 
-def _mask_kind(call: AttentionCall, sequences: Sequences, mask: Rows, across_heads: bool, gpu: Gpu) -> int:
+def _mask_mode(call: AttentionCall, sequences: Sequences, mask: Rows, across_heads: bool, gpu: Gpu) -> int:
     if call.mask is None:
-        kind = NO_MASK
+        mode = NO_MASK
     elif (not mask.row_stride or sequences.max_queries == 1) and not (across_heads and mask.head_stride):
-        kind = KEY_MASK
+        mode = KEY_MASK
     else:
         cuts_keys = sequences.bottom_right and sequences.max_keys - sequences.max_queries > sequences.left
-        kind = READABLE_MASK if is_readable(mask.data, gpu) and not cuts_keys else ANY_MASK
-    return int(kind.value)
+        mode = READABLE_MASK if is_readable(mask.data, gpu) and not cuts_keys else ANY_MASK
+    return int(mode.value)
 
 
 def _padded(width: int) -> int:
@@ -131,13 +131,13 @@ def _shape(call: AttentionCall, operands: Operands, width: int, mask: int) -> Sh
     return Shape(key_bytes, value_bytes, value_dim, out_bytes, float32, masked, mask_bytes)
 
 
-def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config: AttentionConfig, gpu: Gpu) -> Plan:
+def _meta(call: AttentionCall, operands: Operands, width: int, mask: int, config: AttentionConfig, gpu: Gpu) -> Meta:
     """`operands` tell what was quantized and narrowed."""
     q, k, v = operands[:3]
-    smoothed, nibbles, fp8 = bool(q.staged), q.data.dtype == torch.uint8, v.data.dtype == torch.float8_e4m3fn
+    smoothed, nibbles, fp8 = bool(q.padded), q.data.dtype == torch.uint8, v.data.dtype == torch.float8_e4m3fn
     step = min(config.step, config.block_n)
-    quick = bool(config.quick) and mask == NO_MASK.value and not (fp8 and smoothed and nibbles)
-    return Plan(
+    fixed_max = bool(config.fixed_max) and mask == NO_MASK.value and not (fp8 and smoothed and nibbles)
+    return Meta(
         block_m=config.block_m,
         block_n=step,
         steps=config.block_n // step,
@@ -153,8 +153,8 @@ def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config
         described=bool(config.descriptors) and describable(max(q.data.shape[2], k.data.shape[2]), 0, gpu),
         keys_transposed=k.channel_stride != 1,
         nvidia=gpu.nvidia,
-        quick=quick,
-        ahead=quick and step == config.block_n and is_like_hopper(gpu) and _padded(v.width) <= 128,
+        fixed_max=fixed_max,
+        pipelined=fixed_max and step == config.block_n and is_like_hopper(gpu) and _padded(v.width) <= 128,
         may_split=may_split(gpu),
         narrow=v.data.dtype == torch.float16,
     )
@@ -163,9 +163,9 @@ def _plan(call: AttentionCall, operands: Operands, width: int, mask: int, config
 def _decoder(
     call: AttentionCall, sequences: Sequences, operands: Operands, settings: Mapping[str, int], gpu: Gpu
 ) -> Callable[[Operands, Rows, Rows], None]:
-    width, mask = _padded(operands.q.width), _mask_kind(call, sequences, operands.mask, True, gpu)
+    width, mask = _padded(operands.q.width), _mask_mode(call, sequences, operands.mask, True, gpu)
     config = decode_config(_shape(call, operands, width, mask), decode_rows(sequences), settings, gpu)
-    return bind_decode(sequences, _plan(call, operands, width, mask, config, gpu), config, gpu)
+    return bind_decode(sequences, _meta(call, operands, width, mask, config, gpu), config, gpu)
 
 
 def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[str, int]) -> torch.dtype:
@@ -177,22 +177,22 @@ def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[st
     return torch.bfloat16 if narrows else call.v.dtype
 
 
-def _scratch(out: Rows, plan: Plan) -> Rows:
-    if not (plan.nibbles and plan.nvidia):
+def _scratch(out: Rows, meta: Meta) -> Rows:
+    if not (meta.nibbles and meta.nvidia):
         return out
     rows = out.data.view(torch.int8)
-    return rows_of(rows if rows.shape[3] >= 2 * plan.width else rows.new_empty(*rows.shape[:3], 2 * plan.width))
+    return rows_of(rows if rows.shape[3] >= 2 * meta.width else rows.new_empty(*rows.shape[:3], 2 * meta.width))
 
 
-def _parts(sequences: Sequences, plan: Plan, settings: Mapping[str, int], lse: Rows, gpu: Gpu) -> tuple[Parts, int]:
-    """Prefill's parts, and the keys of each split, which are whole turns."""
+def _parts(sequences: Sequences, meta: Meta, settings: Mapping[str, int], lse: Rows, gpu: Gpu) -> tuple[Parts, int]:
+    """Prefill's parts, and the keys of each split, which are whole tiles."""
     keys = min(sequences.max_keys, sequences.left + sequences.right + sequences.max_queries)
-    tiles = sequences.total * sequences.kv_heads * sequences.group * ceil_div(sequences.max_queries, plan.block_m)
+    tiles = sequences.total * sequences.kv_heads * sequences.group * ceil_div(sequences.max_queries, meta.block_m)
     splits = prefill_splits(tiles, keys, settings, gpu)
     if splits == 1:
         return Parts(lse.data, lse.data, lse.data, 0, 1), sequences.max_keys
-    parts = new_parts(sequences, sequences.group * sequences.max_queries, splits, plan, lse)
-    return parts, round_up(ceil_div(keys, splits), plan.block_n * plan.steps)
+    parts = new_parts(sequences, sequences.group * sequences.max_queries, splits, meta, lse)
+    return parts, round_up(ceil_div(keys, splits), meta.block_n * meta.steps)
 
 
 def _prefill(
@@ -213,25 +213,25 @@ def _prefill(
         dim = max(width, _LEAST_DEPTH * 8 // call.bits)
         statistics = measure_statistics(call, sequences, operands.q, operands.k, seen, dim, gpu)
         q, k, q_scales, k_scales, means = quantize(call, sequences, operands.q, operands.k, statistics, dim, gpu)
-        operands = operands._replace(q=q, k=k, q_scales=q_scales, k_scales=k_scales, sinks=statistics.sinks)
+        operands = operands._replace(q=q, k=k, q_scales=q_scales, k_scales=k_scales, exact_keys=statistics.exact_keys)
         width = dim * call.bits // 8
     elif gpu.intel and call.q_scale is not None:
         operands = operands._replace(k=transposed_keys(call.k, sequences))
     if call.bits == 4:
         operands = operands._replace(corrections=new_corrections(call, sequences))
 
-    mask = _mask_kind(call, sequences, operands.mask, False, gpu)
+    mask = _mask_mode(call, sequences, operands.mask, False, gpu)
     config = prefill_config(_shape(call, operands, width, mask), settings, gpu)
-    plan = _plan(call, operands, width, mask, config, gpu)
-    launch, scratch = prefill.on(gpu, plan, config.options), _scratch(out, plan)
-    parts, split_keys = _parts(sequences, plan, settings, lse, gpu)
-    slab = SLAB_QUERIES.value if plan.corrected else sequences.max_queries
-    for first in range(0, sequences.max_queries, slab):
-        if plan.corrected:
-            correct_slab(call, sequences, means, first, operands.corrections, gpu)
-        longest = sequences.max_queries if sequences.packed else min(slab, sequences.max_queries - first)
+    meta = _meta(call, operands, width, mask, config, gpu)
+    launch, scratch = prefill.on(gpu, meta, config.options), _scratch(out, meta)
+    parts, split_keys = _parts(sequences, meta, settings, lse, gpu)
+    chunk = CHUNK_QUERIES.value if meta.corrected else sequences.max_queries
+    for first in range(0, sequences.max_queries, chunk):
+        if meta.corrected:
+            correct_chunk(call, sequences, means, first, operands.corrections, gpu)
+        longest = sequences.max_queries if sequences.packed else min(chunk, sequences.max_queries - first)
         tiling = tiling_of(sequences, call.q.shape[2], longest, config.block_m)
         programs = call.q.shape[1] * tiling.total * parts.splits
         launch(programs, sequences, operands, first, tiling, out, scratch, lse, parts, split_keys)
     if parts.splits > 1:
-        bind_join(sequences, plan, gpu, prefilled=True)(parts, out, lse)
+        bind_join(sequences, meta, gpu, prefilled=True)(parts, out, lse)

@@ -1,4 +1,4 @@
-"""Narrows V for a faster P.V, to bfloat16 or FP8. One program takes STAGE keys of one head. Results are staged.
+"""Narrows V for a faster P.V, to bfloat16 or FP8. Results are padded.
 
 FP8 has a scale for each channel, from a first pass over the keys that some query sees. The matrix units want it
 transposed, and each 16 keys lie in the order in which a thread holds their scores: see `in_fp8_order`.
@@ -21,15 +21,15 @@ from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._tiles import aligned, padded_width
 from tritonark.kernels.gpu.attention._problem import (
     DECODE_QUERIES,
-    STAGE,
+    ROW_TILE,
     Rows,
     Sequences,
     Tiling,
     key_offset,
     load_rows,
     locate_keys,
+    padded_shape,
     rows_of,
-    staged_shape,
     store_rows,
     tiling_of,
 )
@@ -41,7 +41,7 @@ _TINY = tl.constexpr(1e-35)  # the least peak whose reciprocal, times FP8_MAX, i
 _PEAK_TILES = tl.constexpr(8)
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     dim: int
     masked: bool
 
@@ -63,37 +63,45 @@ def fp8_scales(peaks: tl.tensor, item: tl.tensor, DIM: tl.constexpr) -> tl.tenso
 @Kernel
 @triton.jit
 def _find_peaks(
-    sequences: Sequences, tiling: Tiling, v: Rows, seen: Rows, peaks: tl.tensor, PLAN: tl.constexpr
+    sequences: Sequences, tiling: Tiling, v: Rows, seen: Rows, peaks: tl.tensor, META: tl.constexpr
 ) -> None:
-    sequence, kv_head, start = locate_keys(sequences, tiling, _PEAK_TILES * STAGE)
+    """Per-channel absmax of v [batch, key head, key, dim], into `peaks`, which start as zeros.
+
+    A program takes _PEAK_TILES tiles of one head's keys, and adds its result with an atomic maximum.
+    """
+    sequence, kv_head, start = locate_keys(sequences, tiling, _PEAK_TILES * ROW_TILE)
     item = sequence.number * sequences.kv_heads + kv_head
-    largest = tl.zeros([STAGE, PLAN.dim], tl.float32)
-    for first in range(start, tl.minimum(start + _PEAK_TILES * STAGE, sequence.keys), STAGE):
-        key = first + tl.arange(0, STAGE)
-        wanted = is_seen(seen, sequence, kv_head, key, PLAN.masked)
-        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, PLAN.dim).to(tl.float32)
+    largest = tl.zeros([ROW_TILE, META.dim], tl.float32)
+    for first in range(start, tl.minimum(start + _PEAK_TILES * ROW_TILE, sequence.keys), ROW_TILE):
+        key = first + tl.arange(0, ROW_TILE)
+        wanted = is_seen(seen, sequence, kv_head, key, META.masked)
+        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, META.dim).to(tl.float32)
         largest = tl.where(finite(x), tl.maximum(largest, tl.abs(x)), largest)
     bits = tl.max(largest, 0).to(tl.int32, bitcast=True)
-    tl.atomic_max(peaks + item * PLAN.dim + tl.arange(0, PLAN.dim), bits, sem="relaxed")
+    tl.atomic_max(peaks + item * META.dim + tl.arange(0, META.dim), bits, sem="relaxed")
 
 
 @Kernel
 @triton.jit
-def _narrow(sequences: Sequences, tiling: Tiling, v: Rows, peaks: tl.tensor, result: Rows, PLAN: tl.constexpr) -> None:
-    sequence, kv_head, first = locate_keys(sequences, tiling, STAGE)
+def _narrow(sequences: Sequences, tiling: Tiling, v: Rows, peaks: tl.tensor, result: Rows, META: tl.constexpr) -> None:
+    """Rounds V to bfloat16, or to FP8 with SageAttention2's scale for each channel (arXiv:2411.10958).
+
+    A program takes ROW_TILE keys of one head of v [batch, key head, key, dim]. FP8 is stored [..., dim, key].
+    """
+    sequence, kv_head, first = locate_keys(sequences, tiling, ROW_TILE)
     item = sequence.number * sequences.kv_heads + kv_head
     if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
-        key = first + tl.arange(0, STAGE)
+        key = first + tl.arange(0, ROW_TILE)
         wanted = key < sequence.keys
-        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, PLAN.dim).to(tl.float32)
+        x = load_rows(v, key_offset(v, sequence, kv_head) + key * v.row_stride, wanted, META.dim).to(tl.float32)
         target = key_offset(result, sequence, kv_head)
         if result.data.dtype.element_ty == tl.bfloat16:
             x = tl.where(finite(x), tl.clamp(x, -_BFLOAT16_MAX, _BFLOAT16_MAX), x)
             store_rows(result, target + key * result.row_stride, wanted, x)
         else:
-            scaled = tl.clamp(x * (1.0 / fp8_scales(peaks, item, PLAN.dim))[None, :], -FP8_MAX, FP8_MAX)
+            scaled = tl.clamp(x * (1.0 / fp8_scales(peaks, item, META.dim))[None, :], -FP8_MAX, FP8_MAX)
             narrow = tl.where(finite(x), scaled, float("nan")).to(tl.float8e4nv)
-            channels = tl.arange(0, PLAN.dim)[:, None] * aligned(result.channel_stride, result.data)
+            channels = tl.arange(0, META.dim)[:, None] * aligned(result.channel_stride, result.data)
             tl.store(
                 result.data + aligned(target, result.data) + channels + key[None, :], in_fp8_order(tl.trans(narrow))
             )
@@ -103,17 +111,20 @@ def narrow_values(
     call: AttentionCall, sequences: Sequences, seen: Rows, dtype: torch.dtype, dim: int, gpu: Gpu
 ) -> tuple[Rows, torch.Tensor]:
     """V in `dtype`, and the peaks."""
-    v, (batch, heads, keys) = rows_of(call.v), staged_shape(call.v, sequences)
-    options = Options.for_tile(STAGE.value * dim, 64, gpu)
+    v, (batch, heads, keys) = rows_of(call.v), padded_shape(call.v, sequences)
+    options = Options.for_tile(ROW_TILE.value * dim, 64, gpu)
     if dtype == torch.bfloat16:
         peaks = call.v.new_empty(1, dtype=torch.int32)
         result = call.v.new_empty(batch, heads, keys, padded_width(v.width, 2, gpu), dtype=dtype)
     else:
         peaks = call.v.new_zeros(sequences.total, heads, dim, dtype=torch.int32)
         result = call.v.new_empty(batch, heads, dim, keys, dtype=dtype).mT
-        tiling = tiling_of(sequences, call.v.shape[2], sequences.max_keys, _PEAK_TILES.value * STAGE.value)
-        find = _find_peaks.on(gpu, _Plan(dim, call.mask is not None), options)
+        tiling = tiling_of(sequences, call.v.shape[2], sequences.max_keys, _PEAK_TILES.value * ROW_TILE.value)
+        find = _find_peaks.on(gpu, _Meta(dim, call.mask is not None), options)
         find(heads * tiling.total, sequences, tiling, v, seen, peaks)
-    rows, tiling = rows_of(result, staged=True), tiling_of(sequences, call.v.shape[2], sequences.max_keys, STAGE.value)
-    _narrow.on(gpu, _Plan(dim, False), options)(heads * tiling.total, sequences, tiling, v, peaks, rows)
+    rows, tiling = (
+        rows_of(result, padded=True),
+        tiling_of(sequences, call.v.shape[2], sequences.max_keys, ROW_TILE.value),
+    )
+    _narrow.on(gpu, _Meta(dim, False), options)(heads * tiling.total, sequences, tiling, v, peaks, rows)
     return rows, peaks

@@ -1,1 +1,1 @@
-"""Linear and MoE layers on GPUs. `launcher.py` lists the steps."""
+"""Linear and MoE layers on GPUs. `_steps.py` lists the launches."""

@@ -1,9 +1,4 @@
-"""Lays activations out for `product`: in the weight's order of slots, padded with zeros, and rounded if that is wanted.
-
-A program takes WIDTH slots of one *choice*: a row of a linear layer, or one of a token's experts.
-
-    source: [token, input] with any strides; or, if gated, float32 [split, row, 2 * inputs] with gates first
-"""
+"""Lays activations out for `gemm`: in the weight's order of slots, padded with zeros, and rounded if that is wanted."""
 
 from __future__ import annotations
 
@@ -23,7 +18,7 @@ _LEAST_SCALE = tl.constexpr(2.0**-126)
 _FLOAT16_PEAK = tl.constexpr(2.0**15)
 
 
-class Plan(NamedTuple):
+class Meta(NamedTuple):
     block: int  # slots that share a scale
     scaled: bool
     ordered: bool
@@ -44,8 +39,8 @@ class Source(NamedTuple):
 
 
 @triton.jit
-def _load(source: Source, offset: tl.tensor, inputs: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
-    if PLAN.even:
+def _load(source: Source, offset: tl.tensor, inputs: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    if META.even:
         x = tl.load(
             source.data + aligned(offset, source.data) + inputs, inputs < aligned(source.inputs, source.data), 0.0
         )
@@ -55,39 +50,48 @@ def _load(source: Source, offset: tl.tensor, inputs: tl.tensor, PLAN: tl.constex
 
 
 @triton.jit
-def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, META: tl.constexpr) -> tl.tensor:
     gate, up = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
     for split in range(source.splits):
         offset = (split * rows + row) * source.row_stride
-        gate += _load(source, offset, inputs, PLAN)
-        up += _load(source, offset + source.inputs, inputs, PLAN)
+        gate += _load(source, offset, inputs, META)
+        up += _load(source, offset + source.inputs, inputs, META)
     return gate * tl.sigmoid(gate) * up
 
 
 @Kernel
 @triton.jit
-def stage(source: Source, routes: Routes, target: Activations, padded_rows: tl.tensor, PLAN: tl.constexpr) -> None:
+def prepare_activations(
+    source: Source, routes: Routes, target: Activations, padded_rows: tl.tensor, META: tl.constexpr
+) -> None:
+    """The GEMM's prologue: gather, SiLU gate and per-block absmax quantization, as far as each applies.
+
+    A program takes WIDTH slots of one *choice*: a row of a linear layer, or one of a token's experts.
+
+        source: [token, input] with any strides; or, if gated, float32 [split, row, 2 * inputs] with gates first
+        target: [row, slot], with the scales that `gemm` describes
+    """
     ROUNDS: tl.constexpr = target.data.dtype.element_ty == tl.int8
-    await_earlier_kernels(PLAN.early)
-    admit_next_kernel(PLAN.early)
+    await_earlier_kernels(META.early)
+    admit_next_kernel(META.early)
     pieces = tl.cdiv(target.pitch, WIDTH).to(tl.int32)
     choice, first = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * WIDTH
     token, expert, row = choice, 0, choice
-    if PLAN.routed:
+    if META.routed:
         token = choice // routes.top
         expert, row = route_of(routes, choice)
         if row < 0:
             return
 
     slot = first + tl.arange(0, WIDTH)
-    inputs = tl.load(source.order + expert * source.slots + slot, slot < source.slots, -1) if PLAN.ordered else slot
+    inputs = tl.load(source.order + expert * source.slots + slot, slot < source.slots, -1) if META.ordered else slot
     x = (
-        _gated(source, row, target.rows, inputs, PLAN)
-        if PLAN.gated
-        else _load(source, token * source.row_stride, inputs, PLAN)
+        _gated(source, row, target.rows, inputs, META)
+        if META.gated
+        else _load(source, token * source.row_stride, inputs, META)
     )
-    if PLAN.scaled:
-        blocks = tl.reshape(x, [WIDTH // PLAN.block, PLAN.block])
+    if META.scaled:
+        blocks = tl.reshape(x, [WIDTH // META.block, META.block])
         peaks = largest_magnitude(blocks, 1)
         scales = tl.maximum(peaks / (127.0 if ROUNDS else _FLOAT16_PEAK), _LEAST_SCALE)
         blocks *= (1.0 / scales)[:, None]
@@ -96,7 +100,7 @@ def stage(source: Source, routes: Routes, target: Activations, padded_rows: tl.t
             blocks = nearest_integer(blocks)
         if target.scales.dtype.element_ty == tl.int64:
             scales = scales.to(tl.uint32, bitcast=True).to(tl.int64) | -tl.sum(blocks, 1).to(tl.int64) << 32
-        block = first // PLAN.block + tl.arange(0, WIDTH // PLAN.block)
-        tl.store(target.scales + block * padded_rows + row, scales, block * PLAN.block < target.pitch)
+        block = first // META.block + tl.arange(0, WIDTH // META.block)
+        tl.store(target.scales + block * padded_rows + row, scales, block * META.block < target.pitch)
         x = tl.reshape(blocks, [WIDTH])
     tl.store(target.data + row * target.pitch + slot, x, slot < target.pitch)

@@ -1,16 +1,8 @@
-"""The product of activations with 4-bit weights, for one matrix or for rows grouped by expert.
+"""The GEMM of activations with 4-bit weights, for one matrix or for rows grouped by expert.
 
-A program takes a tile of outputs by a tile of rows, over some of the spans of `weights/_spans.py`. Weights are the left
-operand, which the matrix units take from registers, where they were unpacked. Each block's products are exact, and are
-summed before its scales apply. Or weights are *prescaled*, to what `dequantize` gives in x's dtype. That frees the
-registers of a second set of sums, and lets unpacking overlap the dots.
-
-With few rows there are too few tiles to fill a GPU, so the spans are *split* among programs.
-
-    x: [row, slot], readable and in whole spans. Its scales, if it has any: float32 [block, row], in whole tiles.
-       If totaled they are int64, with the negated sum of the block's integers in the high half
-    tiles: for experts, int32 [tile, 2]: the expert and the number of rows
-    out: [split, row, output]
+Weights are the left operand, which the matrix units take from registers, where they were unpacked. Each block's
+products are exact, and are summed before its scales apply. Or weights are *prescaled*, to what `dequantize` gives in
+x's dtype. That frees the registers of a second set of sums, and lets unpacking overlap the dots.
 """
 
 from __future__ import annotations
@@ -22,17 +14,17 @@ import triton.language as tl
 
 from tritonark.kernels.gpu._arithmetic import multiply, side_by_side
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
-from tritonark.kernels.gpu._nibbles import WIDE_GAIN, less_zeros, weight_floats, weight_levels
+from tritonark.kernels.gpu._nibbles import WIDE_GAIN, less_zeros, weight_bytes, weight_floats
 from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, open_tiles
 from tritonark.weights import _k_tiles, _panels
 
-SPAN = tl.constexpr(_k_tiles.SPAN)
+K_TILE = tl.constexpr(_k_tiles.K_TILE)
 _UNITS = tl.constexpr(_k_tiles.UNITS)
 _PANEL = tl.constexpr(_panels.PANEL)
 _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they share weights in the cache
 
 
-class Plan(NamedTuple):
+class Meta(NamedTuple):
     block_m: int  # rows
     block_n: int  # outputs
     stages: int
@@ -41,7 +33,7 @@ class Plan(NamedTuple):
     scaled: bool  # x has scales
     prescaled: bool  # weights are scaled first, and rounded to x's dtype
     totaled: bool  # x's scales come with its totals, through which zero points cost less for few rows
-    overlapped: bool  # dots run on into the next span: see `_await_dots`
+    overlapped: bool  # dots run on into the next K tile: see `_await_dots`
     routed: bool
     biased: bool
     even: bool  # the output's rows are whole multiples of 16 bytes
@@ -56,7 +48,7 @@ class Weights(NamedTuple):
     scales: tl.tensor
     zeros: tl.tensor
     outputs: tl.tensor
-    spans: tl.tensor
+    k_tiles: tl.tensor
 
 
 class Activations(NamedTuple):
@@ -67,7 +59,7 @@ class Activations(NamedTuple):
 
 
 class _Sources(NamedTuple):
-    """A program's operands at span 0: descriptors, or a pointer to each element of a tile."""
+    """A program's operands at K tile 0: descriptors, or a pointer to each element of a tile."""
 
     x: Tiles
     x_scales: tl.tensor
@@ -89,26 +81,26 @@ def _open(
     rows: tl.tensor,
     padded_rows: tl.tensor,
     first_output: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> _Sources:
-    BLOCKS: tl.constexpr = SPAN // PLAN.block
-    spans, padded = weights.spans.to(tl.int32), tl.cdiv(weights.outputs.to(tl.int32), _PANEL) * _PANEL
-    row = tl.arange(0, PLAN.block_m)
-    wrapped = (first_output + tl.arange(0, PLAN.block_n)) % padded  # outputs past the end are computed and dropped
+    BLOCKS: tl.constexpr = K_TILE // META.block
+    k_tiles, padded = weights.k_tiles.to(tl.int32), tl.cdiv(weights.outputs.to(tl.int32), _PANEL) * _PANEL
+    row = tl.arange(0, META.block_m)
+    wrapped = (first_output + tl.arange(0, META.block_n)) % padded  # outputs past the end are computed and dropped
     output = tl.max_contiguous(tl.multiple_of(wrapped, _PANEL), _PANEL)
-    first_span, x_start = expert * weights.spans, x.data + first_row * x.pitch
+    first_k_tile, x_start = expert * weights.k_tiles, x.data + first_row * x.pitch
 
-    if PLAN.x_described:
-        x_tiles = open_tiles(Matrix(x_start, rows, spans * SPAN, x.pitch), PLAN.block_m, PLAN.depth, True)
+    if META.x_described:
+        x_tiles = open_tiles(Matrix(x_start, rows, k_tiles * K_TILE, x.pitch), META.block_m, META.depth, True)
     else:
-        x_tiles = x_start + (row[:, None] * x.pitch + tl.arange(0, PLAN.depth)[None, :])
-    units = weights.units + first_span * padded * _UNITS
-    if PLAN.units_described:
+        x_tiles = x_start + (row[:, None] * x.pitch + tl.arange(0, META.depth)[None, :])
+    units = weights.units + first_k_tile * padded * _UNITS
+    if META.units_described:
         pitch = tl.full([], _UNITS, tl.int64)
-        units = open_tiles(Matrix(units, spans * padded, pitch, pitch), PLAN.block_n, _UNITS, True)
+        units = open_tiles(Matrix(units, k_tiles * padded, pitch, pitch), META.block_n, _UNITS, True)
     else:
         units += output.to(tl.int64)[:, None] * _UNITS + tl.arange(0, _UNITS)[None, :]
-    terms = first_span * BLOCKS * padded + output
+    terms = first_k_tile * BLOCKS * padded + output
     x_scales = x.scales + (first_row + row)
     return _Sources(
         x_tiles, x_scales, units, weights.scales + terms, weights.zeros + terms, rows, first_output, padded, padded_rows
@@ -116,27 +108,27 @@ def _open(
 
 
 @triton.jit
-def _load_x(sources: _Sources, slot: tl.tensor, PLAN: tl.constexpr) -> tl.tensor:
+def _load_x(sources: _Sources, slot: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """[depth, rows]."""
-    if PLAN.x_described:
+    if META.x_described:
         return tl.trans(tl.load_tensor_descriptor(sources.x, [0, slot]))
     else:
-        return tl.trans(tl.load(sources.x + slot, tl.arange(0, PLAN.block_m)[:, None] < sources.rows, 0.0))
+        return tl.trans(tl.load(sources.x + slot, tl.arange(0, META.block_m)[:, None] < sources.rows, 0.0))
 
 
 @triton.jit
 def _unpack(
-    units: tl.tensor, zeros: tl.tensor, FIRST: tl.constexpr, DTYPE: tl.constexpr, PLAN: tl.constexpr
+    units: tl.tensor, zeros: tl.tensor, FIRST: tl.constexpr, DTYPE: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
-    """[outputs, depth]: the slots from FIRST in a span."""
+    """[outputs, depth]: the slots from FIRST in a K tile."""
     pieces = ()  # type: tuple[tl.tensor, ...]
-    for nibble in tl.static_range(FIRST // _UNITS, (FIRST + PLAN.depth) // _UNITS):
+    for nibble in tl.static_range(FIRST // _UNITS, (FIRST + META.depth) // _UNITS):
         if DTYPE == tl.int8:
-            levels = weight_levels(units, nibble, PLAN.nvidia)
-            pieces += (levels if PLAN.totaled else less_zeros(levels, zeros, PLAN.nvidia),)
+            values = weight_bytes(units, nibble, META.nvidia)
+            pieces += (values if META.totaled else less_zeros(values, zeros, META.nvidia),)
         else:
             pieces += (
-                weight_floats(units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, PLAN.nvidia),
+                weight_floats(units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, META.nvidia),
             )
     if len(pieces) == 4:
         pieces = (side_by_side(pieces[0], pieces[1]), side_by_side(pieces[2], pieces[3]))
@@ -146,25 +138,25 @@ def _unpack(
 
 
 @triton.jit
-def _await_dots(PLAN: tl.constexpr) -> None:
+def _await_dots(META: tl.constexpr) -> None:
     """Hopper's dots go on reading their weights from registers, and the next ones would be unpacked over them."""
-    if PLAN.overlapped:
+    if META.overlapped:
         tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
-def _add_span(
-    sums: tl.tensor, sources: _Sources, span: tl.tensor, DTYPE: tl.constexpr, PLAN: tl.constexpr
+def _add_k_tile(
+    sums: tl.tensor, sources: _Sources, k_tile: tl.tensor, DTYPE: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
-    BLOCKS: tl.constexpr = SPAN // PLAN.block
+    BLOCKS: tl.constexpr = K_TILE // META.block
     outputs = sources.padded_outputs
-    if PLAN.units_described:
-        units = tl.load_tensor_descriptor(sources.units, [span * outputs + sources.first_output, 0])
+    if META.units_described:
+        units = tl.load_tensor_descriptor(sources.units, [k_tile * outputs + sources.first_output, 0])
     else:
-        units = tl.load(sources.units + span.to(tl.int64) * outputs * _UNITS)
+        units = tl.load(sources.units + k_tile.to(tl.int64) * outputs * _UNITS)
 
     for part in tl.static_range(BLOCKS):
-        block = span.to(tl.int64) * BLOCKS + part
+        block = k_tile.to(tl.int64) * BLOCKS + part
         zeros = tl.load(sources.zeros + block * outputs)[:, None]
         if sources.scales.dtype.element_ty == tl.float32:
             scales = tl.load(sources.scales + block * outputs)[:, None]
@@ -173,20 +165,20 @@ def _add_span(
         if DTYPE == tl.bfloat16 or DTYPE == tl.float32:
             scales *= 1.0 / WIDE_GAIN
 
-        products = sums if PLAN.prescaled else tl.zeros(sums.shape, tl.int32 if DTYPE == tl.int8 else tl.float32)
-        for first in tl.static_range(part * PLAN.block, (part + 1) * PLAN.block, PLAN.depth):
-            x = _load_x(sources, span * SPAN + first, PLAN)
-            _await_dots(PLAN)
-            weights = _unpack(units, zeros & 15, first, DTYPE, PLAN)
-            if PLAN.prescaled:
+        products = sums if META.prescaled else tl.zeros(sums.shape, tl.int32 if DTYPE == tl.int8 else tl.float32)
+        for first in tl.static_range(part * META.block, (part + 1) * META.block, META.depth):
+            x = _load_x(sources, k_tile * K_TILE + first, META)
+            _await_dots(META)
+            weights = _unpack(units, zeros & 15, first, DTYPE, META)
+            if META.prescaled:
                 weights *= scales.to(DTYPE)
             products = multiply(weights, x, products)
 
-        if PLAN.prescaled:
+        if META.prescaled:
             sums = products
-        elif PLAN.scaled:
+        elif META.scaled:
             x_scales = tl.load(sources.x_scales + block * sources.padded_rows)[None, :]
-            if PLAN.totaled:
+            if META.totaled:
                 products += (zeros & 15) * (x_scales >> 32).to(tl.int32)
                 x_scales = x_scales.to(tl.int32).to(tl.float32, bitcast=True)
             sums = tl.fma(products.to(tl.float32) * scales, x_scales, sums)
@@ -206,45 +198,55 @@ def _own_tiles(row_tiles: tl.tensor, output_tiles: tl.tensor) -> tuple[tl.tensor
 
 @Kernel
 @triton.jit
-def product(
+def gemm(
     x: Activations,
     weights: Weights,
     tiles: tl.tensor,
     row_tiles: tl.tensor,
-    split_spans: tl.tensor,
+    split_tiles: tl.tensor,
     bias: tl.tensor,
     out: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    if weights.spans == 0:  # never; but triton-xpu 3.3 cannot pipeline with values from a kernel's first basic block
+    """Grouped split-K GEMM that dequantizes in registers, as Marlin does (arXiv:2408.11743): x[M, K] @ W[N, K].T.
+
+    A program takes `block_n` outputs by `block_m` rows, over `split_tiles` of the K tiles of weights/_k_tiles.py. With
+    few rows that is a GEMV, and K is split so that there are programs enough to fill the GPU.
+
+        x: [row, slot], readable and in whole K tiles. Its scales, if it has any: float32 [block, row], in whole tiles.
+           If totaled they are int64, with the negated sum of the block's integers in the high half
+        tiles: for experts, int32 [tile, 2]: the expert and the number of rows
+        out: [split, row, output]. With one split, the epilogue adds the bias and rounds to its dtype
+    """
+    if weights.k_tiles == 0:  # never; but triton-xpu 3.3 cannot pipeline with values from a kernel's first basic block
         return
     outputs = weights.outputs.to(tl.int32)
-    split, row_tile, output_tile = _own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, PLAN.block_n))
-    first_row, first_output = row_tile.to(tl.int64) * PLAN.block_m, output_tile * PLAN.block_n
-    WAITS_FIRST: tl.constexpr = PLAN.routed or PLAN.x_described
-    await_earlier_kernels(PLAN.early and WAITS_FIRST)
-    if PLAN.routed:
+    split, row_tile, output_tile = _own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, META.block_n))
+    first_row, first_output = row_tile.to(tl.int64) * META.block_m, output_tile * META.block_n
+    WAITS_FIRST: tl.constexpr = META.routed or META.x_described
+    await_earlier_kernels(META.early and WAITS_FIRST)
+    if META.routed:
         expert, rows = tl.load(tiles + 2 * row_tile).to(tl.int64), tl.load(tiles + 2 * row_tile + 1)
     else:
-        expert, rows = 0, tl.minimum(x.rows - first_row, PLAN.block_m).to(tl.int32)
+        expert, rows = 0, tl.minimum(x.rows - first_row, META.block_m).to(tl.int32)
     if rows <= 0:
         return
-    sources = _open(x, weights, expert, first_row, rows, row_tiles * PLAN.block_m, first_output, PLAN)
-    start = split * split_spans.to(tl.int32)
-    end = tl.minimum(start + split_spans, weights.spans).to(tl.int32)
+    sources = _open(x, weights, expert, first_row, rows, row_tiles * META.block_m, first_output, META)
+    start = split * split_tiles.to(tl.int32)
+    end = tl.minimum(start + split_tiles, weights.k_tiles).to(tl.int32)
 
-    await_earlier_kernels(PLAN.early and not WAITS_FIRST)
-    admit_next_kernel(PLAN.early and not PLAN.scaled)  # each place measured best for its kind
-    sums = tl.zeros([PLAN.block_n, PLAN.block_m], tl.float32)
+    await_earlier_kernels(META.early and not WAITS_FIRST)
+    admit_next_kernel(META.early and not META.scaled)  # each place measured best for its case
+    sums = tl.zeros([META.block_n, META.block_m], tl.float32)
     tl.assume(start < end)  # or NVIDIA's assembler waits after every matrix instruction
-    for span in tl.range(start, end, num_stages=PLAN.stages):
-        sums = _add_span(sums, sources, span, x.data.dtype.element_ty, PLAN)
+    for k_tile in tl.range(start, end, num_stages=META.stages):
+        sums = _add_k_tile(sums, sources, k_tile, x.data.dtype.element_ty, META)
 
-    admit_next_kernel(PLAN.early and PLAN.scaled)
-    row, output = tl.arange(0, PLAN.block_m), first_output + tl.arange(0, PLAN.block_n)
-    if PLAN.biased:
+    admit_next_kernel(META.early and META.scaled)
+    row, output = tl.arange(0, META.block_m), first_output + tl.arange(0, META.block_n)
+    if META.biased:
         sums += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[:, None]
-    if PLAN.even:
+    if META.even:
         outputs = aligned(outputs, out)
     targets = out + ((split * x.rows + first_row + row) * outputs)[None, :] + output[:, None]
     tl.store(targets, sums, (output < outputs)[:, None] & (row < rows)[None, :])

@@ -1,4 +1,4 @@
-"""Adds up float32 parts [split, row, output] in a fixed order. One program takes _WIDTH outputs of one token."""
+"""The epilogue of a split-K GEMM, and of a mixture of experts."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ _WIDTH = tl.constexpr(512)
 _MOST_SPLITS = tl.constexpr(MOST_SPLITS)
 
 
-class _Plan(NamedTuple):
+class _Meta(NamedTuple):
     routed: bool  # `extra` is each choice's weight
     biased: bool  # `extra` is the bias
     even: bool  # rows are whole multiples of 16 bytes
@@ -40,7 +40,7 @@ def _row_sum(
 
 @Kernel
 @triton.jit
-def _add_parts(
+def _reduce_splits(
     parts: tl.tensor,
     splits: tl.tensor,
     rows: tl.tensor,
@@ -48,15 +48,19 @@ def _add_parts(
     routes: Routes,
     extra: tl.tensor,
     out: tl.tensor,
-    PLAN: tl.constexpr,
+    META: tl.constexpr,
 ) -> None:
-    await_earlier_kernels(PLAN.early)
-    admit_next_kernel(PLAN.early)
-    if PLAN.even:
+    """Split-K reduction: adds float32 parts [split, row, output] in a fixed order, into out [token, output].
+
+    A program takes _WIDTH outputs of one token. It adds the bias, or weighs and adds the rows of the token's experts.
+    """
+    await_earlier_kernels(META.early)
+    admit_next_kernel(META.early)
+    if META.even:
         outputs = aligned(outputs, out)
     pieces = tl.cdiv(outputs, _WIDTH).to(tl.int32)
     token, output = (tl.program_id(0) // pieces).to(tl.int64), tl.program_id(0) % pieces * _WIDTH + tl.arange(0, _WIDTH)
-    if PLAN.routed:
+    if META.routed:
         total = tl.zeros([_WIDTH], tl.float32)
         for choice in range(token * routes.top, (token + 1) * routes.top):
             _, row = route_of(routes, choice)
@@ -64,7 +68,7 @@ def _add_parts(
             total = tl.fma(_row_sum(parts, splits, rows, outputs, row, output), weight, total)
     else:
         total = _row_sum(parts, splits, rows, outputs, token, output)
-    if PLAN.biased:
+    if META.biased:
         total += tl.load(extra + output, output < outputs, 0.0).to(tl.float32)
     tl.store(out + token * outputs + output, total, output < outputs)
 
@@ -79,7 +83,7 @@ def launch_sum(
 ) -> None:
     """An MoE has `routes` and `weights`, and a linear layer may have a `bias`."""
     splits, rows, outputs = parts.shape
-    plan = _Plan(weights is not None, bias is not None, outputs * out.itemsize % ALIGNMENT == 0, gpu.launches_early)
+    meta = _Meta(weights is not None, bias is not None, outputs * out.itemsize % ALIGNMENT == 0, gpu.launches_early)
     extra = weights if weights is not None else bias if bias is not None else out
     programs = out.numel() // outputs * ceil_div(outputs, _WIDTH.value)
-    _add_parts.on(gpu, plan, Options(early=plan.early))(programs, parts, splits, rows, outputs, routes, extra, out)
+    _reduce_splits.on(gpu, meta, Options(early=meta.early))(programs, parts, splits, rows, outputs, routes, extra, out)

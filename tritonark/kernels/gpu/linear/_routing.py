@@ -1,9 +1,4 @@
-"""Groups the tokens' choices of experts into rows, and the rows into tiles. One program takes an expert.
-
-ids: [token * top], each choice's expert
-rows: int32 [token * top], each choice's row, if its expert exists. Each expert starts a new tile
-tiles: see `product.py`. There is room for any routing, so some are empty
-"""
+"""Groups the tokens' choices of experts into rows, and the rows into tiles."""
 
 from __future__ import annotations
 
@@ -47,8 +42,14 @@ def route_of(routes: Routes, choice: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 @Kernel
 @triton.jit
 def _route(
-    routes: Routes, choices: tl.tensor, block_m: tl.tensor, tiles: tl.tensor, tile_total: tl.tensor, PLAN: tl.constexpr
+    routes: Routes, choices: tl.tensor, block_m: tl.tensor, tiles: tl.tensor, tile_total: tl.tensor, META: tl.constexpr
 ) -> None:
+    """Counting sort of the choices by expert, padded to whole tiles. A program takes an expert.
+
+    routes.ids: [token * top], each choice's expert
+    routes.rows: int32 [token * top], each choice's row, if its expert exists. Each expert starts a new tile
+    tiles: see `gemm`. There is room for any routing, so some are empty
+    """
     expert, lane = tl.program_id(0), tl.arange(0, _STEP)
     earlier = tl.zeros([_STEP], tl.int32)
     for first in range(0, choices, _STEP):

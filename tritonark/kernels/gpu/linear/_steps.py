@@ -1,6 +1,6 @@
 """The steps of a linear or MoE call.
 
-Linear: `staging.py` unless x can be read where it lies, `product.py`, and `summing.py` if the inputs were split.
+Linear: `staging.py` unless x can be read where it lies, `gemm.py`, and `summing.py` if the inputs were split.
 MoE: `routing.py`, then staging and product for gate and up, the same for down, and summing.
 """
 
@@ -19,7 +19,7 @@ from tritonark.kernels.gpu._tiles import describable, is_readable
 from tritonark.kernels.gpu.linear import _activations, _gemm, _reduce, _routing
 from tritonark.kernels.gpu.linear._gemm import Activations
 from tritonark.kernels.gpu.linear._routing import Routes
-from tritonark.weights._k_tiles import SPAN
+from tritonark.weights._k_tiles import K_TILE
 from tritonark.weights._panels import Panels
 
 _FLOATS_AT_ONCE = 1 << 27  # between an MoE's two products
@@ -27,7 +27,7 @@ _CHOICES_AT_ONCE = 1 << 16  # since each expert's program reads them all
 
 
 def _is_scaled(dtype: torch.dtype, gated: bool) -> bool:
-    """Whether staged activations have scales. Gated float16 needs them, since silu(gate) * up could overflow."""
+    """Whether prepared activations have scales. Gated float16 needs them, since silu(gate) * up could overflow."""
     return dtype == torch.int8 or (gated and dtype == torch.float16)
 
 
@@ -35,7 +35,7 @@ def _can_prescale(weight: Panels, dtype: torch.dtype, gated: bool) -> bool:
     return dtype == weight.scales.dtype != torch.float32 and not _is_scaled(dtype, gated)
 
 
-class _Product:
+class _Gemm:
     """The launches that multiply `choices` rows by weights of one shape and dtype."""
 
     def __init__(
@@ -50,9 +50,9 @@ class _Product:
         gated: bool = False,
     ) -> None:
         self._gpu, self._choices, self._dtype, self._gated = gpu, choices, dtype, gated
-        self._spans = ceil_div(weight.slots, SPAN)
-        self._split_spans = ceil_div(self._spans, config.splits)
-        self.splits = ceil_div(self._spans, self._split_spans)
+        self._k_tiles = ceil_div(weight.slots, K_TILE)
+        self._split_tiles = ceil_div(self._k_tiles, config.splits)
+        self.splits = ceil_div(self._k_tiles, self._split_tiles)
         experts, block_m = len(weight.words), config.block_m
         self.row_tiles = _routing.tile_count(choices, experts, block_m) if routed else ceil_div(choices, block_m)
         self._rows = self.row_tiles * block_m if routed else choices
@@ -60,7 +60,7 @@ class _Product:
 
         scaled, prescaled = _is_scaled(dtype, gated), bool(config.prescale) and _can_prescale(weight, dtype, gated)
         described = bool(config.descriptors) and describable(weight.words.shape[1:3].numel(), 4 * weight.slots, gpu)
-        self.plan = _gemm.Plan(
+        self.meta = _gemm.Meta(
             block_m=block_m,
             block_n=config.block_n,
             stages=config.stages,
@@ -78,18 +78,18 @@ class _Product:
             nvidia=gpu.nvidia,
             early=gpu.launches_early,
         )
-        # Started beside a busy staging kernel, programs crowd onto the multiprocessors that are free.
+        # Started beside a busy prologue, programs crowd onto the multiprocessors that are free.
         early = gpu.launches_early and not (scaled and choices > 16)
         options = Options(config.warps, config.stages, config.registers, early, spread=early)
-        self._plain = _gemm.product.on(gpu, self.plan, options)
-        self._biased = _gemm.product.on(gpu, self.plan._replace(biased=True), options)
+        self._plain = _gemm.gemm.on(gpu, self.meta, options)
+        self._biased = _gemm.gemm.on(gpu, self.meta._replace(biased=True), options)
 
-    def stage(self, x: torch.Tensor, weight: Panels, routes: Routes) -> Activations:
+    def prepare(self, x: torch.Tensor, weight: Panels, routes: Routes) -> Activations:
         """From [token, input], or if gated from the parts of an earlier product."""
-        plan, width, padded_rows = self.plan, self._spans * SPAN, self.row_tiles * self.plan.block_m
+        meta, width, padded_rows = self.meta, self._k_tiles * K_TILE, self.row_tiles * self.meta.block_m
         data = x.new_empty(self._rows, width, dtype=self._dtype)
-        scale_dtype = torch.int64 if plan.totaled else torch.float32
-        scales = x.new_empty(width // plan.block, padded_rows, dtype=scale_dtype) if plan.scaled else data
+        scale_dtype = torch.int64 if meta.totaled else torch.float32
+        scales = x.new_empty(width // meta.block, padded_rows, dtype=scale_dtype) if meta.scaled else data
         target = Activations(data, width, scales, self._rows)
 
         *_, row_stride, input_stride = x.stride()
@@ -98,12 +98,12 @@ class _Product:
             x, weight.inputs, row_stride, input_stride, splits, weight.order if ordered else data, weight.slots
         )
         even = not ordered and input_stride == 1 and (row_stride | weight.inputs) * x.element_size() % ALIGNMENT == 0
-        launch = _activations.stage.on(
+        launch = _activations.prepare_activations.on(
             self._gpu,
-            _activations.Plan(
-                plan.block if plan.scaled else SPAN, plan.scaled, ordered, plan.routed, self._gated, even, plan.early
+            _activations.Meta(
+                meta.block if meta.scaled else K_TILE, meta.scaled, ordered, meta.routed, self._gated, even, meta.early
             ),
-            Options(early=plan.early),
+            Options(early=meta.early),
         )
         launch(self._choices * ceil_div(width, _activations.WIDTH.value), source, routes, target, padded_rows)
         return target
@@ -111,9 +111,9 @@ class _Product:
     def into(
         self, out: torch.Tensor, x: Activations, weight: Panels, tiles: torch.Tensor, bias: torch.Tensor | None
     ) -> None:
-        weights = _gemm.Weights(weight.words, weight.scales, weight.zeros, weight.outputs, self._spans)
+        weights = _gemm.Weights(weight.words, weight.scales, weight.zeros, weight.outputs, self._k_tiles)
         launch, bias = (self._plain, out) if bias is None else (self._biased, bias)
-        launch(self._programs, x, weights, tiles, self.row_tiles, self._split_spans, bias, out)
+        launch(self._programs, x, weights, tiles, self.row_tiles, self._split_tiles, bias, out)
 
     def parts(self, x: Activations, weight: Panels, tiles: torch.Tensor) -> torch.Tensor:
         parts = x.data.new_empty(self.splits, self._rows, weight.outputs, dtype=torch.float32)
@@ -123,8 +123,8 @@ class _Product:
 
 def bind_linear(x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int], gpu: Gpu) -> LinearRun:
     rows, dtype = x.shape[:-1].numel(), torch.int8 if rounds else x.dtype
-    multiply = _Product(weight, rows, dtype, _config(rows, weight, dtype, settings, gpu), gpu)
-    may_read_in_place = not rounds and weight.inputs % SPAN == 0
+    multiply = _Gemm(weight, rows, dtype, _config(rows, weight, dtype, settings, gpu), gpu)
+    may_read_in_place = not rounds and weight.inputs % K_TILE == 0
 
     def run(x: torch.Tensor, weight: Panels, bias: torch.Tensor | None, out: torch.Tensor) -> None:
         if not rows:
@@ -134,7 +134,7 @@ def bind_linear(x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping
         if may_read_in_place and weight.order is None and is_readable(x, gpu):
             activations = Activations(x, x.stride(0), x, rows)
         else:
-            activations = multiply.stage(x, weight, no_routes)
+            activations = multiply.prepare(x, weight, no_routes)
         if multiply.splits == 1:
             multiply.into(out, activations, weight, out, bias)
         else:
@@ -166,14 +166,14 @@ def _bind_piece(like: MoeCall, settings: Mapping[str, int], gpu: Gpu) -> MoeRun:
     products = ((like.w1, False), (like.w2, True))
     block_m = min(_config(choices, w, dtype, settings, gpu, gated).block_m for w, gated in products)  # they share tiles
     first, second = (_config(choices, w, dtype, {**settings, "block_m": block_m}, gpu, gated) for w, gated in products)
-    up = _Product(like.w1, choices, dtype, first, gpu, routed=True)
-    down = _Product(like.w2, choices, dtype, second, gpu, routed=True, gated=True)
+    up = _Gemm(like.w1, choices, dtype, first, gpu, routed=True)
+    down = _Gemm(like.w2, choices, dtype, second, gpu, routed=True, gated=True)
 
     def run(call: MoeCall, out: torch.Tensor) -> None:
         x, topk_weights, topk_ids, _, w1, w2 = call
         routes, tiles = _routing.launch_routing(topk_ids, experts, block_m, gpu)
-        gate_and_up = up.parts(up.stage(x, w1, routes), w1, tiles)
-        parts = down.parts(down.stage(gate_and_up, w2, routes), w2, tiles)
+        gate_and_up = up.parts(up.prepare(x, w1, routes), w1, tiles)
+        parts = down.parts(down.prepare(gate_and_up, w2, routes), w2, tiles)
         _reduce.launch_sum(parts, routes, topk_weights.contiguous(), None, out, gpu)
 
     return run

@@ -18,9 +18,9 @@ def attention(call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> None
         q, k = dequantize_blocks(q, call.q_scale, call.block_size), dequantize_blocks(k, call.k_scale, call.block_size)
     mask = None if call.mask is None else call.mask.expand(*q.shape[:3], k.shape[2])
     offsets = [[0, q.shape[2]], [0, k.shape[2]]] if call.offsets is None else call.offsets.tolist()
-    spans = [[slice(*pair) for pair in itertools.pairwise(starts)] for starts in offsets]
+    rows = [[slice(*pair) for pair in itertools.pairwise(starts)] for starts in offsets]
     with torch.autocast(q.device.type, enabled=False):
-        for batch, (queries, keys) in itertools.product(range(q.shape[0]), zip(*spans, strict=True)):
+        for batch, (queries, keys) in itertools.product(range(q.shape[0]), zip(*rows, strict=True)):
             ours, theirs = (batch, slice(None), queries), (batch, slice(None), keys)
             one_mask = None if mask is None else mask[batch]
             _attend(call, q[ours], k[theirs].float(), v[theirs].float(), one_mask, out[ours], lse[ours])
