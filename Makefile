@@ -11,39 +11,51 @@ TRITON_oldest := triton==3.6.0
 TRITON_newest := triton==3.9.0
 TRITON_xpu := triton-xpu==3.3.0b1
 
-.PHONY: demo test lint bench accuracy xpu-report setup
+PIP := $(RUN) -m pip install --disable-pip-version-check
+PYTEST := $(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
+QUICK := $(addprefix tests/,attention linear moe nn plans weights common released kernels/gpu/test_host.py)
 
-demo: setup
+.PHONY: demo quick test lint bench accuracy xpu-report setup
+
+demo: $(VENV)/.demo
 	$(RUN) -m bench.demo
 
+quick: setup
+	$(PYTEST) $(QUICK) --ignore tests/attention/test_real_model.py
+
 test: setup $(TRITONS)
-	$(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
+	$(PYTEST)
 
 lint: setup
 	$(RUN) -m ruff check .
 	$(RUN) -m ruff format --check .
+	$(VENV)/bin/lint-imports --no-cache
 	$(RUN) -m mypy
 
-bench: setup
-	$(RUN) -m pip install --quiet --disable-pip-version-check --editable '.[bench]'
+bench: $(VENV)/.bench
 	$(RUN) -m bench
 
-accuracy: setup
+accuracy: $(VENV)/.demo
 	$(RUN) -m bench.accuracy
 
 xpu-report: setup $(VENV)/tritons/xpu
 	PYTHONPATH=$(VENV)/tritons/xpu TRITON_DISABLE_LINE_INFO=1 $(RUN) -m tests.kernels.gpu.offline bmg --all
 
-$(VENV)/tritons/%: | $(VENV)/.installed
-	$(RUN) -m pip install --quiet --disable-pip-version-check --no-deps --no-compile --target $@ '$(TRITON_$*)'
+setup: $(VENV)/.dev
 
-# torch may bring a Triton of its own. The doctor makes fbtriton the one that is left.
-setup: $(VENV)/.installed
-	@$(RUN) -m tritonark doctor --fix --no-parity
+$(VENV)/tritons/%: | $(VENV)/.torch
+	$(PIP) --quiet --no-deps --no-compile --target $@ '$(TRITON_$*)'
 
-$(VENV)/.installed: pyproject.toml
+$(VENV)/.torch:
 	@$(PYTHON) tritonark/backends/_toolchain.py
+	@echo "== Making $(VENV) and installing $(TORCH). This happens once."
 	$(PYTHON) -m venv $(VENV)
-	$(RUN) -m pip install --quiet --disable-pip-version-check '$(TORCH)'
-	$(RUN) -m pip install --quiet --disable-pip-version-check --editable '.[dev]'
+	$(PIP) '$(TORCH)'
+	@touch $@
+
+# Each installs the extra of its name. torch may bring a Triton of its own, so the doctor leaves only fbtriton.
+$(VENV)/.demo $(VENV)/.bench $(VENV)/.dev: $(VENV)/.%: pyproject.toml | $(VENV)/.torch
+	@echo "== Installing tritonark[cpu,$*]."
+	$(PIP) --editable '.[cpu,$*]'
+	$(RUN) -m tritonark doctor --fix --no-parity
 	@touch $@

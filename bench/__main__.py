@@ -5,10 +5,11 @@ from __future__ import annotations
 import importlib.util
 from pathlib import Path
 
-from bench import attention, gpu, linear, runner, scaling
+from bench import attention, drop_in, gpu, linear, runner, scaling, small_calls
 
-CPU_SUITES = {**attention.SUITES, **linear.SUITES, **scaling.SUITES}
-GPU_SUITES = {**gpu.SUITES, **scaling.SUITES}
+ANY_DEVICE = {**drop_in.SUITES, **small_calls.SUITES, **scaling.SUITES}
+CPU_SUITES = {**attention.SUITES, **linear.SUITES, **ANY_DEVICE}
+GPU_SUITES = {**gpu.SUITES, **ANY_DEVICE}
 
 
 def main() -> None:

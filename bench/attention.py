@@ -4,10 +4,6 @@ from __future__ import annotations
 
 import argparse
 import itertools
-import os
-import subprocess
-import sys
-import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
@@ -20,7 +16,9 @@ from bench import runner
 from bench.measure import checked_errors, median_seconds
 from bench.results import Entrant, Result, rows_of
 from bench.s4_s8 import prepacked_calls
+from tritonark.backends._isa import LEVELS
 from tritonark.kernels._calls import DECODE_QUERIES
+from tritonark.kernels.cpu._config import is_small
 
 # The most that each call may differ from float32 SDPA on Gaussian inputs. S8 is given S4's integers.
 BUDGETS = {"SDPA": 0.01, "unquantized": 0.01, "INT8": 0.02, "INT4": 0.2, "S8": 0.35, "S4": 0.35}
@@ -59,18 +57,26 @@ OTHER = [
     for case in (
         Case(dtype, 128, queries=1, heads=32),
         Case(dtype, 64, queries=1, keys=256),
-        *(Case(dtype, 128, queries=queries) for queries in (4, 16, 17, 64)),
-        *(Case(dtype, 64, queries=length, keys=length) for length in (64, 256)),
+        *(Case(dtype, 128, queries=queries) for queries in (4, 16)),
+    )
+]
+SHORT = [
+    case
+    for dtype in DTYPES
+    for case in (
+        *(Case(dtype, 64, queries=length, keys=length) for length in (32, 64, 128, 256, 384, 512)),
+        *(Case(dtype, dim, queries=queries) for dim in (64, 128) for queries in (17, 32, 48, 64)),
     )
 ]
 
 
 def _needs(case: Case, name: str) -> dict[str, float]:
     """A call that rounds Q and K, or is given bfloat16, may multiply P and V in bfloat16."""
-    exact = case.dtype == torch.float32 and (name == "unquantized" or case.queries <= DECODE_QUERIES)
-    floats = "float32" if exact else "bfloat16"
+    is_short = is_small(case.queries, case.keys, LEVELS[tritonark.backend_for("cpu").isa or ""])
+    unquantized = name == "unquantized" or case.queries <= DECODE_QUERIES or (is_short and name in QK_DTYPES)
+    floats = "float32" if unquantized and case.dtype == torch.float32 else "bfloat16"
     needs = {"read": 2 * case.kv_heads * case.keys * case.dim * case.dtype.itemsize, floats: case.operations}
-    scores = floats if name == "unquantized" or case.queries <= DECODE_QUERIES else f"int{name[-1]}"
+    scores = floats if unquantized else f"int{name[-1]}"
     return needs | {scores: needs.get(scores, 0) + case.operations}
 
 
@@ -101,28 +107,17 @@ def _suite(cases: Sequence[Case], targets: Mapping[str, float | None], options: 
         yield from case_rows(case, {"INT8": targets["INT8"]} if alike else targets, options.seconds)
 
 
-FIRST_CALL = """
-import time, torch, tritonark
-q = torch.randn(1, 8, 4096, 128)
-start = time.perf_counter()
-tritonark.sageattn(q, q, q, qk_dtype="int4")
-print(time.perf_counter() - start)
-"""
-
-
-def _first_call(options: argparse.Namespace) -> Iterator[Result]:
-    with tempfile.TemporaryDirectory() as cache:
-        for state in ("empty", "filled"):
-            environment = {**os.environ, "TRITON_CACHE_DIR": cache}
-            seconds = float(subprocess.check_output([sys.executable, "-c", FIRST_CALL], env=environment))
-            yield f"A process's first INT4 call, at H=8 S=4096 D=128, with the kernel cache {state}: {seconds:.1f} s."
+def _short(options: argparse.Namespace) -> Iterator[Result]:
+    for case in SHORT:
+        target = 1.0 if case.keys >= 256 else 0.8 if case.keys >= 64 else None
+        yield from case_rows(case, {"INT8": target}, options.seconds / 2)
 
 
 SUITES = {
     "prefill": partial(_suite, PREFILL, {"INT8": 1.15, "INT4": 1.3, "unquantized": None, "S4": 1.13}),
     "decode": partial(_suite, DECODE, {"INT8": 1.0}),
     "other": partial(_suite, OTHER, dict.fromkeys(QK_DTYPES)),
-    "first-call": _first_call,
+    "short": _short,
 }
 
 if __name__ == "__main__":

@@ -34,6 +34,7 @@ def run(layers: list[Layer], qk_dtype: str | None) -> list[torch.Tensor]:
 
 def main() -> None:
     print(require_native(), flush=True)
+    print(f"Loading {models.LANGUAGE_MODEL}, a download of 270 MB the first time.", flush=True)
     layers, source = inputs()
     _, heads, tokens, dim = layers[0].q.shape
     print(f"Inputs: {source}.\n{len(layers)} causal layers in float32: {heads} heads, {tokens} tokens, head dim {dim}.")

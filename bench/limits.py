@@ -6,6 +6,7 @@ Importing this needs Triton's CPU backend, so suites import it only when they ru
 from __future__ import annotations
 
 from collections.abc import Mapping
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,6 +16,9 @@ import triton.language as tl
 import tritonark
 from bench.measure import Call
 from tritonark.backends._isa import LEVELS, Isa
+from tritonark.common._formulas import Formulas
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._instructions import effect
 from tritonark.kernels.cpu._launch import Kernel
 from tritonark.kernels.cpu._products import (
@@ -39,6 +43,17 @@ class Probe(NamedTuple):
     amount: float  # the bytes that it reads, or its operations: two to a multiply-add
 
 
+def _launcher(kernel: Kernel, programs: int, arguments: tuple, constants: tuple) -> Call:
+    """A plan of one launch, on contiguous tensors and ints."""
+    tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
+    buffers = iter(Buffer(memory, x.dtype, tuple(x.shape), x.stride()) for memory, x in enumerate(tensors, 1))
+    plan = Plan(Formulas([]), 1 + len(tensors))
+    given = tuple(next(buffers) if isinstance(x, torch.Tensor) else x for x in arguments)
+    kernel.launch(plan, programs, given, constants, _isa())
+    stage = plan.steps[0].runner.bind(plan.steps, plan)(plan.formulas.evaluate([]))
+    return partial(stage, [None, *tensors], [0, *(x.data_ptr() for x in tensors)])
+
+
 def _isa() -> Isa:
     return LEVELS[tritonark.backend_for("cpu").isa]
 
@@ -57,14 +72,15 @@ def _read(counter: tl.tensor, memory: tl.tensor, totals: tl.tensor, words: tl.te
 
 def reader(memory: torch.Tensor) -> Probe:
     """Reads a contiguous tensor on all threads, and does nothing else."""
-    threads, isa = torch.get_num_threads(), _isa()
+    threads = torch.get_num_threads()
     words = memory.nbytes // (256 * threads) * 64
     read = memory.flatten().view(torch.int32)[: threads * words].view(threads, words)
     arguments = (read, torch.zeros(threads, dtype=torch.int32), words)
-    _read.launch(threads, arguments, (), isa)
+    call = _launcher(_read, threads, arguments, ())
+    call()
     if not torch.equal(arguments[1], read.sum(1, dtype=torch.int32)):
         raise SystemExit("the reading kernel skipped some memory")
-    return Probe(lambda: _read.launch(threads, arguments, (), isa), read.nbytes)
+    return Probe(call, read.nbytes)
 
 
 def new_reader(nbytes: int) -> Probe:
@@ -110,7 +126,7 @@ def dots(kind: str) -> Probe:
         lanes, sums = isa.lanes, 2 * rows * isa.lanes
     arguments = (torch.zeros(threads, 4, _WORDS.value**2), _REPEATS)
     operations = 2 * threads * _REPEATS * _WORDS.value * per_word(encoding) * sums
-    return Probe(lambda: _dots.launch(threads, arguments, (encoding, rows, lanes), isa), operations)
+    return Probe(_launcher(_dots, threads, arguments, (encoding, rows, lanes)), operations)
 
 
 def probes_for(*needs: Mapping[str, float], read: Probe) -> dict[str, Probe]:
@@ -124,15 +140,3 @@ def calls_of(probes: Mapping[str, Probe]) -> dict[str, Call]:
 
 def rates_of(probes: Mapping[str, Probe], times: Mapping[str, float]) -> dict[str, float]:
     return {kind: probe.amount / times[f"probe {kind}"] for kind, probe in probes.items()}
-
-
-@triton.jit
-def _add(x: tl.tensor, y: tl.tensor, out: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr) -> None:
-    index = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
-    tl.store(out + index, tl.load(x + index, index < count) + tl.load(y + index, index < count), index < count)
-
-
-def plain_launch() -> Call:
-    """One program that adds 64 numbers, launched in Triton's usual way, into an output that exists already."""
-    x, y, out = torch.ones(3, 64)
-    return lambda: _add[(1,)](x, y, out, 64, BLOCK=64)

@@ -15,10 +15,9 @@ import torch.nn.functional as F
 
 import tritonark
 from bench import runner
-from bench.measure import Call, checked_errors, median_seconds, relative_error
+from bench.measure import Call, checked_errors, median_seconds
 from bench.peers import PEERS, Integers, Layer, our_weight
 from bench.results import Entrant, Result, rows_of
-from tritonark import Int4Weight
 
 SHAPES = ((4096, 4096), (4096, 11008), (11008, 4096))  # K, N
 MIXTURES = ((32, 8, 1024, 512), (8, 2, 4096, 3584))  # experts, top k, hidden, inner
@@ -172,28 +171,10 @@ def moe_rows(options: argparse.Namespace) -> Iterator[Result]:
         yield from mixture_rows(*mixture, options)
 
 
-def tiny_rows(options: argparse.Namespace) -> Iterator[Result]:
-    from bench import limits
-
-    yield "The cost of a warm call, beside Triton's usual launch of a kernel that adds 64 numbers."
-    weight, x = Int4Weight.quantize(torch.randn(64, 128)), torch.randn(1, 128).to(options.dtype)
-    calls = {
-        "w4a16_linear": partial(tritonark.w4a16_linear, x, weight),
-        "w4a8_linear": partial(tritonark.w4a8_linear, x, weight),
-        "with a bias": partial(tritonark.w4a8_linear, x, weight, torch.zeros(64)),
-        "Int4Linear": partial(tritonark.nn.Int4Linear(weight, act_dtype="int8"), x),
-    }
-    expected, plain = x.double() @ weight.dequantize(torch.float64).T, "kernel[grid](...)"
-    errors = {plain: 0.0} | {name: relative_error(call(), expected) for name, call in calls.items()}
-    times = median_seconds(calls | {plain: limits.plain_launch()}, min(options.seconds, 5), streak=100)
-    yield from rows_of("128 x 64, M=1", [Entrant(name, [plain], {}) for name in calls], times, errors, {})
-
-
 SUITES = {
     "linear": partial(linear_rows, SHAPES, (1, 16, 512)),
     "rows": partial(linear_rows, SHAPES[:1], (2, 4, 8, 32, 128)),
     "moe": moe_rows,
-    "tiny": tiny_rows,
 }
 
 if __name__ == "__main__":

@@ -36,7 +36,7 @@ def require_native() -> str:
     backend = tritonark.backend_for("cpu")
     if backend.reason:
         raise SystemExit(f"The native backend is unavailable: {backend.reason}")
-    from tritonark.kernels.cpu._compiler import host_name
+    from tritonark.backends._cpu import host_name
 
     model = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     return (

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -51,7 +52,8 @@ def load_language_model() -> tuple[Any, Callable[[str], torch.Tensor]]:
     """The model, and a function that gives a text's first tokens."""
     import transformers
 
-    transformers.logging.disable_progress_bar()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     where = {"local_files_only": not _hub_answers()}
     tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL, **where)
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32, **where)

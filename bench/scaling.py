@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -15,6 +16,7 @@ import tritonark
 from bench.gpu_timing import gpu_seconds
 from bench.measure import Call, median_seconds
 from bench.results import Growth, Result
+from tritonark.plans import _op, _run
 
 FACTOR = 10
 LENGTH, ROWS, WIDTH = 4096, 512, 4096
@@ -54,8 +56,13 @@ def peak_bytes(call: Call, device: str) -> int:
         before = gpu.memory_allocated()
         call()
         return gpu.max_memory_allocated() - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    _op.forget_plans()
+    with (
+        mock.patch.object(_run, "_KEPT_BYTES", -1),  # or small scratch would be there before
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
+    ):
         call()
+    _op.forget_plans()
     events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     return max(itertools.accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
 

@@ -16,7 +16,7 @@ from tritonark.autotune import _cache
 from tritonark.autotune._shape_files import read_shapes
 from tritonark.autotune._tune import tune
 from tritonark.autotune._warmup import usable_device
-from tritonark.kernels import _dispatch
+from tritonark.kernels._interface import kernels_on
 
 LEAST_GAIN = 1.03
 KEPT_FACTS = ("date", "torch", "microseconds", "default_microseconds")
@@ -51,7 +51,7 @@ def shapes(device: str) -> list[dict[str, Any]]:
 
 
 def tuned(device: torch.device, budget: float) -> Iterator[_cache.Entry]:
-    kernels = _dispatch.kernels_on(device)
+    kernels = kernels_on(device)
     for shape in tqdm(read_shapes(shapes(device.type), device, __name__), mininterval=10):
         yield tune(shape, kernels, kernels.space, device, budget)
 

@@ -15,10 +15,10 @@ import tritonark
 from tests import devices
 from tests.kernels.cpu.emulator import emulating
 from tests.kernels.cpu.levels import runnable_levels
+from tests.launches import fill_kept_scratch, new_plans
 from tritonark import backends
 from tritonark.backends import _isa
-from tritonark.kernels import _dispatch
-from tritonark.plans import _warm_calls
+from tritonark.kernels import _interface
 
 # Each example may compile new kernels on a GPU, and is slow in the interpreter.
 EXAMPLES = {"cpu": 40, "cuda": 16, "xpu": 16, "interpreter": 6, "interpreter-xpu": 6}
@@ -64,6 +64,7 @@ def pytest_report_header():
 def pytest_ignore_collect(collection_path):
     """These import the CPU backend, or libraries that a GPU machine need not have."""
     on_cpus = ("test_assembly.py", "test_real_model.py", "test_formats.py", "test_host.py", "test_install.py")
+    on_cpus += ("test_cuda_runner.py", "released")
     return True if devices.is_gpu() and collection_path.name in on_cpus else None
 
 
@@ -94,15 +95,25 @@ def device():
 
 
 @pytest.fixture(autouse=True)
-def seeded_with_poisoned_memory(monkeypatch):
-    """In deterministic mode torch fills new memory with NaN, so a kernel cannot get by on what it did not write."""
-    if not devices.is_gpu():
-        monkeypatch.setattr("tritonark.kernels.cpu._launch._KEPT_WORDS", 0)  # so scratch memory is always new
-    _warm_calls.plans.clear()  # they hold what an earlier test patched
+def seeded_with_poisoned_memory():
+    """In deterministic mode torch fills new memory with NaN, so a kernel cannot get by on what it did not write.
+
+    Scratch is reused as in any program. It starts as NaN too, and then holds what the test's earlier calls left.
+    """
+    fill_kept_scratch()
     torch.manual_seed(0)
     torch.use_deterministic_algorithms(True, warn_only=True)
-    yield
+    with new_plans():
+        yield
     torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(autouse=True)
+def small_problems_reach_every_kernel(request, monkeypatch):
+    """Tests must be small, and small problems are left unquantized or to PyTorch. `size_rules` tests see that."""
+    if not request.node.get_closest_marker("size_rules"):
+        monkeypatch.setattr("tritonark.kernels.cpu._config._SCORES_PER_ROW", 0)
+        monkeypatch.setattr("tritonark.attention._crossover.Crossover.is_reached", lambda *_: True)
 
 
 @pytest.fixture
@@ -124,10 +135,10 @@ def level(request, monkeypatch):
 def fallback(monkeypatch):
     """Asks for the PyTorch fallback."""
     backend = backends.Backend("torch", reason="a test asked for it.")
-    monkeypatch.setattr(_dispatch, "_cpu_backend_now", lambda: backend)
-    _dispatch._kernels_of.cache_clear()
+    monkeypatch.setattr(_interface, "backend_for", lambda _: backend)
+    _interface._kernels_of.cache_clear()
     with pytest.warns(RuntimeWarning, match="slow PyTorch fallback"):
-        _dispatch._kernels_of(backend)
+        _interface._kernels_of(backend)
 
 
 @pytest.fixture

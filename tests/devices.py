@@ -1,16 +1,17 @@
 """Where `pytest --device NAME` runs the ops.
 
 "cpu", "cuda" and "xpu" are what they say. "interpreter" runs the GPU kernels on CPU tensors with Hopper's plans, and
-"interpreter-xpu" with Battlemage's: see tests/gpu/test_interpreted.py.
+"interpreter-xpu" with Battlemage's: see tests/kernels/gpu/test_without_hardware.py.
 """
 
 from contextlib import contextmanager
-from unittest import mock
 
+import pytest
 import torch
 
 from tests.kernels.gpu.models import GPUS, pretending
-from tritonark.kernels import _dispatch
+from tests.launches import separate_scratch
+from tritonark.kernels._interface import kernels_on
 
 NAME = "cpu"
 
@@ -23,8 +24,12 @@ def is_interpreted():
     return NAME.startswith("interpreter")
 
 
+def kernels():
+    return kernels_on(torch.empty(0).device)
+
+
 def has_fp8():
-    return _dispatch.kernels_for(torch.empty(0)).fp8
+    return kernels().fp8
 
 
 def is_intel():
@@ -36,7 +41,7 @@ def chosen():
     if is_interpreted():
         from tests.kernels.gpu import interpreter
 
-        with pretending(GPUS["bmg" if is_intel() else "portable"], interpreter.launch):
+        with pretending(GPUS["bmg" if is_intel() else "portable"], interpreter.launch), separate_scratch():
             yield "cpu"
     else:
         torch.set_default_device(NAME if is_gpu() else None)
@@ -48,7 +53,7 @@ def chosen():
 
 @contextmanager
 def unobserved():
-    """A default device is a mode that observes every call, and observed calls take no warm path."""
+    """A default device is a mode that observes every call, which then goes through PyTorch's dispatcher."""
     torch.set_default_device(None)
     try:
         yield
@@ -56,17 +61,6 @@ def unobserved():
         torch.set_default_device(NAME if is_gpu() and not is_interpreted() else None)
 
 
-@contextmanager
-def gpu_launches(*names):
-    """Records (plan, arguments) for each launch of the GPU kernels with these names, or of any."""
-    from tritonark.kernels.gpu._launch import Variant
-
-    launch, launches = Variant.__call__, []
-
-    def spy(variant, programs, *arguments):
-        if not names or variant.function.__name__ in names:
-            launches.append((variant.plan, arguments))
-        launch(variant, programs, *arguments)
-
-    with mock.patch.object(Variant, "__call__", spy):
-        yield launches
+def interpreted(value, **vendors):
+    """One value of a test's parameter, for which CI also runs it in the interpreter."""
+    return pytest.param(value, marks=pytest.mark.interpreted(**vendors))

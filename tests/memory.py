@@ -8,6 +8,8 @@ from unittest import mock
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from tests.launches import new_plans, separate_scratch
+
 
 def fenced(x, at_end):
     """A copy of `x` that starts or ends at a page which may not be touched."""
@@ -40,17 +42,21 @@ def unreadable(*tensors):
 
 @contextmanager
 def fenced_allocations(at_end):
-    """Fences the outputs and every buffer that the kernels' launchers allocate."""
-    empty, new_empty = torch.empty, torch.Tensor.new_empty
+    """Fences the results, and each area of scratch."""
+    new_empty = torch.Tensor.new_empty
     with (
-        mock.patch.object(torch, "empty", lambda *a, **k: fenced(empty(*a, **k), at_end)),
+        separate_scratch(),
         mock.patch.object(torch.Tensor, "new_empty", lambda *a, **k: fenced(new_empty(*a, **k), at_end)),
     ):
         yield
 
 
 def allocations(call):
-    """The bytes that each torch op allocates."""
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+    """The bytes that each torch op allocates, with no scratch kept from earlier calls."""
+    with (
+        new_plans(),
+        mock.patch("tritonark.plans._run._KEPT_BYTES", -1),
+        profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler,
+    ):
         call()
     return [max(event.self_cpu_memory_usage, 0) for event in profiler.events()]

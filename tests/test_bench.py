@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import tritonark
-from bench import attention, gpu_attention, gpu_limits, gpu_linear, linear, runner, s4_s8, scaling
+from bench import attention, drop_in, gpu_attention, gpu_limits, gpu_linear, linear, runner, s4_s8, scaling, small_calls
 from bench.results import Entrant, Growth, Report, Row, rows_of
 
 pytestmark = pytest.mark.cpu_only
@@ -87,10 +87,26 @@ def test_linear_names_missing_peers_and_refuses_to_time_a_wrong_result(monkeypat
     note, *rows = linear.linear_rows([(256, 64)], [1], options_of())
     assert "not installed: ARK fp32" in note
     assert [row.variant for row in rows + rows_in(linear.moe_rows(options_of()))] == ["W4A16", "W4A8"] * 3
-    assert len(rows_in(linear.tiny_rows(options_of()))) == 4
     monkeypatch.setattr("tritonark.w4a16_linear", tritonark.w4a8_linear)
     with pytest.raises(SystemExit, match="W4A16 is off by"):
         list(linear.linear_rows([(256, 64)], [1], options_of()))
+
+
+def test_small_calls_meet_pytorchs_and_refuse_to_time_a_wrong_result(monkeypatch):
+    monkeypatch.setattr(small_calls, "DECODE_STEPS", 40)
+    rows = rows_in(small_calls.tiny_rows(options_of()))
+    assert [row.rival for row in rows] == ["nn.Linear"] * 2 + ["SDPA"] * 2
+    monkeypatch.setattr("tritonark.sageattn", lambda q, k, v: q)
+    with pytest.raises(SystemExit, match="INT8 is off by"):
+        list(small_calls.tiny_rows(options_of()))
+
+
+def test_the_drop_in_meets_sdpa_under_each_mask_and_refuses_to_time_a_wrong_result(monkeypatch):
+    cases = [drop_in.Case("a model", 2, 4, 70, 70, 64, mask, 2) for mask in ("", "causal", "padding", "band", "bias")]
+    assert [row.rival for row in rows_in(drop_in.model_rows(cases, options_of(dtype=torch.float32)))] == ["SDPA"] * 5
+    monkeypatch.setattr("tritonark.scaled_dot_product_attention", lambda query, **_: query)
+    with pytest.raises(SystemExit, match="drop-in is off by"):
+        list(drop_in.model_rows(cases, options_of()))
 
 
 def test_the_gpu_suites_run_on_another_device_and_refuse_to_time_a_wrong_result(monkeypatch):

@@ -6,23 +6,20 @@ The public API is the names exported here, `distributed`, and the modules in `in
 import sys
 
 from tritonark import autotune, nn
-from tritonark.attention import _tuning as _attention_tuning
 from tritonark.attention import sage_s4, sage_s8, sageattn, sageattn_varlen
 from tritonark.attention._merge import merge_attention
 from tritonark.attention._prequantized import pack_int4, quantize_qk, unpack_int4
 from tritonark.attention._sdpa import scaled_dot_product_attention
-from tritonark.autotune._ops import OPS as _OPS
 from tritonark.backends import backend_for
+from tritonark.integrations._pretrained import from_pretrained
 from tritonark.kernels import reference
-from tritonark.linear import _tuning as _linear_tuning
 from tritonark.linear import w4a8_linear, w4a16_linear
-from tritonark.models._quantize import from_pretrained, quantize_model
+from tritonark.models._quantize import quantize_model
 from tritonark.moe import fused_moe
 from tritonark.weights import Int4Weight
 
 __version__ = "0.1.0"
 
-_OPS.update(attention=_attention_tuning.ATTENTION, linear=_linear_tuning.LINEAR, moe=_linear_tuning.MOE)
 sys.modules[f"{__name__}.reference"] = reference  # a released path, which must keep importing
 
 __all__ = [

@@ -1,13 +1,12 @@
 """Attention in float64, written apart from the package, and the bounds that results are held to."""
 
-from contextlib import contextmanager
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
 import tritonark
 from tests import devices
+from tests.launches import fill_kept_scratch, launched
 
 # Relative RMS error against full precision on Gaussian inputs, the hardest case for rounding: no key stands out.
 BUDGET = {None: 1e-5, "int8": 0.015, "int4": 0.18}
@@ -116,21 +115,13 @@ def assert_tight(out, lse, expected, allowed=FLOAT32):
     torch.testing.assert_close(lse.double(), expected.lse, rtol=2e-6, atol=min(allowed.magnitude, 2e-4))
 
 
-@contextmanager
 def prefill_launches():
-    """Records the arguments of each launch of the prefill kernel."""
-    if devices.is_gpu():
-        with devices.gpu_launches("prefill") as launches:
-            yield launches
-    else:
-        from tritonark.kernels.cpu import _backend
-
-        with mock.patch.object(_backend, "launch_prefill", wraps=_backend.launch_prefill) as spy:
-            yield spy.call_args_list
+    """Records each launch of the prefill kernel."""
+    return launched("prefill", "_prefill")
 
 
 def operands_of(launch):
-    return launch[1][1] if devices.is_gpu() else launch.args[0]
+    return launch.arguments[1 if devices.is_gpu() else 0]
 
 
 def as_multiplied(v, launches):
@@ -144,7 +135,7 @@ def as_multiplied(v, launches):
 
     if not launches:
         return v, FLOAT32
-    problem, _, meta, _, block_n, _ = launches[0].args
+    (meta,), (problem, _, _, block_n, _) = launches[0]
     if meta.pv == BFLOATS.value:
         return v.bfloat16(), ALLOWANCES[torch.bfloat16]
     if meta.short_pv and problem.mask.rows.row_stride == 0:  # half a step of the weights, and half a step of V
@@ -167,16 +158,17 @@ def quantized_dots(problem, exact):
 
 def check_sageattn(q, k, v, *, qk_dtype, sm_scale=None, smooth_k=True, config=None, **options):
     """Holds `sageattn` tightly to float64 on the same quantized values. Returns its output and LSE."""
-    with prefill_launches() as launches, devices.gpu_launches("_quantize") as quantizers:
+    fill_kept_scratch()
+    with prefill_launches() as launches, launched("_quantize") as quantizers:
         out, lse = tritonark.sageattn(
             q, k, v, sm_scale=sm_scale, return_lse=True, qk_dtype=qk_dtype, smooth_k=smooth_k, config=config, **options
         )
-    if quantizers:
+    if quantizers and devices.is_gpu():
         from tests.kernels.gpu import scratch
 
         products = scratch.quantized_dots(q, k, quantizers[0])
     else:
-        products = quantized_dots(*launches[0].args[:2]) if launches and qk_dtype else dots(q, k)
+        products = quantized_dots(*launches[0].arguments[:2]) if launches and qk_dtype else dots(q, k)
     rounded, allowed = as_multiplied(v, launches)
     scale = q.shape[3] ** -0.5 if sm_scale is None else sm_scale
     assert out.dtype == q.dtype

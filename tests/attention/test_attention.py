@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import tritonark
 from tests.attention import oracle
 from tests.attention.oracle import assert_within_budget, check_sageattn, random_qkv
+from tests.devices import interpreted
 
 modes = pytest.mark.parametrize("qk_dtype", ["int8", "int4", None])
 paths = pytest.mark.parametrize("queries", [3, 70], ids=["decode", "prefill"])
@@ -73,6 +74,7 @@ def test_one_key_returns_its_value(queries, qk_dtype):
 
 @modes
 @pytest.mark.parametrize(("queries", "keys"), [(3, 70), (70, 3)])
+@pytest.mark.interpreted(nvidia=True, intel=True)
 def test_causal_alignments(queries, keys, qk_dtype):
     q, k, v = random_qkv(queries, keys)
     for align, diagonal in (("top_left", 0), ("bottom_right", keys - queries)):
@@ -105,7 +107,7 @@ def test_keys_outside_the_window_are_never_read(queries, qk_dtype):
 
 @modes
 @paths
-@pytest.mark.parametrize("huge", [1e4, 3e38])
+@pytest.mark.parametrize("huge", [1e4, interpreted(3e38, nvidia=True)])
 @pytest.mark.parametrize("additive", [False, True])
 def test_hidden_keys_change_nothing(additive, huge, queries, qk_dtype):
     q, k, v = random_qkv(queries, 150, batch=2)
@@ -170,7 +172,7 @@ def test_smoothing_removes_an_offset_and_leaves_the_lse(qk_dtype, lse_budget):
 
 @modes
 @paths
-@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, interpreted(torch.bfloat16, intel=True)], ids=str)
 def test_a_nan_query_spoils_only_its_row(dtype, queries, qk_dtype):
     q, k, v = random_qkv(queries, 90, dtype=dtype)
     q[0, 1, 2, 7] = torch.nan
@@ -265,3 +267,16 @@ def test_torch_defaults_do_not_leak_in(queries, device):
 def test_half_precision_masks_with_quantizing(mask_dtype, queries):
     mask = torch.randn(70, queries).to(mask_dtype).T
     oracle.check_sageattn(*oracle.random_qkv(queries, 70, dtype=mask_dtype), qk_dtype="int8", attn_mask=mask)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.size_rules
+@pytest.mark.levels("avx2", "avx512_vnni")
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+def test_short_problems_are_left_unquantized(level, qk_dtype):
+    most = 256 if level == "avx2" else 128
+    for queries, keys, is_short in [(most, most, True), (most + 1, most, False), (most // 2, 2000, True)]:
+        qkv = oracle.random_qkv(queries, keys, heads=1)
+        out, unquantized = (tritonark.sageattn(*qkv, qk_dtype=each) for each in (qk_dtype, None))
+        assert torch.equal(out, unquantized) == is_short
+        oracle.assert_within_budget(out, oracle.attention(*qkv).out, None if is_short else qk_dtype)

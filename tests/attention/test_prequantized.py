@@ -10,6 +10,7 @@ from tests.attention import oracle
 from tests.attention.strategies import layouts, lengths, restrided
 
 
+@pytest.mark.interpreted(intel=True)
 def test_element_2i_is_the_low_nibble(either_backend):
     assert tritonark.pack_int4(torch.tensor([1, 2, -1, 0, -8, 7])).tolist() == [0x21, 0x0F, 0x78]
     every_byte = torch.arange(256, dtype=torch.uint8)
@@ -65,6 +66,7 @@ def test_rows_first_layout_stays_within_budget(either_backend, queries, qk_dtype
 
 
 @pytest.mark.parametrize("queries", [5, 150])
+@pytest.mark.interpreted(intel=True)
 def test_prepacked_with_a_mask_and_half_precision_values(queries):
     q, k, v = oracle.random_qkv(queries, 200, dtype=torch.float16)
     q, k, *scales = tritonark.quantize_qk(q, k, "int4")

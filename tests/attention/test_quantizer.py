@@ -31,7 +31,7 @@ def test_operands_follow_the_recipe(level, dtype, bits):
     mask = torch.ones(100, dtype=torch.bool) if bits == 4 else None
     with oracle.prefill_launches() as launches:
         tritonark.sageattn(q, k, v.to(dtype), qk_dtype=f"int{bits}", attn_mask=mask)
-    problem, exact = launches[0].args[:2]
+    problem, exact = launches[0].arguments[:2]
 
     q, k = q.double(), k.double()
     key_mean, query_means = k.mean(2, keepdim=True), torch.zeros_like(q)

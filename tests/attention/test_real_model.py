@@ -17,6 +17,8 @@ def model_and_tokens():
     try:
         model, tokenize = models.load_language_model()
     except OSError as error:
+        if os.environ.get("CI"):
+            raise
         pytest.skip(f"{models.LANGUAGE_MODEL} could not be downloaded: {error}")
     return model, tokenize(models.SAMPLE_TEXT.read_text(encoding="utf-8"))
 
@@ -36,7 +38,7 @@ def test_rounding_activations_costs_little_perplexity(model_and_tokens):
 
 
 def test_the_demo_says_when_it_is_offline(tmp_path):
-    quick = "from bench import demo, models; models.TOKENS = 64; demo.SECONDS = 0; demo.main()"
+    quick = "from bench import demo, models; models.TOKENS = 320; demo.SECONDS = 0; demo.main()"
     environment = {**os.environ, "HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
     root = Path(demo.__file__).parents[1]
     printed = subprocess.check_output([sys.executable, "-c", quick], env=environment, cwd=root, text=True)

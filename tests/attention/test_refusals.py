@@ -17,9 +17,7 @@ def floats(*shape, dtype=torch.float32):
 
 @pytest.fixture(autouse=True)
 def no_kernel_starts():
-    from tritonark.kernels.cpu._launch import Kernel
-
-    with mock.patch.object(Kernel, "launch", side_effect=AssertionError("a kernel started")):
+    with mock.patch("tritonark.kernels.cpu._launch._Runner.start", side_effect=AssertionError("a kernel started")):
         yield
 
 

@@ -62,7 +62,7 @@ def test_new_lengths_compile_nothing(qk_dtype):
 
     for queries in (1, 2, 17):
         tritonark.sageattn(*oracle.random_qkv(queries, 5), qk_dtype=qk_dtype)
-    with mock.patch.object(_launch, "compile_kernel", wraps=_launch.compile_kernel) as compiles:
+    with mock.patch.object(_launch, "entry_of", wraps=_launch.entry_of) as compiles:
         for length in range(1, 201):
             qkv = oracle.random_qkv(length, 203 - length, 8 + length, batch=1 + length % 3)
             tritonark.sageattn(*qkv, qk_dtype=qk_dtype, is_causal=length % 2, causal_align="top_left")

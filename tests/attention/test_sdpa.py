@@ -7,7 +7,10 @@ from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import tritonark
 from tests.attention import oracle
+from tests.launches import launched
 from tritonark import scaled_dot_product_attention as drop_in
+from tritonark.attention import _crossover
+from tritonark.integrations import sageattention
 
 torch_sdpa = F.scaled_dot_product_attention
 
@@ -107,3 +110,67 @@ def test_a_jit_trace_records_torchs_op():
     traced = torch.jit.trace(lambda q, k, v: drop_in(q, k, v), oracle.random_qkv(20, 30), check_trace=False)
     qkv = oracle.random_qkv(50, 9)
     assert torch.equal(traced(*qkv), torch_sdpa(*qkv))
+
+
+def is_served(attend, *arguments, **options):
+    with launched() as launches:
+        attend(*arguments, **options)
+    return bool(launches)
+
+
+@pytest.fixture
+def crossover(monkeypatch):
+    """The same on every machine."""
+    chosen = _crossover.Crossover(scores_per_row=20, scores=4000, decode_scores=500, masks=())
+    monkeypatch.setattr(_crossover, "_remembered", lambda *_: chosen)
+
+
+@pytest.mark.size_rules
+@pytest.mark.parametrize(
+    ("heads", "queries", "keys", "dim", "served"),
+    [
+        (4, 40, 40, 64, True),
+        (4, 39, 40, 64, False),
+        (2, 40, 40, 64, False),
+        (4, 40, 40, 16, False),
+        (4, 1, 125, 64, True),
+        (4, 1, 124, 64, False),
+        (4, 5, 300, 64, False),
+    ],
+)
+def test_problems_below_the_crossover_are_torchs_own_result(crossover, heads, queries, keys, dim, served):
+    q, (k, v) = torch.randn(1, heads, queries, dim), torch.randn(2, 1, heads, keys, dim)
+    assert is_served(drop_in, q, k, v) == served
+    assert served or torch.equal(drop_in(q, k, v), torch_sdpa(q, k, v))
+
+
+@pytest.mark.size_rules
+def test_this_device_leaves_a_tiny_problem_to_torch():
+    assert not is_served(drop_in, *oracle.random_qkv(8, 8))
+
+
+@pytest.mark.size_rules
+@pytest.mark.parametrize(("shape", "dtype"), [((8,), torch.bool), ((8, 8), torch.float32)])
+def test_masks_that_torch_may_refuse_are_served_at_any_size(crossover, shape, dtype):
+    qkv = [x.half() for x in oracle.random_qkv(8, 8)]
+    assert is_served(drop_in, *qkv, torch.ones(shape, dtype=dtype))
+
+
+@pytest.mark.size_rules
+def test_the_sageattention_stand_in_yields_to_torch_only_when_assigned_over_it(crossover, monkeypatch):
+    qkv = oracle.random_qkv(8, 8)
+    assert is_served(sageattention.sageattn, *qkv)
+    monkeypatch.setattr(F, "scaled_dot_product_attention", sageattention.sageattn)
+    assert not is_served(F.scaled_dot_product_attention, *qkv)
+
+
+@pytest.mark.size_rules
+@pytest.mark.hardware
+def test_compiled_calls_follow_the_crossover_and_serve_unknown_lengths(crossover):
+    torch.compiler.reset()
+    compiled = torch.compile(drop_in, backend="eager", fullgraph=True, dynamic=True)
+    assert [is_served(compiled, *torch.randn(3, 1, 4, length, 64)) for length in (8, 50, 9)] == [False, True, False]
+    torch.compiler.reset()
+    q = torch.randn(1, 4, 50, 64)
+    torch._dynamo.decorators.mark_unbacked(k := torch.randn(1, 4, 8, 64), 2)
+    assert is_served(torch.compile(lambda q, k: drop_in(q, k, k), backend="eager", fullgraph=True), q, k)

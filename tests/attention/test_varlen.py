@@ -36,6 +36,7 @@ def test_each_sequence_equals_its_own_call(qk_dtype, pairs, band):
         torch.testing.assert_close((dense(out, starts_q, i), dense(lse.T, starts_q, i)), alone, rtol=1e-5, atol=1e-5)
 
 
+@pytest.mark.interpreted(nvidia=True, intel=True)
 def test_an_empty_sequence_among_others(either_backend):
     arguments = q, k, v, starts, _, _, _ = packed([70, 0, 3, 130], [70, 0, 3, 130])
     out = tritonark.sageattn_varlen(*arguments, True)

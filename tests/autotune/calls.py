@@ -6,12 +6,14 @@ from unittest import mock
 import torch
 
 import tritonark
+from tests import devices
 from tests.attention.oracle import random_qkv
+from tests.launches import each_run, new_plans
 from tritonark import Int4Weight
 from tritonark.autotune import _cache
 from tritonark.autotune._ops import written
 from tritonark.autotune._shape_files import read_shape
-from tritonark.kernels import _dispatch
+from tritonark.plans._op import Op
 
 SHAPES = {
     "attention": {"op": "attention", "heads": 2, "seq": 100, "head_dim": 64, "dtype": "float16"},
@@ -47,27 +49,19 @@ def shape_of(entry):
 
 
 def entry_for(op, config, **machine):
-    space = _dispatch.kernels_for(torch.empty(0)).space
+    space = devices.kernels().space
     return _cache.Entry(written(space.bucket(shape_of(SHAPES[op]))), space.machine()._replace(**machine), config, {})
 
 
 @contextmanager
 def configs_used():
-    """The settings of each launch, in order."""
-    kind, used = type(_dispatch.kernels_for(torch.empty(0))), []
-    attend = kind.attention
+    """The settings of each plan that runs, in order."""
+    used, sized_by = [], Op.sized
 
-    def attention(self, call, settings, out, lse):
-        used.append(dict(settings))
-        attend(self, call, settings, out, lse)
+    def sized(op, call, kernels, settings, results):
+        labelled = sized_by(op, call, kernels, settings, results)
+        labelled.settings = dict(settings)
+        return labelled
 
-    def watched(bind):
-        def binding(*arguments):
-            run = bind(*arguments)
-            return lambda *call: (used.append(dict(arguments[-1])), run(*call))
-
-        return binding
-
-    spies = {"attention": attention, "bind_linear": watched(kind.bind_linear), "bind_moe": watched(kind.bind_moe)}
-    with mock.patch.multiple(kind, **spies):
+    with new_plans(), mock.patch.object(Op, "sized", sized), each_run(lambda sized, _: used.append(sized.settings)):
         yield used

@@ -1,10 +1,9 @@
 from types import SimpleNamespace
 
 import pytest
-import torch
 
+from tests import devices
 from tritonark.autotune import _cache, _search, _tune
-from tritonark.kernels import _dispatch
 
 
 @pytest.fixture(autouse=True)
@@ -17,7 +16,7 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def kernels(device):
-    return _dispatch.kernels_for(torch.empty(0))
+    return devices.kernels()
 
 
 @pytest.fixture

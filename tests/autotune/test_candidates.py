@@ -13,13 +13,13 @@ from tests.kernels.gpu.models import GPUS
 from tests.linear.oracle import Truth, check_linear
 from tritonark import autotune
 from tritonark.attention import _tuning
+from tritonark.attention._shape import AttentionShape
 from tritonark.autotune import _cache
 from tritonark.autotune._ops import written
 from tritonark.autotune._scratch import Draws
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
 from tritonark.backends import _isa
-from tritonark.kernels._shapes import AttentionShape
 from tritonark.kernels._space import DEFAULT, REFERENCE_TILE
 
 pytestmark = pytest.mark.hardware
@@ -81,7 +81,7 @@ def test_every_backend_offers_what_its_kernels_take_and_the_reference_tile_first
     for space in every_space():
         candidates, bucket = space.candidates(shape), space.bucket(shape)
         for settings in candidates:
-            space.check(shape, settings)
+            space.check(shape.op, settings)
         assert DEFAULT in candidates[:2] or (shape.decodes and not space.compiles_configs)
         if shape.op == "attention" and not shape.decodes:
             assert candidates[0].items() >= REFERENCE_TILE.items() and candidates[0].get("stages", 2) == 2
@@ -131,24 +131,19 @@ FAULTS = {
 
 def break_kernels(kernels, monkeypatch, fault):
     """All but the default are then wrong."""
-    kind = type(kernels)
-    attend = kind.attention
 
-    def spoiled(settings, out, launch):
-        before = out.clone()
-        launch()
-        if settings:
-            fault(out, before)
+    def spoiling(method):
+        def spoiled(self, plan, call, settings, out, *others):
+            before = plan.empty(*out.shape, dtype=out.dtype)
+            plan.in_torch(torch.Tensor.copy_, before, out)
+            method(self, plan, call, settings, out, *others)
+            if settings:
+                plan.in_torch(fault, out, before)
 
-    def attention(self, call, settings, out, lse):
-        spoiled(settings, out, lambda: attend(self, call, settings, out, lse))
+        return spoiled
 
-    def spoiling(bind):
-        return lambda *how: lambda *call: spoiled(how[-1], call[-1], lambda: bind(*how)(*call))
-
-    monkeypatch.setattr(kind, "attention", attention)
-    for name in ("bind_linear", "bind_moe"):
-        monkeypatch.setattr(kind, name, spoiling(getattr(kind, name)))
+    for name in ("attention", "linear", "moe"):
+        monkeypatch.setattr(type(kernels), name, spoiling(getattr(type(kernels), name)))
 
 
 @pytest.mark.parametrize("fault", FAULTS)
@@ -190,7 +185,7 @@ def test_shipped_entries_are_buckets_with_valid_configs_and_say_where_they_were_
     spaces = {space.machine().backend: space for space in every_space()}
     for entry in TABLES:
         space, [shape] = spaces[entry.machine.backend], read_shape(entry.shape, torch.device("cpu"))
-        space.check(shape, entry.config)
+        space.check(shape.op, entry.config)
         assert written(space.bucket(shape)) == entry.shape and not getattr(shape, "block_size", None)
         assert entry.machine.device and entry.measured["date"] and entry.measured["microseconds"] > 0
 

@@ -138,10 +138,10 @@ def test_a_tuned_config_that_does_not_fit_gives_way_to_the_default(kernels, monk
     _cache.store(entry_for("attention", OURS))
     attention, call = type(kernels).attention, call_of("attention")
 
-    def cramped(self, call, settings, out, lse):
+    def cramped(self, plan, call, settings, out, lse):
         if settings:
             raise UnfitConfigError("too large")
-        attention(self, call, settings, out, lse)
+        attention(self, plan, call, settings, out, lse)
 
     monkeypatch.setattr(type(kernels), "attention", cramped)
     with pytest.warns(RuntimeWarning, match="default in place of the tuned config.*too large") as caught:
@@ -153,7 +153,7 @@ def test_a_tuned_config_that_does_not_fit_gives_way_to_the_default(kernels, monk
 
 def test_no_room_for_scratch_tensors_costs_only_the_tuning():
     with (
-        mock.patch("tritonark.linear._tuning._copies", side_effect=torch.OutOfMemoryError),
+        mock.patch("tritonark.linear._tuning.cold_copies", side_effect=torch.OutOfMemoryError),
         autotune.tuning(),
         pytest.warns(RuntimeWarning, match="has no room"),
     ):

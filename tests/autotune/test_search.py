@@ -27,6 +27,9 @@ class World:
     def launcher(self, settings):
         return lambda: self.candidates.index(settings)
 
+    def bind(self, settings):
+        pass
+
     def is_right(self, settings):
         self.checked.append(settings)
         self.now += self.compile_seconds

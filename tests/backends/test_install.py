@@ -92,7 +92,8 @@ def test_another_triton_earlier_on_the_path_is_named(triton_folder, tmp_path, mo
 
 def test_missing_headers_are_named(tmp_path, monkeypatch):
     monkeypatch.setattr(sysconfig, "get_paths", lambda scheme: {"include": str(tmp_path)})
-    assert "has no Python.h. Install them (`apt install python3." in _toolchain.obstacle()
+    assert "has no Python.h. Install them (`apt install python3." in _toolchain.obstacle(gpu=True)
+    assert _toolchain.obstacle() is None  # the CPU kernels need none
 
 
 def test_the_toolchain_check_runs_before_anything_is_installed(tmp_path):
@@ -100,7 +101,7 @@ def test_the_toolchain_check_runs_before_anything_is_installed(tmp_path):
     assert subprocess.run(script).returncode == 0
     bare = subprocess.run(script, env={"PATH": str(tmp_path)}, capture_output=True, text=True)
     assert bare.returncode == 1
-    assert bare.stderr.startswith("Triton needs a C++ compiler with OpenMP, and none was found.")
+    assert bare.stderr.startswith("the CPU kernels need a C compiler with OpenMP, and none was found.")
 
 
 def test_the_module_runs_as_a_command():
@@ -116,5 +117,5 @@ def test_kernels_that_another_environment_compiled_still_load(tmp_path):
     variables = os.environ | {"TRITON_CACHE_DIR": str(tmp_path / "cache")}
     subprocess.run([sys.executable, "-c", f"{move}; {call}"], env=variables, check=True)
     (tmp_path / "gone").unlink()
-    assert b"gone" in next((tmp_path / "cache").rglob("_decode.so")).read_bytes()
+    assert any(b"gone" in path.read_bytes() for path in (tmp_path / "cache").rglob("*.so"))
     subprocess.run([sys.executable, "-c", call], env=variables, check=True)

@@ -53,7 +53,7 @@ def test_finished_work_outlasts_trouble(trouble, status, searches, capsys, monke
     search = _tune.search
 
     def troubled(trial, *rest):
-        if len(trial._x) == 64:
+        if len(trial.call.x) == 64:
             raise trouble
         return search(trial, *rest)
 

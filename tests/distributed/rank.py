@@ -16,6 +16,7 @@ from tests.attention import oracle
 from tests.linear.oracle import Truth
 from tritonark import Int4Weight
 from tritonark.distributed import ColumnParallelLinear, RowParallelLinear, ring_attention
+from tritonark.kernels.cpu import _config
 
 # qk_dtype, dtype, layout, is_causal, and the queries and keys on each of three ranks.
 RINGS = {
@@ -105,6 +106,7 @@ def errors(group, rank, ranks):
 def main():
     folder, (rank, world_size, first) = Path(sys.argv[1]), map(int, sys.argv[2:])
     torch.set_num_threads(1)
+    _config._SCORES_PER_ROW = 0  # so that short shards are quantized too
     store, timeout = dist.FileStore(str(folder / "store"), world_size), datetime.timedelta(minutes=10)
     dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size, timeout=timeout)
     group = dist.new_group(list(range(first, world_size)), timeout) if first else None

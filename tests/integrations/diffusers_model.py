@@ -12,7 +12,7 @@ import torch
 from diffusers import FluxTransformer2DModel
 from safetensors.torch import save_file
 
-from tritonark.attention import _op
+from tritonark import attention
 
 BACKENDS = sys.argv[3:]
 TEXT, IMAGE = 24, 64
@@ -60,7 +60,7 @@ def main():
     runs = [(name, "int8", False) for name in BACKENDS] + [("sage", "int4", False), ("sage_varlen", "int8", True)]
     for backend, qk_dtype, padded in runs:
         os.environ["TRITONARK_QK_DTYPE"] = qk_dtype
-        with mock.patch.object(_op, "attention", wraps=_op.attention) as op:
+        with mock.patch.object(attention, "attention", wraps=attention.attention) as op:
             results[f"{backend} {qk_dtype}{' padded' * padded}"] = attention_outputs(model, inputs, backend, padded)
         assert [f"int{each.args[0].bits}" for each in op.call_args_list] == [qk_dtype] * 2, "a layer went elsewhere"
     save_file({f"{name} {i}": x.cpu() for name, pair in results.items() for i, x in enumerate(pair)}, sys.argv[2])

@@ -92,7 +92,9 @@ def test_kernels_read_the_converted_tensors_themselves():
     w, zeros, scales = converted(sglang, random_truth(64, 256))
     with mock.patch.object(sglang, "w4a8_linear") as op:
         sglang.int4_scaled_mm_cpu(torch.randn(1, 256), w, zeros, scales)
-    assert [x.data_ptr() for x in op.call_args.args[1]._panels[:3]] == [x.data_ptr() for x in (w, scales, zeros)]
+    assert [x.data_ptr() for x in op.call_args.args[1]._packed.tensors[:3]] == [
+        x.data_ptr() for x in (w, scales, zeros)
+    ]
 
 
 @pytest.mark.parametrize("method", [AWQ, GPTQ])

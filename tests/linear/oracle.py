@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 import tritonark
 from tests import devices
+from tests.launches import launched
 from tritonark import Int4Weight
 
 DTYPES = [torch.float32, torch.float16, torch.bfloat16]
@@ -90,9 +91,9 @@ def rounded_to_8_bits(x, groups, block):
 def product(x, truth, weight, act_dtype, launch=None):
     """The exact result, and the most that a kernel may differ from each element. `launch` is a GPU's."""
     x, matrix = x.double(), truth.matrix()
-    if launch and launch[0].prescaled:
+    if devices.is_gpu() and launch and launch.meta.prescaled:
         matrix = matrix.to(truth.scales.dtype).double()
-    x, doubt = rounded_to_8_bits(x, truth.groups, weight._panels.block) if act_dtype else (x, 0)
+    x, doubt = rounded_to_8_bits(x, truth.groups, weight._packed.format.block) if act_dtype else (x, 0)
     return x @ matrix.T, (FLOAT32_ERROR * x.abs() + doubt) @ matrix.abs().T
 
 
@@ -106,7 +107,7 @@ def assert_tight(out, expected, allowed):
 
 def check_linear(x, truth, act_dtype, bias=None, config=None):
     weight = truth.weight()
-    with devices.gpu_launches("gemm") as launches:
+    with launched("gemm") as launches:
         out = OPS[act_dtype](x, weight, bias, config=config)
     expected, allowed = product(x, truth, weight, act_dtype, *launches)
     if bias is not None:
@@ -127,7 +128,7 @@ def random_routing(tokens, experts, k):
 def check_moe(x, first, second, weights, ids, act_dtype, config=None):
     """Against a loop over the experts, with the first product's error bound carried through the second."""
     w1, w2 = first.weight(), second.weight()
-    with devices.gpu_launches("gemm") as launches:
+    with launched("gemm") as launches:
         out = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype, config=config)
     narrows = devices.is_gpu() or (
         x.dtype == torch.bfloat16 and tritonark.backend_for("cpu").isa in ("avx512_bf16", "amx")
@@ -152,7 +153,7 @@ def check_moe(x, first, second, weights, ids, act_dtype, config=None):
 
 def without_ties(x, truth):
     """`x` with zeros for the values that could round either way, in any expert."""
-    block = truth.weight()._panels.block
+    block = truth.weight()._packed.format.block
     for groups in truth.groups.flatten(0, -2).tolist() * 2:
         x = x.masked_fill(rounded_to_8_bits(x.double(), torch.tensor(groups), block)[1] > 0, 0)
     return x

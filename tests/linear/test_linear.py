@@ -27,6 +27,7 @@ def problems(draw):
 
 @both_modes
 @given(problem=problems(), config=oracle.configs)
+@pytest.mark.interpreted(nvidia=True, intel=True)
 def test_any_problem_at_every_level(level, act_dtype, problem, config):
     x, truth, bias = problem
     check_linear(x, truth, act_dtype, bias, config)

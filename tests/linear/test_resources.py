@@ -46,7 +46,7 @@ def test_no_moe_access_strays_past_a_tensor(level, act_dtype, problem, config, a
 
 def test_a_scrambled_order_stays_inside_the_row():
     weight = Truth.random(32, 256, grouping="act-order").weight()
-    weight._panels.order.random_(-(2**31), 2**31 - 1)
+    weight._packed.order.random_(-(2**31), 2**31 - 1)
     with fenced_allocations(True):
         assert not tritonark.w4a16_linear(torch.randn(2, 256), weight).any()
 
@@ -58,7 +58,7 @@ def test_unused_experts_are_never_read(act_dtype, tokens):
     x, weights, ids = torch.randn(tokens, 512), torch.rand(tokens, 1), torch.ones(tokens, 1, dtype=torch.int64)
     expected = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype)
     w1, w2 = (fenced_weight(weight, at_end=False) for weight in (w1, w2))
-    with unreadable(*(weight._panels.words[expert] for weight in (w1, w2) for expert in (0, 2))):
+    with unreadable(*(weight._packed.words[expert] for weight in (w1, w2) for expert in (0, 2))):
         out = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype)
     assert torch.equal(out, expected)
 
@@ -88,14 +88,13 @@ def test_new_sizes_dtypes_and_groups_compile_nothing(act_dtype):
 
     for dtype in oracle.DTYPES:
         call(100, dtype, 128)
-    with mock.patch.object(_launch, "compile_kernel", wraps=_launch.compile_kernel) as compiles:
+    with mock.patch.object(_launch, "entry_of", wraps=_launch.entry_of) as compiles:
         for rows in range(1, 201):
             call(rows, oracle.DTYPES[rows % 3], [32, 64, 128, -1][rows % 4])
     assert compiles.call_count == 0
 
 
-def test_python_threads_do_not_disturb_each_other(monkeypatch):
-    monkeypatch.undo()  # so that each thread keeps its scratch memory, as outside the tests
+def test_python_threads_do_not_disturb_each_other():
     weight, inputs = Truth.random(300, 300).weight(), [torch.randn(rows, 300) for rows in (1, 2, 9, 80) * 50]
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(lambda x: tritonark.w4a8_linear(x, weight), inputs))

@@ -15,6 +15,7 @@ from tests.attention.test_tracing import (
 )
 from tests.linear.oracle import Truth
 from tests.nn.test_modules import Block
+from tritonark.weights import _layouts
 
 pytestmark = pytest.mark.hardware
 
@@ -94,6 +95,6 @@ def test_a_captured_graph_refuses_what_it_was_not_made_for(block, monkeypatch):
         moe(torch.ones(2, 100), *routing)
     monkeypatch.setattr("tritonark.weights._panels.LAYOUT", 98)
     monkeypatch.setattr("tritonark.weights._k_tiles.LAYOUT", 99)
-    monkeypatch.setattr("tritonark.plans._warm_calls.plans", {})  # another release is another process
+    _layouts._check.cache_clear()  # another release is another process
     with pytest.raises(ValueError, match="export it again"):
         linear(torch.ones(6, 300))

@@ -1,7 +1,5 @@
 """The fused mixture of experts against a float64 loop over the experts."""
 
-from unittest import mock
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -11,6 +9,7 @@ from hypothesis import strategies as st
 import tritonark
 from tests import devices
 from tests.attention.oracle import relative_error
+from tests.launches import launched
 from tests.linear import oracle
 from tests.linear.oracle import check_moe, random_experts, random_routing, without_ties
 
@@ -32,6 +31,7 @@ def problems(draw):
 
 @both_modes
 @given(problem=problems(), config=oracle.configs)
+@pytest.mark.interpreted(nvidia=True, intel=True)
 def test_any_problem_at_every_level(level, act_dtype, problem, config):
     check_moe(*problem, act_dtype, config)
 
@@ -93,7 +93,7 @@ def test_gates_far_from_zero():
 
 
 def test_a_long_input_is_taken_in_pieces(monkeypatch):
-    limit = "gpu.linear._steps._FLOATS_AT_ONCE" if devices.is_gpu() else "cpu.linear._experts._WORDS_AT_ONCE"
+    limit = "gpu.linear._steps._FLOATS_AT_ONCE" if devices.is_gpu() else "cpu.linear._steps._WORDS_AT_ONCE"
     monkeypatch.setattr(f"tritonark.kernels.{limit}", 5000)
     check_moe(torch.randn(50, 64), *random_experts(3, 64, 32), *random_routing(50, 3, 2), None)
 
@@ -101,11 +101,7 @@ def test_a_long_input_is_taken_in_pieces(monkeypatch):
 @pytest.mark.cpu_only
 @pytest.mark.parametrize("count", [2, 200])
 def test_four_launches_whatever_the_number_of_experts(count):
-    from tritonark.kernels.cpu import _launch
-
     w1, w2 = (truth.weight() for truth in random_experts(count, 32, 32))
-    with mock.patch.object(
-        _launch, "_ZERO", mock.MagicMock(__mul__=mock.Mock(side_effect=_launch._ZERO.__mul__))
-    ) as spy:
+    with launched() as launches:
         tritonark.fused_moe(torch.randn(300, 32), w1, w2, *random_routing(300, count, 2))
-    assert spy.__mul__.call_count == 4  # each launch makes its counters
+    assert len(launches) == 4

@@ -76,7 +76,7 @@ def test_gptq(group_size, symmetric, inputs, version):
     for g_idx in (None, truth.groups.int()):
         weight = Int4Weight.from_gptq(*tensors, g_idx, version=version)
         assert_exact(weight, truth)
-        assert weight.group_size == group_size and weight._panels.order is None
+        assert weight.group_size == group_size and weight._packed.order is None
 
 
 @pytest.mark.parametrize("version", [1, 2])

@@ -29,7 +29,7 @@ def test_repacking_and_copying_keep_every_value(truth):
     for each in (weight, twin, copy.deepcopy(weight), weight.to("cpu")):
         assert each.shape == truth.values.shape
         assert torch.equal(each.dequantize(torch.float64), truth.matrix().to(each.device))
-    assert twin._panels[4:] == weight._panels[4:]  # so W4A8 rounds alike
+    assert twin._packed.format == weight._packed.format  # so W4A8 rounds alike
 
 
 @given(
@@ -91,7 +91,7 @@ def test_shards_hold_the_same_values(truth, axis, world_size, parts):
 @pytest.mark.parametrize(("group_size", "inputs"), [(128, 1024), (-1, 1000)])
 def test_shards_along_whole_groups_need_no_reordering(group_size, inputs):
     shard = Truth.random(32, inputs, group_size=group_size).weight().shard("in", 1, 4)
-    assert shard._panels.order is None and shard.group_size == group_size
+    assert shard._packed.order is None and shard.group_size == group_size
 
 
 def test_a_tensor_parallel_mixture_sums_to_the_whole():
@@ -114,4 +114,4 @@ def test_the_meta_device_gives_shapes():
 @pytest.mark.parametrize(("group_size", "block"), [(32, 32), (64, 64), (128, 128), (256, 128), (-1, 128)])
 def test_activations_get_a_scale_for_each_group_or_128_inputs(grouping, group_size, block):
     """The oracle takes the block size from the weight."""
-    assert Truth.random(8, 1000, group_size=group_size, grouping=grouping).weight()._panels.block == block
+    assert Truth.random(8, 1000, group_size=group_size, grouping=grouping).weight()._packed.format.block == block

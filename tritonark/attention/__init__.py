@@ -7,12 +7,14 @@ from typing import Any, cast
 
 import torch
 
-from tritonark.attention import _op, _validation
+from tritonark.attention import (
+    _tuning,  # noqa: F401  (it registers with the tuner)
+    _validation,
+)
+from tritonark.attention._op import attention
 from tritonark.attention._validation import Window
 from tritonark.common import _checks
-from tritonark.kernels import _dispatch
-from tritonark.kernels._calls import UNLIMITED, AttentionCall, head_dim
-from tritonark.plans import _warm_calls
+from tritonark.kernels._calls import UNLIMITED, AttentionCall
 
 __all__ = ["sage_s4", "sage_s8", "sageattn", "sageattn_varlen"]
 
@@ -55,23 +57,9 @@ def sageattn(
     Returns:
         The output, in q's dtype and layout, or (output, lse). A query that sees no key gets zeros and LSE -inf.
     """
-    options = (tensor_layout, is_causal, sm_scale, return_lse, qk_dtype, pv_dtype, causal_align, window_size, smooth_k)
-    kind = _kind_of(q, k, v, attn_mask, options) if config is None else None
-    if kind is not None and (warm := _warm_calls.plans.get(kind)):
-        run, out_shape, lse_shape = warm
-        out, lse = q.new_empty(*out_shape), q.new_empty(*lse_shape, dtype=torch.float32)
-        run(q, k, v, attn_mask, out, lse)
-        return (out, lse) if return_lse else out
-
-    _validation.check_floats(q, k, v)
-    q, k, v = _validation.heads_first(q, k, v, tensor_layout)
-    call = _call(q, k, v, attn_mask, is_causal, sm_scale, causal_align, window_size)
-    call = call._replace(bits=_checks.bits_of(qk_dtype), smooth_k=_checks.flag("smooth_k", smooth_k))
-    return_lse = _checks.flag("return_lse", return_lse)
-    out, lse = _attend(call, tensor_layout, True, pv_dtype, config)
-    if kind is not None:
-        _remember(kind, call._replace(fp8=pv_dtype is not None), tensor_layout, out, lse)
-    return (out, lse) if return_lse else out
+    bits, smooth_k = _checks.bits_of(qk_dtype), _checks.flag("smooth_k", smooth_k)
+    shared = _shared_options(tensor_layout, is_causal, sm_scale, pv_dtype, causal_align, window_size, config)
+    return _attend(AttentionCall(q, k, v, attn_mask, bits=bits, smooth_k=smooth_k, **shared), return_lse)
 
 
 def sageattn_varlen(
@@ -109,17 +97,19 @@ def sageattn_varlen(
     for name, x in (("q", q), ("k", k), ("v", v)):
         if x.ndim != 3:
             raise ValueError(f"{name} has shape {list(x.shape)}; it must be [total rows, heads, head dim]")
-    q, k, v = _validation.heads_first(q[None], k[None], v[None], "NHD")
-    call = _call(q, k, v, None, is_causal, sm_scale, causal_align, window_size)
-    call = call._replace(
+    call = AttentionCall(
+        q[None],
+        k[None],
+        v[None],
         offsets=_validation.stacked_offsets(cu_seqlens_q, cu_seqlens_k, q.device),
         max_queries=_length("max_seqlen_q", max_seqlen_q),
         max_keys=_length("max_seqlen_k", max_seqlen_k),
         bits=_checks.bits_of(qk_dtype),
         smooth_k=_checks.flag("smooth_k", smooth_k),
+        **_shared_options("NHD", is_causal, sm_scale, pv_dtype, causal_align, window_size, config),
     )
     return_lse = _checks.flag("return_lse", return_lse)
-    out, lse = _attend(call, "NHD", True, pv_dtype, config)
+    out, lse = attention(call)
     return (out[0], lse[0]) if return_lse else out[0]
 
 
@@ -148,10 +138,10 @@ def sage_s8(
         q_scale, k_scale: float32 [batch, heads, ceil(length / block_size), 1] in either layout. Each multiplies its
             block of rows back to real values; `sm_scale` applies on top.
     """
-    _validation.check_integers(q, k, v, torch.int8)
-    q, k, v = _validation.heads_first(q, k, v, tensor_layout)
-    call = _call(q, k, v, attn_mask, is_causal, sm_scale, causal_align, window_size)
-    return _attend(_with_scales(call, q_scale, k_scale, block_size), tensor_layout, return_lse, pv_dtype, config)
+    block_size = _validation.checked_block_size(q, torch.int8, q_scale, k_scale, block_size)
+    shared = _shared_options(tensor_layout, is_causal, sm_scale, pv_dtype, causal_align, window_size, config)
+    call = AttentionCall(q, k, v, attn_mask, q_scale=q_scale, k_scale=k_scale, block_size=block_size, **shared)
+    return _attend(call, return_lse)
 
 
 def sage_s4(
@@ -176,37 +166,39 @@ def sage_s4(
 
     Given the same integers and config, the two return the same bits.
     """
-    _validation.check_integers(q, k, v, torch.uint8)
-    q, k, v = _validation.heads_first(q, k, v, tensor_layout)
-    call = _call(q, k, v, attn_mask, is_causal, sm_scale, causal_align, window_size)
-    return _attend(_with_scales(call, q_scale, k_scale, block_size), tensor_layout, return_lse, pv_dtype, config)
+    block_size = _validation.checked_block_size(q, torch.uint8, q_scale, k_scale, block_size)
+    shared = _shared_options(tensor_layout, is_causal, sm_scale, pv_dtype, causal_align, window_size, config)
+    call = AttentionCall(q, k, v, attn_mask, q_scale=q_scale, k_scale=k_scale, block_size=block_size, **shared)
+    return _attend(call, return_lse)
 
 
-def _kind_of(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, options: tuple[object, ...]
-) -> object:
-    """None for a call that must go the long way. A model's layers all make the same kind at each step."""
-    try:
-        if not _dispatch.is_unobserved(q, k, v, mask):
-            return None
-        given = (q, k, v) if mask is None else (q, k, v, mask)
-        tensors = [(x.shape, x.stride(), x.dtype, x.device, x.data_ptr() % 16) for x in given]
-        # 1, 1.0 and True are equal as keys, but not to the checks.
-        types = [tuple(map(type, x)) if type(x) is tuple else type(x) for x in options]
-        kind = (*tensors, options, *types, _warm_calls.setting_of(q))
-        hash(options)
-    except _warm_calls.UNREADABLE:
-        return None
-    return kind
+def _shared_options(
+    tensor_layout: str,
+    is_causal: bool,
+    sm_scale: float | None,
+    pv_dtype: str | None,
+    causal_align: str | None,
+    window_size: Window | None,
+    config: Mapping[str, int] | None,
+) -> dict[str, Any]:
+    """Checks the options that every attention op takes, and gives their fields of an `AttentionCall`."""
+    _checks.one_of("tensor_layout", tensor_layout, ("HND", "NHD"))
+    _checks.one_of("causal_align", causal_align, ("top_left", "bottom_right", None))
+    _checks.one_of("pv_dtype", pv_dtype, (None, "fp8"))
+    left, right = _validation.band(is_causal, window_size)
+    return {
+        "layout": tensor_layout,
+        "scale": _validation.softmax_scale(sm_scale),
+        "left": left,
+        "right": right,
+        "align": causal_align,
+        "fp8": pv_dtype is not None,
+        "config": _checks.settings(config),
+    }
 
 
-def _remember(kind: object, call: AttentionCall, tensor_layout: str, out: torch.Tensor, lse: torch.Tensor) -> None:
-    """Binding costs as much as a call, so it waits for a kind's second one, and is tried only then."""
-    if kind not in _warm_calls.plans:
-        _warm_calls.remember(kind, None)
-    elif _warm_calls.plans.get(kind) is None:
-        run = _op.bound(call, _checks.heads_first("out", out, tensor_layout), lse)
-        _warm_calls.remember(kind, (run, tuple(out.shape), tuple(lse.shape)) if run else ())
+def _attend(call: AttentionCall, return_lse: bool) -> Any:
+    return tuple(attention(call)) if _checks.flag("return_lse", return_lse) else attention(call)[0]
 
 
 def _length(name: str, value: Any) -> int:
@@ -217,43 +209,3 @@ def _length(name: str, value: Any) -> int:
     if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
         return cast(int, value.item()) if value.is_cpu else UNLIMITED
     return min(_checks.integer(name, value, 0), UNLIMITED)
-
-
-def _call(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    is_causal: bool,
-    sm_scale: float | None,
-    causal_align: str | None,
-    window_size: Window | None,
-) -> AttentionCall:
-    """A dense, unquantized call."""
-    _validation.check_shapes(q, k, v)
-    _validation.check_mask(mask, q, k)
-    _checks.one_of("causal_align", causal_align, ("top_left", "bottom_right", None))
-    left, right = _validation.band(is_causal, window_size)
-    scale = _validation.softmax_scale(sm_scale, head_dim(q))
-    return AttentionCall(q, k, v, mask, q.shape[2], k.shape[2], scale, left, right, causal_align)
-
-
-def _with_scales(call: AttentionCall, q_scale: torch.Tensor, k_scale: torch.Tensor, block_size: int) -> AttentionCall:
-    block_size = min(_checks.integer("block_size", block_size, 1), UNLIMITED)
-    return call._replace(
-        q_scale=_validation.block_scales("q_scale", q_scale, call.q, block_size),
-        k_scale=_validation.block_scales("k_scale", k_scale, call.k, block_size),
-        block_size=block_size,
-    )
-
-
-def _attend(
-    call: AttentionCall, tensor_layout: str, return_lse: bool, pv_dtype: str | None, config: Mapping[str, int] | None
-) -> Any:
-    call = call._replace(fp8=_validation.wants_fp8(pv_dtype))
-    if call.offsets is None:
-        _validation.check_alignment(call, call.max_queries, call.max_keys)
-    return_lse = _checks.flag("return_lse", return_lse)
-    out, lse = _op.attention(call, tensor_layout == "NHD", _checks.settings(config))
-    out = _checks.heads_first("the output", out, tensor_layout)  # the swap is its own inverse
-    return (out, lse) if return_lse else out

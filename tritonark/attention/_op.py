@@ -1,75 +1,87 @@
-"""The attention op as PyTorch sees it. It allocates its results and calls a backend."""
+"""The op behind `sageattn` and its relatives."""
 
 from __future__ import annotations
 
-import functools
-from typing import Any
+from collections.abc import Container, Mapping, Sequence
 
 import torch
 
 from tritonark.attention import _validation
-from tritonark.autotune._lookup import launch_tuned, settings_for
-from tritonark.kernels._calls import AttentionCall, AttentionRun
-from tritonark.kernels._dispatch import is_unobserved, kernels_for, register
-from tritonark.kernels._shapes import AttentionShape
-from tritonark.plans._gradients import for_inference
-
-# Later fields of a call come last in the op and have defaults, so that graphs exported without them still run.
-_FIELDS = AttentionCall._fields.index("fp8")
+from tritonark.attention._shape import AttentionShape
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._calls import AttentionCall, canonical
+from tritonark.kernels._interface import Kernels, kernels_on
+from tritonark.kernels._plan import Plan
+from tritonark.kernels._space import Settings
+from tritonark.plans._op import EVERY_AXIS, Op
+from tritonark.plans._registration import register
 
 
 def new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, rows_first: bool) -> torch.Tensor:
-    """[batch, head, row, channel], contiguous in the caller's layout."""
+    """With `rows_first`, [batch, head, row, channel] lies in memory as [batch, row, head, channel]."""
     if rows_first:
         return torch.empty_permuted(shape, (0, 2, 1, 3), dtype=dtype, device=like.device)
     return like.new_empty(*shape, dtype=dtype)
 
 
-def _attention_results(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    q, _, v, *_, rows_first = arguments[: _FIELDS + 1]
-    *rows, _ = q.shape
-    return new_rows(v, (*rows, v.shape[3]), v.dtype, rows_first), v.new_empty(*rows, dtype=torch.float32)
+def _see_nothing(out: torch.Tensor, lse: torch.Tensor) -> None:
+    out.zero_()
+    lse.fill_(-torch.inf)
 
 
-def _attention(*arguments: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    _rows_first, keys, values, *later_fields = arguments[_FIELDS:]
-    call = AttentionCall(*arguments[:_FIELDS], *later_fields)
-    kernels = kernels_for(call.q)
-    if call.fp8 and not kernels.fp8:
-        raise ValueError(
-            f"pv_dtype is 'fp8', but there is no FP8 kernel for this {call.q.device.type} device; use None"
-        )
-    out, lse = _attention_results(*arguments)
-    if call.offsets is not None and kernels.waits:
-        first, end = call.offsets[0, 0].item(), call.offsets[0, -1].item()
-        call = _validation.with_true_lengths(call, call.offsets)
-        if (first, end) != (0, out.shape[2]):
-            out.zero_()
-            lse.fill_(-torch.inf)
-    launch = functools.partial(kernels.attention, call, out=out, lse=lse)
-    launch_tuned(launch, dict(zip(keys, values, strict=True)), AttentionShape.of(call), kernels, out.device)
-    return out, lse
+class Attention(Op[AttentionCall]):
+    record, results = AttentionCall, ("out", "lse")
+
+    def check(self, call: AttentionCall) -> None:
+        _validation.check_call(call)
+
+    def allocate(self, call: AttentionCall) -> list[torch.Tensor]:
+        (batch, second, third, _), v = call.q.shape, call.v
+        heads, queries = (second, third) if call.layout == "HND" else (third, second)
+        out = new_rows(v, (batch, second, third, v.shape[3]), v.dtype, call.rows_first)
+        return [out, v.new_empty(batch, heads, queries, dtype=torch.float32)]
+
+    def length_axes(self, call: AttentionCall) -> Mapping[str, Container[int]]:
+        return _LENGTH_AXES[call.layout]
+
+    def shape_of(self, call: AttentionCall) -> AttentionShape:
+        return AttentionShape.of(canonical(call))
+
+    def bind(
+        self, plan: Plan, kernels: Kernels, call: AttentionCall, settings: Settings, results: Sequence[Buffer]
+    ) -> None:
+        if call.fp8 and not kernels.fp8:
+            raise ValueError("pv_dtype is 'fp8', but there is no FP8 kernel for these tensors' device; use None")
+        if kernels.space:
+            kernels.space.check("attention", settings)
+        out, lse = results
+        out, call = out if call.layout == "HND" else out.transpose(1, 2), canonical(call)
+        if lse.numel() and call.k.shape[2]:
+            kernels.attention(plan, call, settings, out, lse)
+        else:
+            plan.in_torch(_see_nothing, out, lse)
+
+    def run(self, call: AttentionCall) -> list[torch.Tensor]:
+        """Where reading them costs no wait, a packed call's offsets are checked here. A GPU has a kernel for that."""
+        if call.offsets is None or not kernels_on(call.q.device).waits:
+            return Op.run(self, call)
+        out, lse = Op.run(self, _validation.with_true_lengths(call))
+        starts = call.offsets[0].tolist()
+        first, end = starts[0], starts[-1]
+        if (first, end) != (0, lse.shape[2]):
+            rows = out if call.layout == "HND" else out.transpose(1, 2)
+            for outside in (slice(first), slice(end, None)):
+                _see_nothing(rows[:, :, outside], lse[:, :, outside])
+        return [out, lse]
 
 
-_op = for_inference(
-    register(
-        "_attention",
-        "(Tensor q, Tensor k, Tensor v, Tensor? mask, SymInt max_queries, SymInt max_keys, float scale, SymInt left, "
-        "SymInt right, str? align, int bits, bool smooth_k, Tensor? q_scale, Tensor? k_scale, SymInt block_size, "
-        "Tensor? offsets, bool rows_first, str[] config_keys, int[] config_values, bool fp8=False) -> (Tensor, Tensor)",
-        _attention,
-        _attention_results,
-    )
-)
-
-
-def bound(call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> AttentionRun | None:
-    """A quicker way for more calls like one that has just been made, if there is one."""
-    kernels = kernels_for(out)
-    return kernels.bind_attention(call, settings_for(AttentionShape.of(call), kernels, out.device), out, lse)
-
-
-def attention(call: AttentionCall, rows_first: bool, settings: dict[str, int]) -> tuple[torch.Tensor, torch.Tensor]:
-    run = _attention if is_unobserved(*call[:4], call.q_scale, call.k_scale, call.offsets) else _op
-    out, lse = run(*call[:_FIELDS], rows_first, list(settings), list(settings.values()), *call[_FIELDS:])
-    return out, lse
+_LENGTH_AXES: dict[str, Mapping[str, Container[int]]] = {
+    layout: {
+        **dict.fromkeys(("q", "k", "v", "out"), (0, rows)),
+        **dict.fromkeys(("q_scale", "k_scale", "lse"), (0, 2)),
+        **dict.fromkeys(("mask", "offsets"), EVERY_AXIS),
+    }
+    for layout, rows in (("HND", 2), ("NHD", 1))
+}
+ATTENTION = Attention()
+attention = register("_attention", ATTENTION)

@@ -2,13 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Container, Mapping, Sequence
+
 import torch
 
 from tritonark.attention._op import new_rows
 from tritonark.common import _checks
-from tritonark.kernels._calls import UNLIMITED
-from tritonark.kernels._dispatch import kernels_for, register
-from tritonark.plans._gradients import for_inference
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._calls import UNLIMITED, NibbleCall, QuantizeCall
+from tritonark.kernels._interface import Kernels
+from tritonark.kernels._plan import Plan
+from tritonark.kernels._space import Settings
+from tritonark.plans._op import EVERY_AXIS, Op
+from tritonark.plans._registration import register
 
 
 def quantize_qk(
@@ -30,7 +36,8 @@ def quantize_qk(
     for name, x in views.items():
         if bits == 4 and x.shape[3] % 2:
             raise ValueError(f"{name} has head dim {x.shape[3]}; packing two values to a byte needs an even one")
-    (q, q_scale), (k, k_scale) = [_quantize_op(x, bits, block_size, tensor_layout == "NHD") for x in views.values()]
+    calls = [QuantizeCall(x, bits, block_size, tensor_layout == "NHD") for x in views.values()]
+    (q, q_scale), (k, k_scale) = [_quantize_blocks(call) for call in calls]
     return _checks.heads_first("q", q, tensor_layout), _checks.heads_first("k", k, tensor_layout), q_scale, k_scale
 
 
@@ -42,8 +49,7 @@ def pack_int4(x: torch.Tensor) -> torch.Tensor:
     _checks.tensor("x", x, (torch.int8, torch.int16, torch.int32, torch.int64))
     if x.ndim == 0 or x.shape[-1] % 2:
         raise ValueError(f"x has shape {list(x.shape)}; its last axis must have an even length")
-    packed: torch.Tensor = _convert_op(x, True)
-    return packed
+    return _convert_nibbles(NibbleCall(x, True))[0]
 
 
 def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
@@ -51,49 +57,58 @@ def unpack_int4(packed: torch.Tensor) -> torch.Tensor:
     _checks.tensor("packed", packed, (torch.uint8,))
     if packed.ndim == 0:
         raise ValueError("packed has shape []; it must have at least one axis")
-    x: torch.Tensor = _convert_op(packed, False)
-    return x
+    return _convert_nibbles(NibbleCall(packed, False))[0]
 
 
-def _quantize_results(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
-    batch, heads, rows, dim = x.shape
-    width, dtype = (dim // 2, torch.uint8) if bits == 4 else (dim, torch.int8)
-    scales = x.new_empty((batch, heads, (rows + block_size - 1) // block_size, 1), dtype=torch.float32)
-    return new_rows(x, (batch, heads, rows, width), dtype, rows_first), scales
+class _QuantizeBlocks(Op[QuantizeCall]):
+    record, results = QuantizeCall, ("integers", "scales")
+
+    def allocate(self, call: QuantizeCall) -> list[torch.Tensor]:
+        batch, heads, rows, dim = call.x.shape
+        width, dtype = (dim // 2, torch.uint8) if call.bits == 4 else (dim, torch.int8)
+        blocks = (rows + call.block_size - 1) // call.block_size
+        scales = call.x.new_empty((batch, heads, blocks, 1), dtype=torch.float32)
+        return [new_rows(call.x, (batch, heads, rows, width), dtype, call.rows_first), scales]
+
+    def length_axes(self, call: QuantizeCall) -> Mapping[str, Container[int]]:
+        return dict.fromkeys(("x", *self.results), (0, 2))
+
+    def bind(
+        self, plan: Plan, kernels: Kernels, call: QuantizeCall, settings: Settings, results: Sequence[Buffer]
+    ) -> None:
+        kernels.quantize_blocks(plan, call.x, call.block_size, *results)
 
 
-def _quantize_blocks(x: torch.Tensor, bits: int, block_size: int, rows_first: bool) -> tuple[torch.Tensor, ...]:
-    integers, scales = _quantize_results(x, bits, block_size, rows_first)
-    kernels_for(x).quantize_blocks(x, block_size, integers, scales)
-    return integers, scales
+class _ConvertNibbles(Op[NibbleCall]):
+    record = NibbleCall
+
+    def allocate(self, call: NibbleCall) -> list[torch.Tensor]:
+        *rows, width = call.x.shape
+        width, dtype = (width // 2, torch.uint8) if call.pack else (width * 2, torch.int8)
+        return [call.x.new_empty((*rows, width), dtype=dtype)]
+
+    def length_axes(self, call: NibbleCall) -> Mapping[str, Container[int]]:
+        return dict.fromkeys(("x", "out"), EVERY_AXIS)
+
+    def bind(
+        self, plan: Plan, kernels: Kernels, call: NibbleCall, settings: Settings, results: Sequence[Buffer]
+    ) -> None:
+        x = call.x
+        if not x.numel():
+            return
+        if call.pack and kernels.waits:
+            plan.in_torch(_check_range, x)
+        elif call.pack:
+            x = plan.empty(*x.shape, dtype=x.dtype)
+            plan.in_torch(lambda given, saturated: torch.clamp(given, -8, 7, out=saturated), call.x, x)
+        kernels.convert_nibbles(plan, plan.contiguous(x, torch.int8 if call.pack else None), results[0])
 
 
-_quantize_op = for_inference(
-    register(
-        "_quantize_blocks",
-        "(Tensor x, int bits, SymInt block_size, bool rows_first) -> (Tensor, Tensor)",
-        _quantize_blocks,
-        _quantize_results,
-    )
-)
+def _check_range(x: torch.Tensor) -> None:
+    least, most = (int(extreme) for extreme in torch.aminmax(x))
+    if least < -8 or most > 7:
+        raise ValueError(f"x has values from {least} to {most}; they must lie from -8 to 7")
 
 
-def _converted(x: torch.Tensor, pack: bool) -> torch.Tensor:
-    width, dtype = (x.shape[-1] // 2, torch.uint8) if pack else (x.shape[-1] * 2, torch.int8)
-    return x.new_empty((*x.shape[:-1], width), dtype=dtype)
-
-
-def _convert_nibbles(x: torch.Tensor, pack: bool) -> torch.Tensor:
-    kernels = kernels_for(x)
-    if pack and not kernels.waits:
-        x = x.clamp(-8, 7)
-    elif pack and x.numel():
-        least, most = (int(extreme) for extreme in torch.aminmax(x))
-        if least < -8 or most > 7:
-            raise ValueError(f"x has values from {least} to {most}; they must lie from -8 to 7")
-    result = _converted(x, pack)
-    kernels.convert_nibbles(x.to(torch.int8) if pack else x, result)
-    return result
-
-
-_convert_op = register("_convert_nibbles", "(Tensor x, bool pack) -> Tensor", _convert_nibbles, _converted)
+_quantize_blocks = register("_quantize_blocks", _QuantizeBlocks())
+_convert_nibbles = register("_convert_nibbles", _ConvertNibbles())

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from typing import Any, cast
+
 import torch
 import torch.nn.functional as F
+from torch import is_grad_enabled
+from torch.compiler import is_exporting
 from torch.jit._trace import is_tracing
 
-from tritonark.attention import sageattn
-from tritonark.backends import backend_for
+from tritonark.attention import _validation
+from tritonark.attention._crossover import crossover_on
+from tritonark.attention._op import attention
 from tritonark.common import _checks
-from tritonark.kernels._calls import MAX_HEAD_DIM
+from tritonark.kernels._calls import MAX_HEAD_DIM, AttentionCall
 from tritonark.plans._gradients import in_transform
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 
 
 def scaled_dot_product_attention(
@@ -25,26 +33,62 @@ def scaled_dot_product_attention(
     *,
     qk_dtype: str | None = "int8",
 ) -> torch.Tensor:
-    """PyTorch's function of this name, with Q.K in `qk_dtype`. It is safe to assign this over PyTorch's.
+    """PyTorch's function of this name, with Q.K in `qk_dtype` where that is faster. It may be assigned over PyTorch's.
 
-    What `sageattn` does not serve goes to PyTorch unchanged: dropout, gradients, head dims above 256, float64,
-    broadcast batches, more than four axes, nested tensors, tensor subclasses, other devices that have no kernels, and
-    calls under `torch.func` or `torch.jit.trace`.
+    Problems that PyTorch does faster on this device go to it unchanged. So does what `sageattn` does not serve:
+    dropout, gradients, head dims above 256, float64, broadcast batches, more than four axes, nested tensors, tensor
+    subclasses, devices that have no kernels, and calls under `torch.func` or `torch.jit.trace`.
     """
-    _checks.bits_of(qk_dtype)
-    if _are_served(attn_mask, dropout_p, is_causal, scale) and _are_plain(query, key, value, attn_mask):
-        q, k, v = [_autocast(x)[(None,) * (4 - x.ndim)] for x in (query, key, value)]
-        mask = None if attn_mask is None else _autocast(attn_mask)
-        if _fit(q, k, v, mask, enable_gqa):
-            return _attend(q, k, v, mask, is_causal, scale, qk_dtype)[(0,) * (4 - query.ndim)]
-    arguments = query, key, value, attn_mask, dropout_p, is_causal
-    if attn_mask is not None and type(attn_mask).__name__ == "CausalBias":  # importing the class would import Triton
+    return as_pytorch(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa, qk_dtype, True)
+
+
+def as_pytorch(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    mask: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+    qk_dtype: str | None = "int8",
+    only_if_faster: bool = False,
+) -> torch.Tensor:
+    bits = _checks.bits_of(qk_dtype)
+    if (
+        type(query) in _PLAIN
+        and type(key) in _PLAIN
+        and (mask is None or type(mask) in _PLAIN)
+        and not (query.is_nested or key.is_nested)
+        and _is_wanted(query, key, mask, only_if_faster)
+        and type(value) in _PLAIN
+        and _are_served(mask, dropout_p, is_causal, scale)
+        and _are_alike(query, key, value, mask)
+    ):
+        q, k, v, cast_mask = _prepared(query, key, value, mask)
+        if _fit(q, k, v, cast_mask, enable_gqa):
+            out = _attend(q, k, v, cast_mask, is_causal, scale, bits)
+            return out if query.ndim == 4 else out[(0,) * (4 - query.ndim)]
+    arguments = query, key, value, mask, dropout_p, is_causal
+    if mask is not None and type(mask).__name__ == "CausalBias":  # importing the class would import Triton
         # It answers only to whichever function has PyTorch's name.
         options = {"scale": scale, "enable_gqa": enable_gqa}
-        out: torch.Tensor = attn_mask.__torch_function__(F.scaled_dot_product_attention, (), arguments, options)
-        return out
+        return cast(torch.Tensor, mask.__torch_function__(F.scaled_dot_product_attention, (), arguments, options))
     # The builtin itself: the name in torch.nn.functional may be this function by now.
     return torch._C._nn.scaled_dot_product_attention(*arguments, scale=scale, enable_gqa=enable_gqa)
+
+
+def _is_wanted(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None, only_if_faster: bool) -> bool:
+    """Most calls that go to PyTorch end here, so this is brief."""
+    q, k, dtype = query.shape, key.shape, query.dtype
+    if dtype is torch.float32:
+        dtype = _autocast_dtype(query) or dtype
+    if not 2 <= len(q) == len(k) <= 4 or not (crossover := crossover_on(query.device, dtype is torch.float32)):
+        return False
+    if mask is not None and (mask.ndim < 2 or mask.dtype not in (torch.bool, dtype, query.dtype)):
+        return True  # some of PyTorch's kernels refuse these
+    # A guard would limit the sizes that an exported graph takes.
+    return not only_if_faster or is_exporting() or crossover.is_reached(q, k[-2], mask)
 
 
 def _attend(
@@ -54,13 +98,25 @@ def _attend(
     mask: torch.Tensor | None,
     is_causal: bool,
     scale: float | None,
-    qk_dtype: str | None,
+    bits: int,
 ) -> torch.Tensor:
     """Like PyTorch, lays the output out rows first if q is, so that callers can `view` it."""
-    layout = "NHD" if q.stride(1) < q.stride(2) else "HND"
-    q, k, v = [_checks.heads_first("an input", x, layout) for x in (q, k, v)]
-    out = sageattn(q, k, v, layout, is_causal, scale, qk_dtype=qk_dtype, attn_mask=mask, causal_align="top_left")
-    return _checks.heads_first("the output", out, layout)
+    (left, right), scale = _validation.band(is_causal, None), _validation.softmax_scale(scale)
+    rows_first = bool(q.stride(1) < q.stride(2))
+    call = AttentionCall(
+        q,
+        k,
+        v,
+        mask,
+        scale=scale,
+        left=left,
+        right=right,
+        align="top_left",
+        bits=bits,
+        smooth_k=True,
+        rows_first=rows_first,
+    )
+    return attention(call)[0]
 
 
 def _are_served(mask: torch.Tensor | None, dropout_p: float, is_causal: bool, scale: float | None) -> bool:
@@ -69,29 +125,29 @@ def _are_served(mask: torch.Tensor | None, dropout_p: float, is_causal: bool, sc
     return scale is None or (isinstance(scale, (float, int)) and abs(scale) <= _checks.FLOAT32_MAX)
 
 
-def _are_plain(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> bool:
+def _are_alike(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask: torch.Tensor | None) -> bool:
+    """Dense, on one device, and in no need of gradients."""
+    device, axes = query.device, query.ndim
     for x in (query, key, value) if mask is None else (query, key, value, mask):
-        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.layout != torch.strided or x.is_nested:
+        if x.layout != torch.strided or x.is_nested or x.device != device or (x.requires_grad and is_grad_enabled()):
             return False
-        if x.device != query.device or (x.requires_grad and torch.is_grad_enabled()) or x.ndim > query.ndim:
-            return False
-    return (
-        (query.is_cpu or _has_kernels(query.device)) and 2 <= query.ndim <= 4 and query.ndim == key.ndim == value.ndim
-    )
+    return value.ndim == axes and (mask is None or mask.ndim <= axes)
 
 
-def _has_kernels(device: torch.device) -> bool:
-    return backend_for(device).reason is None
+def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
+    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else "xpu" if x.is_xpu else None  # `x.device.type` is slow
+    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
 
 
-# As `torch.compiler.assume_constant_result` does, which would import Triton.
-_has_kernels._dynamo_marked_constant = True  # type: ignore[attr-defined]
+def autocast(x: torch.Tensor) -> torch.Tensor:
+    return x.to(dtype) if x.dtype in _checks.FLOATS and (dtype := _autocast_dtype(x)) else x
 
 
-def _autocast(x: torch.Tensor) -> torch.Tensor:
-    if x.dtype in _checks.FLOATS and torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
+def _prepared(*tensors: Any) -> Sequence[Any]:
+    """Cast as autocast would, and with four axes."""
+    if tensors[0].ndim == 4 and not _autocast_dtype(tensors[0]):
+        return tensors
+    return [None if x is None else autocast(x)[(None,) * (4 - x.ndim)] for x in tensors]
 
 
 def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, enable_gqa: bool) -> bool:

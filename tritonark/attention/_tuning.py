@@ -8,22 +8,23 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 
+from tritonark.attention import _op
+from tritonark.attention._shape import AttentionShape
 from tritonark.autotune._fields import FLAG, Field, choice, count
-from tritonark.autotune._ops import Op
+from tritonark.autotune._ops import OPS, Op
 from tritonark.autotune._scratch import DTYPE, Draws, compiles_much, default_dtype, is_close, is_close_overall
 from tritonark.common import _checks
 from tritonark.common._sizes import ceil_div
-from tritonark.kernels import _dispatch
 from tritonark.kernels._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall
-from tritonark.kernels._dispatch import Kernels
-from tritonark.kernels._shapes import AttentionShape, bucket_ends
-from tritonark.kernels._space import DEFAULT, Settings
+from tritonark.kernels._interface import Kernels, kernels_on
+from tritonark.kernels._space import DEFAULT, Settings, bucket_ends
 from tritonark.kernels.reference.attention import _attend
+from tritonark.plans._trials import PlanTrial
 
 # Relative RMS errors that scratch inputs stay well within, and what FP8 adds to each bound.
 _BUDGETS, _FP8_BUDGET = {0: 0.01, 8: 0.03, 4: 0.3}, 0.06
@@ -66,7 +67,7 @@ def _complete(fields: Mapping[str, Any], device: torch.device) -> AttentionShape
         raise ValueError(f"mask_dtype is {shape.mask_dtype}, but there is no mask; add one, or leave this out")
     if shape.block_size and (shape.qk_dtype is None or (shape.qk_dtype == "int4" and shape.head_dim % 2)):
         raise ValueError("with a block_size, qk_dtype must be int8, or int4 with an even head_dim")
-    if shape.pv_dtype and not _dispatch.kernels_on(device).fp8:
+    if shape.pv_dtype and not kernels_on(device).fp8:
         raise ValueError(f"pv_dtype is fp8, but there is no FP8 kernel for {device}; leave it out")
     return shape
 
@@ -99,37 +100,31 @@ def _call(shape: AttentionShape, draws: Draws) -> AttentionCall:
         options.update(q_scale=q_scale, k_scale=k_scale, block_size=shape.block_size)
     if shape.varlen:
         starts = [[length * i for i in range(packed + 1)] for length in (shape.seq, shape.kv_seq)]
-        options.update(offsets=torch.tensor(starts, device=draws.device))
+        options.update(offsets=torch.tensor(starts, device=draws.device), decode_queries=shape.seq * shape.decodes)
     left = UNLIMITED if shape.window is None else shape.window
     options.update(left=left, right=0 if shape.causal else left, align=shape.causal_align, fp8=bool(shape.pv_dtype))
     v = draws.normal(shape.dtype, *keys, shape.value_dim)
     return AttentionCall(q, k, v, _mask(shape, draws), shape.seq, shape.kv_seq, shape.head_dim**-0.5, **options)
 
 
-class _Trial:
+class _Trial(PlanTrial[AttentionCall]):
     def __init__(self, shape: AttentionShape, kernels: Kernels, device: torch.device) -> None:
-        self._shape, self._kernels, self._draws = shape, kernels, Draws(device)
-        self._call = _call(shape, self._draws)
-        self._out = self._draws.empty(shape.dtype, *self._call.q.shape[:3], shape.value_dim)
-        self._lse = self._draws.empty("float32", *self._call.q.shape[:3])
-
-    def launcher(self, settings: Settings) -> Callable[[], None]:
-        return functools.partial(self._kernels.attention, self._call, settings, self._out, self._lse)
+        self._shape, self._draws = shape, Draws(device)
+        super().__init__(_op.ATTENTION, kernels, _call(shape, self._draws))
+        self._out, self._lse = self.results
 
     def is_right(self, settings: Settings) -> bool:
         default = self._default
         if not self._is_within_budget(settings):
             return False
         return default is None or (
-            is_close(self._out, default[0], _AGREEMENT + _FP8_AGREEMENT * self._call.fp8)
+            is_close(self._out, default[0], _AGREEMENT + _FP8_AGREEMENT * self.call.fp8)
             and torch.allclose(self._lse, default[1], rtol=0, atol=_LSE_AGREEMENT)
         )
 
     def _is_within_budget(self, settings: Settings) -> bool:
-        self._out.fill_(torch.nan)
-        self._lse.fill_(torch.nan)
-        self.launcher(settings)()
-        budget = _BUDGETS[self._call.bits] + _FP8_BUDGET * self._call.fp8
+        self.fill_results(settings)
+        budget = _BUDGETS[self.call.bits] + _FP8_BUDGET * self.call.fp8
         return is_close_overall(self._out, self._exact, budget) and not self._lse.isnan().any()
 
     @functools.cached_property
@@ -142,7 +137,7 @@ class _Trial:
     @functools.cached_property
     def _exact(self) -> torch.Tensor:
         """A head of keys at a time, which lets the reference take many queries in each step."""
-        call, out, lse = self._call, torch.empty_like(self._out), torch.empty_like(self._lse)
+        call, out, lse = self.call, torch.empty_like(self._out), torch.empty_like(self._lse)
         group = self._shape.heads // self._shape.kv_heads
         for head in range(self._shape.kv_heads):
             ours, theirs = slice(head * group, (head + 1) * group), slice(head, head + 1)
@@ -157,16 +152,16 @@ class _Trial:
 
         A GPU most readily splits keys when there are fewest queries and no window.
         """
-        self.launcher(settings)()
+        self.bind(settings)
         shape = self._shape
         (fewest, most), (shortest, longest) = bucket_ends(shape.seq), bucket_ends(shape.kv_seq)
         short = [(1, shape.kv_seq), (2, shape.kv_seq)] if shape.varlen else []
         lengths = {(fewest, shortest), (most, longest), *short} - {(shape.seq, shape.kv_seq)}
         relatives = {shape._replace(batch=1, seq=seq, kv_seq=kv_seq) for seq, kv_seq in lengths}
-        if compiles_much(self._kernels):
+        if compiles_much(self.kernels):
             relatives.add(shape._replace(batch=1, seq=fewest, kv_seq=longest, window=None))
         for relative in relatives:
-            _Trial(relative, self._kernels, self._draws.device).launcher(settings)()
+            self.bind(settings, _call(relative, self._draws))
 
 
-ATTENTION = Op("sageattn and its relatives", _FIELDS, _complete, _Trial)
+OPS["attention"] = Op("sageattn and its relatives", _FIELDS, _complete, _Trial)

@@ -1,4 +1,4 @@
-"""Checks the tensors and options of an attention call, and turns them into the fields of an `AttentionCall`."""
+"""Checks the tensors and options of an attention call."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tritonark.common import _checks
-from tritonark.kernels._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim, needs_equal_lengths
+from tritonark.kernels._calls import DECODE_QUERIES, MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim
 
 Window = tuple[int | None, int | None]
 
@@ -19,10 +19,31 @@ def check_floats(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     _checks.tensor("v", v, (q.dtype,), q.device)
 
 
-def check_integers(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, dtype: torch.dtype) -> None:
+def checked_block_size(
+    q: torch.Tensor, dtype: torch.dtype, q_scale: torch.Tensor, k_scale: torch.Tensor, block_size: int
+) -> int:
+    """For `sage_s8` or `sage_s4`. Their calls are known by having scales, and told apart by q's dtype."""
     _checks.tensor("q", q, (dtype,))
-    _checks.tensor("k", k, (dtype,), q.device)
-    _checks.tensor("v", v, _checks.FLOATS, q.device)
+    _checks.tensor("q_scale", q_scale, (torch.float32,))
+    _checks.tensor("k_scale", k_scale, (torch.float32,))
+    return min(_checks.integer("block_size", block_size, 1), UNLIMITED)
+
+
+def check_call(call: AttentionCall) -> None:
+    if call.q_scale is None:
+        check_floats(call.q, call.k, call.v)
+    else:
+        _checks.tensor("q", call.q, (torch.int8, torch.uint8))
+        _checks.tensor("k", call.k, (call.q.dtype,), call.q.device)
+        _checks.tensor("v", call.v, _checks.FLOATS, call.q.device)
+    q, k, v = heads_first(call.q, call.k, call.v, call.layout)
+    check_shapes(q, k, v)
+    check_mask(call.mask, q, k)
+    if call.q_scale is not None:
+        _check_scales("q_scale", call.q_scale, q, call.block_size)
+        _check_scales("k_scale", call.k_scale, k, call.block_size)
+    if call.offsets is None:
+        check_alignment(call, q.shape[2], k.shape[2])
 
 
 def heads_first(
@@ -59,14 +80,9 @@ def check_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> N
             )
 
 
-def wants_fp8(pv_dtype: str | None) -> bool:
-    _checks.one_of("pv_dtype", pv_dtype, (None, "fp8"))
-    return pv_dtype is not None
-
-
-def softmax_scale(sm_scale: float | None, dim: int) -> float:
+def softmax_scale(sm_scale: float | None) -> float | None:
     if sm_scale is None:
-        return float(dim**-0.5)
+        return None
     if isinstance(sm_scale, bool) or not isinstance(sm_scale, (float, numbers.Real)):
         raise TypeError(f"sm_scale is a {type(sm_scale).__name__}; it must be a float or None")
     if not abs(sm_scale) <= _checks.FLOAT32_MAX:
@@ -91,7 +107,7 @@ def _window_side(side: int | None) -> int:
 
 def check_alignment(call: AttentionCall, queries: int, keys: int, where: str = "") -> None:
     """Libraries differ on where the diagonal lies when lengths are unequal, so we never guess."""
-    if needs_equal_lengths(call) and queries != keys:
+    if call.needs_equal_lengths and queries != keys:
         raise ValueError(
             f"causal_align is None, but {queries} queries meet {keys} keys in {where}a causal or windowed call; pass "
             "'bottom_right' if the last query belongs with the last key, as with a cache, or 'top_left' for "
@@ -99,17 +115,13 @@ def check_alignment(call: AttentionCall, queries: int, keys: int, where: str = "
         )
 
 
-def block_scales(name: str, scales: torch.Tensor, x: torch.Tensor, block_size: int) -> torch.Tensor:
-    """The [batch, head, block] view of the scales of `x`."""
+def _check_scales(name: str, scales: torch.Tensor, x: torch.Tensor, block_size: int) -> None:
     _checks.tensor(name, scales, (torch.float32,), x.device)
     wanted = [*x.shape[:2], (x.shape[2] + block_size - 1) // block_size]
-    if list(scales.shape) == wanted:
-        return scales
-    if list(scales.shape) != [*wanted, 1]:
+    if list(scales.shape) != wanted and list(scales.shape) != [*wanted, 1]:
         raise ValueError(
             f"{name} has shape {list(scales.shape)}; with block_size={block_size} it must be {[*wanted, 1]}"
         )
-    return scales.squeeze(3)
 
 
 def stacked_offsets(cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, device: torch.device) -> torch.Tensor:
@@ -124,21 +136,23 @@ def stacked_offsets(cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, devi
     return torch.stack([cu_seqlens_q.long(), cu_seqlens_k.long()])
 
 
-def with_true_lengths(call: AttentionCall, offsets: torch.Tensor) -> AttentionCall:
+def with_true_lengths(call: AttentionCall) -> AttentionCall:
     """Reads a packed call's offsets, checks them, and replaces the stated longest lengths with the true ones."""
-    queries = _lengths("q", offsets[0], call.q.shape[2], call.max_queries)
-    keys = _lengths("k", offsets[1], call.k.shape[2], call.max_keys)
+    starts, rows = call.offsets.numpy(force=True), 1 + call.layout.index("N")
+    queries = _lengths("q", starts[0], call.q.shape[rows], call.max_queries)
+    keys = _lengths("k", starts[1], call.k.shape[rows], call.max_keys)
     unequal = (queries != keys) & (queries > 0) & (keys > 0)
     if unequal.any():
         at = int(unequal.argmax())
         check_alignment(call, queries[at], keys[at], f"sequence {at} of ")
     return call._replace(
-        offsets=offsets.contiguous(), max_queries=int(queries.max(initial=0)), max_keys=int(keys.max(initial=0))
+        max_queries=int(queries.max(initial=0)),
+        max_keys=int(keys.max(initial=0)),
+        decode_queries=int(queries.max(initial=0, where=queries <= DECODE_QUERIES)),
     )
 
 
-def _lengths(side: str, offsets: torch.Tensor, rows: int, stated: int) -> np.ndarray:
-    starts = offsets.numpy(force=True)
+def _lengths(side: str, starts: np.ndarray, rows: int, stated: int) -> np.ndarray:
     wrong = (starts < 0) | (starts > rows)
     wrong[1:] |= starts[1:] < starts[:-1]
     if wrong.any():

@@ -19,9 +19,6 @@ class Clock(Protocol):
     def seconds(self, launch: Callable[[], None], calls: int) -> float:
         """For one launch, out of `calls` in a row."""
 
-    def settle(self) -> None:
-        """Waits for all that has been launched."""
-
 
 class _HostClock:
     most_calls = 512
@@ -31,9 +28,6 @@ class _HostClock:
         for _ in range(calls):
             launch()
         return (time.perf_counter() - start) / calls
-
-    def settle(self) -> None:
-        """A CPU launch returns when it is done."""
 
 
 class _GpuClock:
@@ -66,9 +60,6 @@ class _GpuClock:
                 self._passes *= 0.97
                 return float(start.elapsed_time(end)) / 1e3 / calls
             self._passes = 1.5 * self._passes + 1
-
-    def settle(self) -> None:
-        self._runtime.synchronize(self._device)
 
 
 def clock_for(device: torch.device) -> Clock:

@@ -1,9 +1,10 @@
-"""Chooses a call's config: the explicit one, else the user's cache, a shipped table, or the default."""
+"""Chooses a call's config: from the user's cache, a shipped table, or the default."""
 
 from __future__ import annotations
 
 import json
 from collections.abc import Callable
+from typing import TypeVar
 
 import torch
 
@@ -11,10 +12,10 @@ from tritonark.autotune import _cache, _policy
 from tritonark.autotune._cache import Entry
 from tritonark.autotune._ops import written
 from tritonark.autotune._tune import searching, tune
-from tritonark.kernels._dispatch import Kernels
-from tritonark.kernels._shapes import Shape
-from tritonark.kernels._space import DEFAULT, Settings, Space, UnfitConfigError
+from tritonark.kernels._interface import Kernels
+from tritonark.kernels._space import DEFAULT, Settings, Shape, Space, UnfitConfigError
 
+_T = TypeVar("_T")
 _MOST_KNOWN = 8192
 _known: dict[object, Settings] = {}  # for exact shapes and for buckets
 
@@ -23,31 +24,19 @@ class NotTunedError(RuntimeError):
     """`TRITONARK_AUTOTUNE` is `strict`, and a call's shape has no tuned config."""
 
 
-def launch_tuned(
-    launch: Callable[[Settings], None], explicit: Settings, shape: Shape, kernels: Kernels, device: torch.device
-) -> None:
-    if explicit:
-        launch(explicit)
-        return
-    settings = settings_for(shape, kernels, device)
+def with_tuned(bind: Callable[[Settings], _T], shape: Shape, kernels: Kernels, device: torch.device) -> _T:
+    """`bind` of the shape's config, or of the default if that config does not fit the device."""
+    context = (kernels, torch.get_num_threads(), _policy.stamp())
+    if (settings := _known.get((shape, context))) is None:
+        settings = _first_lookup(shape, kernels, device, context)
     try:
-        launch(settings)
+        return bind(settings)
     except UnfitConfigError as error:
         if not settings:
             raise
         _cache.warn(f"is using its default in place of the tuned config {dict(settings)}: {error}")
-        _known[shape, _context(kernels)] = DEFAULT
-        launch(DEFAULT)
-
-
-def settings_for(shape: Shape, kernels: Kernels, device: torch.device) -> Settings:
-    context = _context(kernels)
-    settings = _known.get((shape, context))
-    return _first_lookup(shape, kernels, device, context) if settings is None else settings
-
-
-def _context(kernels: Kernels) -> object:
-    return kernels, torch.get_num_threads(), _policy.stamp()
+        _known[shape, context] = DEFAULT
+        return bind(DEFAULT)
 
 
 def _first_lookup(shape: Shape, kernels: Kernels, device: torch.device, context: object) -> Settings:
@@ -93,7 +82,7 @@ def find(shape: Shape, space: Space, *, shipped: bool = True) -> Entry | None:
     for load in (_cache.load, _cache.load_shipped) if shipped else (_cache.load,):
         if entry := load(*key):
             try:
-                space.check(shape, entry.config)
+                space.check(shape.op, entry.config)
             except ValueError as error:
                 _cache.warn(f"is ignoring {_cache.path_of(*key)}: {error}. Warming up its shape replaces it")
             else:

@@ -10,11 +10,12 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, TypeVar
 
-from tritonark.common import _environment
-from tritonark.kernels._shapes import Shape
+from tritonark.common._environment import getenv
+from tritonark.kernels._space import Shape
 
 MODE_VARIABLE = "TRITONARK_AUTOTUNE"
 FOLDER_VARIABLE = "TRITONARK_CACHE_DIR"
+_MODE_NAME, _FOLDER_NAME = MODE_VARIABLE.encode(), FOLDER_VARIABLE.encode()
 BUDGET = 60.0  # seconds for one shape
 _MODES = ("off", "on", "strict")
 
@@ -28,7 +29,6 @@ class Policy(NamedTuple):
 
 recorders: list[Callable[[Shape], None]] = []
 _overrides: list[Policy] = []
-_mode_setting, _folder_setting = _environment.watch(MODE_VARIABLE), _environment.watch(FOLDER_VARIABLE)
 _epochs = itertools.count()
 _epoch = next(_epochs)
 _changing = threading.Lock()
@@ -36,7 +36,7 @@ _changing = threading.Lock()
 
 def stamp() -> Hashable:
     """A lookup's result may be reused for as long as this stays the same."""
-    return _mode_setting(), _folder_setting(), _epoch
+    return getenv(_MODE_NAME), getenv(_FOLDER_NAME), _epoch
 
 
 def forget_lookups() -> None:

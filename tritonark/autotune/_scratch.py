@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 
 from tritonark.autotune._fields import Field, choice
-from tritonark.kernels._dispatch import Kernels
-from tritonark.kernels._shapes import DTYPES
+from tritonark.common._checks import DTYPES
+from tritonark.kernels._interface import Kernels
 
 FLOAT = choice("float32", "float16", "bfloat16")
 DTYPE = Field("dtype", FLOAT, "of the inputs (default: float32 on a CPU, float16 on a GPU)")

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import random
 import statistics
@@ -68,7 +67,7 @@ def search(
             if number >= 2 and runners and time.monotonic() + race > start + budget:
                 break
             if compilers > 1:
-                _compile_together(trial, candidates[number : number + compilers], clock)
+                _compile_together(trial, candidates[number : number + compilers])
         try:
             if trial.is_right(settings):
                 runners.append(_Runner(settings, trial.launcher(settings)))
@@ -92,17 +91,11 @@ def search(
     return Outcome(winner.settings, winner.seconds, default_seconds, len(runners), failed, wrong, untried)
 
 
-def _compile_together(trial: Trial, candidates: Sequence[Settings], clock: Clock) -> None:
+def _compile_together(trial: Trial, candidates: Sequence[Settings]) -> None:
     """Nothing is learned here: a failure happens again when the candidate is checked."""
-    launches = []
-    for settings in candidates:
-        with contextlib.suppress(Exception):
-            launches.append(trial.launcher(settings))
-    clock.settle()  # other threads launch on other streams
     with ThreadPoolExecutor(len(candidates)) as pool:
-        for launch in launches:
-            pool.submit(launch)
-    clock.settle()
+        for settings in candidates:
+            pool.submit(trial.bind, settings)
 
 
 def _race(

@@ -13,7 +13,7 @@ import torch
 from tritonark.autotune import _files, _policy
 from tritonark.autotune._fields import plain, read_fields, unknown
 from tritonark.autotune._ops import OPS, written
-from tritonark.kernels._shapes import Shape
+from tritonark.kernels._space import Shape
 
 FORMAT = _files.Format("tritonark-shapes", 1, "shapes")
 

@@ -14,9 +14,8 @@ from tritonark.autotune._cache import Entry
 from tritonark.autotune._clocks import clock_for
 from tritonark.autotune._ops import OPS, Trial, written
 from tritonark.autotune._search import Progress, search
-from tritonark.kernels._dispatch import Kernels
-from tritonark.kernels._shapes import Shape
-from tritonark.kernels._space import Space
+from tritonark.kernels._interface import Kernels
+from tritonark.kernels._space import Shape, Space
 
 _MOST_COMPILERS = 8
 

@@ -20,9 +20,8 @@ from tritonark.autotune._tune import searching, trial_of, tune
 from tritonark.backends import backend_for
 from tritonark.backends._gpus import gpu_names
 from tritonark.common import _checks
-from tritonark.kernels import _dispatch
-from tritonark.kernels._shapes import Shape
-from tritonark.kernels._space import DEFAULT, UnfitConfigError
+from tritonark.kernels._interface import kernels_on
+from tritonark.kernels._space import DEFAULT, Shape, UnfitConfigError
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,7 @@ def usable_device(device: torch.device | str | None) -> torch.device:
 
 
 def _warm(shape: Shape, device: torch.device, budget: float, again: bool, progress: Progress) -> Warmed:
-    kernels = _dispatch.kernels_on(device)
+    kernels = kernels_on(device)
     assert kernels.space is not None
     trial = trial_of(shape, kernels, kernels.space, device)
     if not kernels.space.candidates(shape):
@@ -68,7 +67,7 @@ def warm_each(
     """A shape that cannot be warmed up is "failed", and does not stop the others."""
     from tqdm import tqdm
 
-    space, tuned = _dispatch.kernels_on(device).space, set()
+    space, tuned = kernels_on(device).space, set()
     assert space is not None
     form = "{desc}: {percentage:3.0f}%|{bar}| {elapsed}<{remaining}"
     with tqdm(total=len(shapes), disable=not progress, bar_format=form, mininterval=1, miniters=0, smoothing=0) as bar:

@@ -9,11 +9,10 @@ from dataclasses import dataclass
 import torch
 
 from tritonark.backends import _gpus, _install, _isa, _toolchain
-from tritonark.common import _checks, _environment
+from tritonark.common import _checks
 
 __all__ = ["Backend", "backend_for"]
 
-_isa_setting = _environment.watch(_isa.VARIABLE)
 
 _OLDEST_GPU_TRITON = (3, 6)
 _TRITON_BACKENDS = {"cuda": "nvidia", "xpu": "intel"}
@@ -32,7 +31,7 @@ def backend_for(device: torch.device | str) -> Backend:
     """The backend that ops use for tensors on `device`. The first call imports Triton."""
     device = _checks.device(device)
     if device.type == "cpu":
-        return _cpu_backend_now()
+        return _cpu_backend(os.environ.get(_isa.VARIABLE))
     gpu = _usable_gpu(device)
     return Backend("torch", reason=gpu) if isinstance(gpu, str) else Backend(f"triton-{gpu.device_type}")
 
@@ -62,9 +61,8 @@ def _gpu_obstacle(device_type: str) -> str | None:
             return f"Triton is {triton.__version__}, and the GPU kernels need 3.6 or later. {fix}"
         if _TRITON_BACKENDS[device_type] not in triton.backends.backends:
             return f"this Triton has no backend for {device_type} devices. {fix}"
-        if obstacle := os.name == "posix" and _toolchain.obstacle(cpp=False):
+        if obstacle := os.name == "posix" and _toolchain.obstacle(gpu=True):
             return obstacle
-        import tritonark.kernels.gpu._backend  # noqa: F401
     except Exception as error:  # a damaged Triton can fail in any way
         return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
     return _driver_obstacle(device_type)
@@ -88,17 +86,13 @@ def _is_interpreting() -> bool:
     return os.environ.get("TRITON_INTERPRET", "").lower() in ("1", "true", "on", "yes", "y")
 
 
-def _cpu_backend_now() -> Backend:
-    return _cpu_backend(_isa_setting())
-
-
 @functools.cache
-def _cpu_backend(_setting: object) -> Backend:
+def _cpu_backend(_setting: str | None) -> Backend:
     """Cached for each value of the variable, which may change while the process runs."""
     cap = _isa.requested_cap()
     if reason := _cpu_obstacle():
         return Backend("torch", reason=reason)
-    from tritonark.kernels.cpu._compiler import host_features
+    from tritonark.backends._cpu import host_features
 
     return Backend("triton-cpu", _isa.usable_levels(host_features(), cap)[-1].name)
 
@@ -110,7 +104,7 @@ def _cpu_obstacle() -> str | None:
     if obstacle := _install.inspect_triton().obstacle() or _toolchain.obstacle():
         return obstacle
     try:
-        import tritonark.kernels.cpu._backend  # noqa: F401
+        import tritonark.backends._cpu  # noqa: F401
     except Exception as error:  # a damaged Triton can fail in any way
         return f"Triton failed to load ({type(error).__name__}: {error}). Run `{_install.FIX_COMMAND}`."
     return None

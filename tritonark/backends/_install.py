@@ -57,9 +57,7 @@ def inspect_triton() -> TritonInstall:
     if spec and spec.origin and Path(spec.origin).parent.resolve() != folder.resolve():
         return TritonInstall(distribution.version, folder, shadow=str(Path(spec.origin).parent))
 
-    # `distribution.files` leaves out missing files on newer Pythons, so the record is read directly.
-    rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
-    recorded = {name: (digest, size) for name, digest, size in filter(None, rows) if name.startswith("triton/")}
+    recorded = _recorded(distribution)
     changed = [
         name
         for name, (digest, size) in recorded.items()
@@ -70,6 +68,18 @@ def inspect_triton() -> TritonInstall:
     )
     foreign = [name for name in present if name not in recorded] if recorded else []
     return TritonInstall(distribution.version, folder, None, tuple(sorted(changed)), tuple(sorted(foreign)))
+
+
+def _recorded(distribution: importlib.metadata.Distribution) -> dict[str, tuple[str, str]]:
+    """Each file's digest and size. `distribution.files` leaves out missing files on newer Pythons."""
+    rows = csv.reader((distribution.read_text("RECORD") or "").splitlines())
+    return {name: (digest, size) for name, digest, size in filter(None, rows) if name.startswith("triton/")}
+
+
+def fbtriton_identity() -> str:
+    """Differs between any two builds. It reads their recorded digests, since hashing the library takes seconds."""
+    distribution = importlib.metadata.distribution("fbtriton")
+    return " ".join([distribution.version, *sorted(digest for digest, _ in _recorded(distribution).values() if digest)])
 
 
 def _matches(path: Path, digest: str, size: int) -> bool:

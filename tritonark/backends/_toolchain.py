@@ -1,4 +1,4 @@
-"""Checks for what Triton needs to build its launchers. It also runs as a script, before anything is installed."""
+"""Checks for the C compiler that launching kernels needs. It also runs as a script, before anything is installed."""
 
 from __future__ import annotations
 
@@ -8,20 +8,27 @@ import subprocess
 import sys
 import sysconfig
 
-_PROBE = b"#if !__has_include(<iostream>) || !__has_include(<omp.h>)\n#error\n#endif\n"
+_PROBE = b"#if !__has_include(<stdlib.h>) || !__has_include(<omp.h>)\n#error\n#endif\n"
 
 
-def obstacle(cpp: bool = True) -> str | None:
-    """What is missing and how to get it, or None. For GPUs, any compiler will do."""
-    compiler = os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")  # as Triton picks it
-    if not cpp and not shutil.which(compiler or "icpx"):
-        return "Triton needs a C compiler, and none was found. Install one (`apt install g++`), or point CC at it."
-    if cpp and (compiler is None or not _compiles_cpp(compiler)):
-        found = "none was found" if compiler is None else f"{compiler} is not one"
+def compiler() -> str | None:
+    """As Triton picks it."""
+    return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
+
+
+def obstacle(gpu: bool = False) -> str | None:
+    """What is missing and how to get it, or None."""
+    chosen = compiler()
+    if not gpu:
+        if chosen and _has_openmp(chosen):
+            return None
+        found = "none was found" if chosen is None else f"{chosen} is not one"
         return (
-            f"Triton needs a C++ compiler with OpenMP, and {found}. "
-            "Install one (`apt install g++` or `dnf install gcc-c++`), or point CC at it."
+            f"the CPU kernels need a C compiler with OpenMP, and {found}. "
+            "Install one (`apt install g++` or `dnf install gcc`), or point CC at it."
         )
+    if not shutil.which(chosen or "icpx"):
+        return "Triton needs a C compiler, and none was found. Install one (`apt install g++`), or point CC at it."
     headers = sysconfig.get_paths("posix_prefix")["include"]
     if not os.path.exists(os.path.join(headers, "Python.h")):
         version = sysconfig.get_python_version()
@@ -32,8 +39,8 @@ def obstacle(cpp: bool = True) -> str | None:
     return None
 
 
-def _compiles_cpp(compiler: str) -> bool:
-    command = [compiler, "-x", "c++", "-fopenmp", "-E", "-"]
+def _has_openmp(compiler: str) -> bool:
+    command = [compiler, "-x", "c", "-fopenmp", "-E", "-"]
     try:
         return subprocess.run(command, input=_PROBE, capture_output=True, check=False).returncode == 0
     except OSError:

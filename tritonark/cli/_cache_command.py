@@ -18,7 +18,7 @@ from tritonark.autotune._shape_files import read_shape
 from tritonark.backends import backend_for
 from tritonark.backends._gpus import gpu_names
 from tritonark.cli import _common
-from tritonark.kernels import _dispatch
+from tritonark.kernels._interface import kernels_on
 from tritonark.kernels._space import Space
 
 _Spaces = dict[tuple[str, str], tuple[torch.device, Space]]  # by backend and model
@@ -48,7 +48,7 @@ def add_to(commands: _common.Commands) -> None:
 
 def _local_spaces() -> _Spaces:
     devices = [torch.device(name) for name in ("cpu", *gpu_names()) if backend_for(name).reason is None]
-    spaces = [(device, _dispatch.kernels_on(device).space) for device in devices]
+    spaces = [(device, kernels_on(device).space) for device in devices]
     return {space.machine()[:2]: (device, space) for device, space in spaces if space}
 
 
@@ -64,7 +64,7 @@ def _status(entry: Entry, spaces: _Spaces) -> tuple[str, str]:
         return "stale", "for other kernels"
     try:
         for shape in read_shape(entry.shape, device):
-            space.check(shape, entry.config)
+            space.check(shape.op, entry.config)
             if (bucket := written(space.bucket(shape))) != entry.shape:
                 raise ValueError(f"no call has its key; its shape must be {json.dumps(bucket)}")
     except ValueError as error:

@@ -19,7 +19,7 @@ from tritonark.backends import _install
 from tritonark.backends._gpus import gpu_names
 from tritonark.cli import _common
 from tritonark.cli import _parity as parity
-from tritonark.kernels import _dispatch
+from tritonark.kernels._interface import kernels_on
 
 _Say = Callable[[str, object], None]
 
@@ -90,7 +90,7 @@ def _describe(name: str, say: _Say) -> dict[str, Any]:
     if name == "cpu":
         facts.update(isa=backend.isa, threads=torch.get_num_threads())
         details += [backend.isa or "fallback", f"{facts['threads']} threads"]
-    if backend.reason is None and (space := _dispatch.kernels_on(torch.device(name)).space):
+    if backend.reason is None and (space := kernels_on(torch.device(name)).space):
         facts.update(model=space.machine().device, triton=space.machine().triton)
         details += [facts["model"].removesuffix(f" {backend.isa}"), facts["triton"]]
     if name.startswith("xpu"):
@@ -120,7 +120,7 @@ def _install_problems(
 
 def _parity(name: str, say: _Say) -> list[dict[str, Any]]:
     device, results = torch.device(name), []
-    checks = (*parity.CHECKS, *[parity.FP8] * _dispatch.kernels_on(device).fp8)
+    checks = (*parity.CHECKS, *[parity.FP8] * kernels_on(device).fp8)
     with _policy.overridden(_policy.Policy("off")):
         for check in tqdm(checks, name, leave=False, disable=None, unit="op"):
             try:

@@ -11,6 +11,7 @@ import torch.nn.functional as F
 
 import tritonark
 from tritonark import Int4Weight
+from tritonark.attention._sdpa import as_pytorch
 
 _Results = tuple[torch.Tensor, torch.Tensor]  # ours, and the exact one
 
@@ -47,7 +48,7 @@ def _attention(x: Inputs, queries: int = 333, is_causal: bool = False, **options
 
 
 def _drop_in(x: Inputs) -> _Results:
-    return tritonark.scaled_dot_product_attention(x.q, x.k, x.v, enable_gqa=True), _sdpa(x.q, x.k, x.v)
+    return as_pytorch(x.q, x.k, x.v, enable_gqa=True), _sdpa(x.q, x.k, x.v)
 
 
 def _varlen(x: Inputs) -> _Results:

@@ -21,7 +21,7 @@ from tritonark.autotune._shape_files import entries_in, read_shape, read_shapes
 from tritonark.autotune._warmup import Warmed, usable_device, warm_each
 from tritonark.cli import _common, _model_shapes
 from tritonark.common import _checks
-from tritonark.kernels._shapes import Shape
+from tritonark.kernels._space import Shape
 
 _EXAMPLES = {
     "attention": "--heads 8 --seq 1024 4096 --head-dim 128 --qk-dtype int4 --dtype float32",

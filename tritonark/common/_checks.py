@@ -10,6 +10,8 @@ import numpy as np
 import torch
 
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
+DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, torch.bool)}
+DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 FLOAT32_MAX = torch.finfo(torch.float32).max
 _LARGEST_SETTING = 1 << 60
 _BITS = {"int8": 8, "int4": 4, None: 0}
@@ -84,9 +86,9 @@ def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
     return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)  # noqa: PLR1714
 
 
-def settings(config: Mapping[str, int] | None) -> dict[str, int]:
+def settings(config: Mapping[str, int] | None) -> tuple[tuple[str, int], ...]:
     if config is None:
-        return {}
+        return ()
     if not isinstance(config, Mapping):
         raise TypeError(
             f"config is a {type(config).__name__}; it must be a mapping such as {{'block_m': 256}}, or None"
@@ -94,4 +96,4 @@ def settings(config: Mapping[str, int] | None) -> dict[str, int]:
     for key, value in config.items():
         if not isinstance(key, str) or not isinstance(value, (int, numbers.Integral)) or abs(value) >= _LARGEST_SETTING:
             raise TypeError(f"config maps {key!r} to {value!r}; it must map names to small ints")
-    return {key: int(value) for key, value in config.items()}
+    return tuple((key, int(value)) for key, value in config.items())

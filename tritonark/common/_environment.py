@@ -1,16 +1,10 @@
-"""Tells cheaply whether an environment variable has changed."""
+"""The C library's `getenv`, for variables that every call must look at. It sees what `os.environ` sets.
 
-from __future__ import annotations
+`os.environ.get` raises and catches two exceptions for an unset name, which takes a tenth of a small layer's time.
+"""
 
-import functools
+import ctypes
 import os
-from collections.abc import Callable, Hashable
 
-
-def watch(name: str) -> Callable[[], Hashable]:
-    """A function that gives the variable's value in some form that is good only as a key.
-
-    `os.environ.get` raises and catches two exceptions for an unset name: a tenth of the time of a small layer's call.
-    """
-    raw = getattr(os.environ, "_data", os.environ)
-    return functools.partial(raw.get, name if raw is os.environ else os.environ.encodekey(name))
+getenv = ctypes.PyDLL("ucrtbase" if os.name == "nt" else None).getenv  # takes and gives bytes
+getenv.restype = ctypes.c_char_p

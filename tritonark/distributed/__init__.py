@@ -41,7 +41,7 @@ class ColumnParallelLinear(Int4Linear):
         _validation.check_weight("weight", weight, 2)
         share = weight.shard("out", rank, ranks, parts=parts)
         if bias is not None:
-            _validation.check_bias(bias, weight, _checks.FLOATS)
+            _validation.check_bias(bias, weight._packed, _checks.FLOATS)
             bias = bias.reshape(parts, ranks, -1)[:, rank].flatten()
         super().__init__(share, bias, act_dtype=act_dtype)
         self._group, self._parts, self._gathers = group, parts, _checks.flag("gather_output", gather_output)

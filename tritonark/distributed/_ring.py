@@ -17,7 +17,7 @@ def check_own(
     """What `sageattn` would refuse, before anything is sent."""
     _validation.check_floats(q, k, v)
     _validation.check_shapes(*_validation.heads_first(q, k, v, tensor_layout))
-    _validation.softmax_scale(sm_scale, q.shape[3])
+    _validation.softmax_scale(sm_scale)
     _checks.bits_of(qk_dtype)
 
 

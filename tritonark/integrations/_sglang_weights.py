@@ -14,7 +14,8 @@ import torch
 from tritonark.common import _checks
 from tritonark.common._sizes import ceil_div
 from tritonark.weights import Int4Weight
-from tritonark.weights._panels import BLOCKS, CHUNK, LAYOUT, PANEL, PLANES, Panels
+from tritonark.weights._packed import PackedWeight, WeightFormat
+from tritonark.weights._panels import BLOCKS, CHUNK, LAYOUT, PANEL, PLANES
 
 _EIGHTS = 0x88888888 - 2**32  # a word of symmetric zero points, as an int32
 
@@ -50,7 +51,7 @@ def from_checkpoint(
 
 
 def to_tensors(weight: Int4Weight) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
-    words, scales, zeros = weight._panels[:3]
+    words, scales, zeros, _ = weight._packed.tensors
     return (words, zeros, scales) if len(weight.shape) == 3 else (words[0], zeros[0], scales[0])
 
 
@@ -70,7 +71,9 @@ def from_tensors(has_experts: bool, **named: torch.Tensor) -> Int4Weight:
                 words, scales, zeros = (x.contiguous() for x in (words, scales, zeros))
                 if not has_experts:
                     words, scales, zeros = words[None], scales[None], zeros[None]
-                packed = Panels(words, scales, zeros, None, outputs, inputs, inputs, block, LAYOUT)
+                packed = PackedWeight(
+                    words, scales, zeros, None, WeightFormat(len(words), outputs, inputs, inputs, block, LAYOUT)
+                )
                 return Int4Weight._around(packed, (*experts, outputs, inputs), block)
     raise ValueError(
         f"{', '.join(named)} have shapes {[list(x.shape) for x in named.values()]}; they must be the results of one "

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from tritonark import attention
-from tritonark.attention._sdpa import scaled_dot_product_attention
+from tritonark.attention._sdpa import as_pytorch
 from tritonark.common import _checks
 from tritonark.integrations import _arguments
 
@@ -87,8 +87,10 @@ def _as_pytorch(
         enable_gqa = all(isinstance(x, torch.Tensor) and x.ndim == 4 for x in (query, key)) and (
             query.size(1) > key.size(1)
         )
-    return scaled_dot_product_attention(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, bool(enable_gqa), qk_dtype=_qk_dtype(keywords)
+    # A caller who names this function wants its kernel. One who calls PyTorch's wants speed.
+    is_assigned = torch.nn.functional.scaled_dot_product_attention is sageattn
+    return as_pytorch(
+        query, key, value, attn_mask, dropout_p, is_causal, scale, bool(enable_gqa), _qk_dtype(keywords), is_assigned
     )
 
 

@@ -1,103 +1,109 @@
-"""What a validated call hands to a backend."""
+"""Each op's call as one frozen record, which is all that its checks, its PyTorch op and the backends are given.
+
+A field's annotation says what it is: a `Tensor`, a `Length`, a weight, or else an option. plans/_op.py derives the
+call's description from that, and plans/_registration.py the schema of its PyTorch op. Exported graphs hold those
+schemas, so a new field goes last, with a default that means what its absence meant. Options are checked values of
+exactly their annotated type.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import torch
 
-from tritonark.weights._panels import Panels
+from tritonark.weights._packed import PackedWeight
 
 MAX_HEAD_DIM = 256
 DECODE_QUERIES = 16  # a sequence with at most this many queries is not quantized
 UNLIMITED = 1 << 60  # a side of the band that hides nothing
 
+# While a plan is bound, a tensor is a `Buffer` and a length a `Symbol`.
+Tensor = Annotated[Any, "Tensor"]
+OptionalTensor = Annotated[Any, "Tensor?"]
+Length = Annotated[int, "SymInt"]
+Config = tuple[tuple[str, int], ...]  # the user's own tile settings
+
 
 class AttentionCall(NamedTuple):
-    """Tensors are [batch, head, row, channel] views. Packed sequences lie end to end in a batch of one.
+    """Backends get it `canonical`: tensors are [batch, head, row, channel], and the scale and the lengths are set.
 
-    Query i sees keys `i + shift - left` to `i + shift + right`, where `shift` is keys - queries if `bottom_right`,
-    else 0, and of those only the ones that `mask` allows.
+    Packed sequences lie end to end in a batch of one. Query i sees keys `i + shift - left` to `i + shift + right`,
+    where `shift` is keys - queries if `bottom_right`, else 0, and of those only the ones that `mask` allows.
     """
 
-    q: torch.Tensor  # floats; or int8, or nibbles in uint8, when there are scales
-    k: torch.Tensor
-    v: torch.Tensor
-    mask: torch.Tensor | None  # broadcasts to [batch, query head, query, key]
-    max_queries: int  # in one sequence
-    max_keys: int
-    scale: float
-    left: int
-    right: int
-    align: str | None
+    q: Tensor  # floats; or int8, or nibbles in uint8, when there are scales
+    k: Tensor
+    v: Tensor
+    mask: OptionalTensor = None  # broadcasts to [batch, query head, query, key]
+    max_queries: Length = 0  # in one sequence; only a packed call need state these
+    max_keys: Length = 0
+    scale: float | None = None
+    left: int = UNLIMITED
+    right: int = UNLIMITED
+    align: str | None = None
     bits: int = 0  # 8 or 4 to quantize floating-point q and k
     smooth_k: bool = False
-    q_scale: torch.Tensor | None = None  # float32 [batch, head, ceil(rows / block_size)]
-    k_scale: torch.Tensor | None = None
+    q_scale: OptionalTensor = None  # float32 [batch, head, ceil(rows / block_size)], perhaps with a last axis of 1
+    k_scale: OptionalTensor = None
     block_size: int = 1
-    offsets: torch.Tensor | None = None  # int64 [2, sequences + 1]: where each sequence's queries and keys start
+    offsets: OptionalTensor = None  # int64 [2, sequences + 1]: where each sequence's queries and keys start
+    rows_first: bool = False  # an "HND" output lies in memory as an "NHD" one does
+    config: Config = ()
     fp8: bool = False  # for P.V
+    layout: str = "HND"  # of q, k, v and the output
+    decode_queries: Length = 0  # where the host reads offsets: the most queries of a sequence that decodes
 
     @property
     def bottom_right(self) -> bool:
         return self.align == "bottom_right"
 
-
-# Takes q, k, v, the mask, the output and the LSE. Only their addresses are read.
-AttentionRun = Callable[..., None]
-
-
-def needs_equal_lengths(call: AttentionCall) -> bool:
-    """Whether the call is causal or windowed, and does not say where its diagonal lies."""
-    return call.align is None and min(call.left, call.right) < UNLIMITED
+    @property
+    def needs_equal_lengths(self) -> bool:
+        """Whether it is causal or windowed, and does not say where its diagonal lies."""
+        return self.align is None and min(self.left, self.right) < UNLIMITED
 
 
-def head_dim(x: torch.Tensor) -> int:
+def canonical(call: AttentionCall) -> AttentionCall:
+    q, k, v = [x if call.layout == "HND" else x.transpose(1, 2) for x in (call.q, call.k, call.v)]
+    queries, keys = (q.shape[2], k.shape[2]) if call.offsets is None else (call.max_queries, call.max_keys)
+    scale = float(head_dim(q) ** -0.5) if call.scale is None else call.scale
+    return call._replace(q=q, k=k, v=v, max_queries=queries, max_keys=keys, scale=scale, layout="HND")
+
+
+def head_dim(x: Tensor) -> int:
     """Elements in a row, counting two to a byte of packed nibbles."""
-    return x.shape[-1] * (2 if x.dtype == torch.uint8 else 1)
+    width: int = x.shape[-1]
+    return width * (2 if x.dtype == torch.uint8 else 1)
 
 
-# The fields of Panels as arguments of an op, given a prefix for their names.
-PANELS_SCHEMA = (
-    "Tensor {0}_words, Tensor {0}_scales, Tensor {0}_zeros, Tensor? {0}_order, SymInt {0}_outputs, SymInt {0}_inputs, "
-    "SymInt {0}_slots, SymInt {0}_block, SymInt {0}_layout"
-)
+class QuantizeCall(NamedTuple):
+    x: Tensor  # [batch, head, row, channel]
+    bits: int
+    block_size: int
+    rows_first: bool
 
 
-# Takes x, the weight, the bias and a contiguous output to fill.
-LinearRun = Callable[[torch.Tensor, Panels, torch.Tensor | None, torch.Tensor], None]
+class NibbleCall(NamedTuple):
+    x: Tensor
+    pack: bool
+
+
+class LinearCall(NamedTuple):
+    x: Tensor  # [..., K]
+    bias: OptionalTensor
+    rounds: bool  # W4A8
+    config: Config
+    weight: PackedWeight
 
 
 class MoeCall(NamedTuple):
-    """A checked call of `fused_moe`. Backends get it flattened."""
+    """Backends get the tokens' tensors as matrices."""
 
-    x: torch.Tensor  # [tokens, H]
-    topk_weights: torch.Tensor  # [tokens, k]
-    topk_ids: torch.Tensor  # [tokens, k]
+    x: Tensor  # [..., H]
+    topk_weights: Tensor  # [..., k]
+    topk_ids: Tensor  # [..., k]
     rounds: bool  # W4A8
-    w1: Panels
-    w2: Panels
-
-    def flattened(self) -> MoeCall:
-        if self.x.ndim == 2:
-            return self
-        x, weights, ids = (rows[None].flatten(0, -2) for rows in self[:3])
-        return MoeCall(x, weights, ids, *self[3:])
-
-
-# Takes the call, and a contiguous output to fill.
-MoeRun = Callable[[MoeCall, torch.Tensor], None]
-
-
-def in_pieces(call: MoeCall, step: int, bind: Callable[[MoeCall], MoeRun]) -> MoeRun:
-    """Bounds a long call's intermediate results, by taking `step` tokens at a time."""
-    if call.x.shape[0] <= step:
-        return bind(call)
-
-    def run(call: MoeCall, out: torch.Tensor) -> None:
-        for x, weights, ids, result in zip(*(whole.split(step) for whole in (*call[:3], out)), strict=True):
-            piece = MoeCall(x, weights, ids, *call[3:])
-            bind(piece)(piece, result)
-
-    return run
+    config: Config
+    w1: PackedWeight
+    w2: PackedWeight

@@ -7,14 +7,23 @@ import hashlib
 import itertools
 from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from tritonark.kernels._shapes import Shape
+from tritonark.common._sizes import power_of_two
 
 Settings = Mapping[str, int]
 
 DEFAULT: Settings = {}  # a backend's own rule
 REFERENCE_TILE: Settings = {"block_m": 256, "block_n": 64}
+
+
+# A call without its tensors: a named tuple with `op`, `is_empty` and `bucket()`, from an op's `_shape.py`.
+Shape: TypeAlias = Any
+
+
+def bucket_ends(length: int) -> tuple[int, int]:
+    """The least and the most that share a config with `length`."""
+    return power_of_two(length) // 2 + 1, power_of_two(length)
 
 
 class UnfitConfigError(ValueError):
@@ -42,7 +51,7 @@ class Space(Protocol):
     def candidates(self, shape: Shape) -> list[Settings]:
         """In the order to try them, with DEFAULT among the first two. Empty if no setting has an effect."""
 
-    def check(self, shape: Shape, settings: Settings) -> None:
+    def check(self, op: str, settings: Settings) -> None:
         """Raises a ValueError for settings that the kernels do not take."""
 
     def stand_in(self, shape: Shape) -> Shape:
@@ -58,7 +67,8 @@ def distinct(candidates: Iterable[Settings]) -> list[Settings]:
 
 
 @functools.cache
-def source_digest(folder: Path) -> str:
+def source_digest(backend: str) -> str:
     """Of the Python files in a backend's folder and the recipe that backends share, whatever their line ends."""
-    paths = [*sorted(folder.rglob("*.py"), key=lambda path: path.parts), Path(__file__).with_name("_recipe.py")]
+    kernels = Path(__file__).parent
+    paths = [*sorted((kernels / backend).rglob("*.py"), key=lambda path: path.parts), kernels / "_recipe.py"]
     return hashlib.sha256("".join(path.read_text(encoding="utf-8") for path in paths).encode()).hexdigest()[:16]

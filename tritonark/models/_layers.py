@@ -6,11 +6,11 @@ it is never imported.
 
 from __future__ import annotations
 
-import dis
+import ast
 import fnmatch
 import functools
 import inspect
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import torch
 import torch.nn.functional as F
@@ -76,18 +76,27 @@ def unserved_experts(name: str, experts: Module) -> str:
     )
 
 
+def _weights_used(method: Callable[..., object]) -> set[str]:
+    """Each `name` in a `name.weight` that is used as a tensor. Without the source, every name that it could be."""
+    try:
+        source = inspect.getsource(method)
+        nodes = list(ast.walk(ast.parse(f"if True:\n{source}" if source[0].isspace() else source)))
+    except (OSError, SyntaxError):
+        names = method.__code__.co_names
+        return set(names) if "weight" in names else set()
+    reads = [node for node in nodes if isinstance(node, ast.Attribute)]
+    answered = [read.value for read in reads if read.attr in _ANSWERED_BY_INT4_WEIGHT]
+    owners = [read.value for read in reads if read.attr == "weight" and read not in answered]
+    return {ast.unparse(owner).rpartition(".")[2] for owner in owners}
+
+
 @functools.cache
 def _read_directly(parent: type[Module]) -> frozenset[str]:
     """The children whose `.weight` a class's forward methods use as a tensor, as MultiheadAttention's does."""
     children = set(_RESCALED.get(parent.__name__, ()))
     for name, method in inspect.getmembers(parent, inspect.isfunction):
         if "forward" in name and inspect.isfunction(method := inspect.unwrap(method)):
-            words = [step.argval for step in dis.get_instructions(method) if step.opname != "EXTENDED_ARG"]
-            children |= {
-                child
-                for child, attribute, then in zip(words, words[1:], words[2:], strict=False)
-                if attribute == "weight" and isinstance(child, str) and then not in _ANSWERED_BY_INT4_WEIGHT
-            }
+            children |= _weights_used(method)
     return frozenset(children)
 
 

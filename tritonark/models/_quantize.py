@@ -1,11 +1,10 @@
-"""Whole models at 4 bits. transformers is imported only for a model that is one of its own."""
+"""Rounds a whole model to 4 bits."""
 
 from __future__ import annotations
 
-import os
-import sys
-from collections.abc import Iterable
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, ExitStack
+from typing import TypeVar
 
 import torch
 
@@ -16,25 +15,15 @@ from tritonark.nn._holder import WeightHolder
 from tritonark.weights import Int4Weight
 
 Model = TypeVar("Model", bound=torch.nn.Module)
+Host = Callable[[torch.nn.Module, set[torch.nn.Module]], AbstractContextManager[None]]
+
+_hosts: list[Host] = []
 
 
-def from_pretrained(
-    name_or_dir: str | os.PathLike[str], *, act_dtype: str | None = None, **transformers_kwargs: Any
-) -> Any:
-    """Loads a transformers model whose 4-bit layers become `Int4Linear` and `Int4Experts`, without unpacking them.
-
-    Args:
-        name_or_dir: a name on the Hugging Face hub, or a folder. It holds an AWQ, GPTQ, AutoRound or
-            compressed-tensors checkpoint, or one that a model from here or from `quantize_model` saved.
-        act_dtype: None for W4A16, or "int8" for W4A8.
-        transformers_kwargs: as for transformers' `from_pretrained`, such as `dtype`, `device_map` or `revision`.
-    """
-    _validation.rounds(act_dtype)
-    if not isinstance(name_or_dir, (str, os.PathLike)):
-        raise TypeError(f"name_or_dir is a {type(name_or_dir).__name__}; it must be a name on the hub or a folder")
-    from tritonark.integrations.transformers._loading import load
-
-    return load(os.fspath(name_or_dir), act_dtype, transformers_kwargs)
+def around_conversion(host: Host) -> Host:
+    """Registers another library's part. It is given the model and the layers that are about to be replaced."""
+    _hosts.append(host)
+    return host
 
 
 def quantize_model(
@@ -65,16 +54,14 @@ def quantize_model(
     for name, layer in layers.items():
         if layer._forward_hooks or layer._forward_pre_hooks or "forward" in vars(layer):
             raise ValueError(f"{name} has hooks, which a new layer would lose; remove them, or add it to skip")
-    savable = _transformers_models(model, set(layers.values()))
 
     names = {layer: name for name, layer in layers.items()}
-    converted = {layer: _quantized(name, layer, group_size, symmetric, act_dtype) for layer, name in names.items()}
-    for name, layer in layers.items():
-        model.set_submodule(name, converted[layer])
-    for each in savable:
-        from tritonark.integrations.transformers._quantizer import make_savable
-
-        make_savable(each)
+    with ExitStack() as stack:
+        for host in _hosts:
+            stack.enter_context(host(model, set(names)))
+        converted = {layer: _quantized(name, layer, group_size, symmetric, act_dtype) for layer, name in names.items()}
+        for name, layer in layers.items():
+            model.set_submodule(name, converted[layer])
     return model
 
 
@@ -87,15 +74,3 @@ def _quantized(
         return module_around(weights, getattr(layer, "bias", None), matrices[0].dtype, act_dtype).train(layer.training)
     except (TypeError, ValueError) as error:
         raise type(error)(f"{name} cannot be quantized: {error}") from error
-
-
-def _transformers_models(model: torch.nn.Module, layers: set[torch.nn.Module]) -> list[Any]:
-    """Those within `model` that contain some of `layers`."""
-    if (library := sys.modules.get("transformers.modeling_utils")) is None:
-        return []
-    found = [x for x in model.modules() if isinstance(x, library.PreTrainedModel) and layers & set(x.modules())]
-    for each in found:
-        from tritonark.integrations.transformers._quantizer import check_not_foreign
-
-        check_not_foreign(each)
-    return found

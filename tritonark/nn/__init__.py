@@ -7,8 +7,11 @@ from collections.abc import Sequence
 import torch
 
 from tritonark.common import _checks
-from tritonark.linear import _linear, _validation
+from tritonark.kernels._calls import LinearCall
+from tritonark.linear import _validation
+from tritonark.linear._op import linear
 from tritonark.moe import fused_moe
+from tritonark.moe._validation import check_experts
 from tritonark.nn._holder import WeightHolder
 from tritonark.weights import Int4Weight
 
@@ -26,7 +29,7 @@ class Int4Linear(WeightHolder):
     def __init__(self, weight: Int4Weight, bias: torch.Tensor | None = None, *, act_dtype: str | None = None) -> None:
         _validation.check_weight("weight", weight, 2)
         if bias is not None:
-            _validation.check_bias(bias, weight, _checks.FLOATS)
+            _validation.check_bias(bias, weight._packed, _checks.FLOATS)
         _validation.rounds(act_dtype)
         super().__init__(weight=weight)
         self.out_features, self.in_features = weight.shape
@@ -39,7 +42,7 @@ class Int4Linear(WeightHolder):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         rounds = self.act_dtype == "int8" or (self.act_dtype is not None and _validation.rounds(self.act_dtype))
-        return _linear(input, self._weight("weight"), self._parameters["bias"], rounds, None)
+        return linear(LinearCall(input, self._parameters["bias"], rounds, (), self._packed("weight")))[0]
 
     def extra_repr(self) -> str:
         return (
@@ -52,7 +55,7 @@ class Int4Experts(WeightHolder):
     """The experts of a mixture, as `fused_moe` takes them: `w1` [E, 2 * I, H] and `w2` [E, H, I]."""
 
     def __init__(self, w1: Int4Weight, w2: Int4Weight, *, act_dtype: str | None = None) -> None:
-        _validation.check_experts(w1, w2)
+        check_experts(w1, w2)
         _validation.rounds(act_dtype)
         super().__init__(w1=w1, w2=w2)
         self.act_dtype = act_dtype

@@ -7,17 +7,18 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tritonark.weights import Int4Weight, _layouts, _saved
-from tritonark.weights._panels import Panels
+from tritonark.weights._packed import TENSOR_NAMES, PackedWeight, WeightFormat
 
 
 class _Held(NamedTuple):
     """A weight without its tensors. The buffers own those, so a tool that offloads them frees their memory."""
 
     keys: tuple[str, ...]  # of the buffers for words, scales, zeros and order
-    originals: tuple[Callable[[], torch.Tensor | None], ...]
-    numbers: tuple[int, ...]  # the rest of Panels
+    originals: tuple[Callable[[], torch.Tensor | None], ...]  # weak references to what those held
+    format: WeightFormat
     shape: tuple[int, ...]
     group_size: int
 
@@ -32,30 +33,34 @@ class WeightHolder(torch.nn.Module):
             self._hold(name, weight)
 
     def _hold(self, name: str, weight: Int4Weight) -> None:
-        keys, tensors = tuple(f"_{name}_{field}" for field in Panels._fields[:4]), weight._panels[:4]
-        for key, tensor in zip(keys, tensors, strict=True):
+        keys = tuple(f"_{name}_{field}" for field in TENSOR_NAMES)
+        for key, tensor in zip(keys, weight._packed.tensors, strict=True):
             self._buffers.pop(key, None)
             if tensor is not None:
                 self.register_buffer(key, tensor, persistent=False)
-        originals = tuple(type(None) if tensor is None else weakref.ref(tensor) for tensor in tensors)
-        self._held[name] = _Held(keys, originals, weight._panels[4:], weight._shape, weight._group_size)
+        originals = tuple(type(None) if x is None else weakref.ref(x) for x in weight._packed.tensors)
+        self._held[name] = _Held(keys, originals, weight._packed.format, weight._shape, weight._group_size)
 
-    def _weight(self, name: str) -> Int4Weight:
-        (words, scales, zeros, order), originals, numbers, shape, group_size = self._held[name]
-        buffers: dict[str, Any] = self._buffers
-        fields: tuple[Any, ...] = (buffers[words], buffers[scales], buffers[zeros], buffers.get(order), *numbers)
-        if torch.compiler.is_dynamo_compiling():  # the op will check them
-            panels = Panels(*fields)
-        elif (
+    def _packed(self, name: str) -> PackedWeight:
+        """Buffers that were replaced are checked. Under Dynamo, the op does that when it runs."""
+        (words, scales, zeros, order), originals, format, _, _ = self._held[name]
+        buffers = self._buffers
+        fields = (buffers[words], buffers[scales], buffers[zeros], buffers.get(order), format)
+        if is_dynamo_compiling():
+            return PackedWeight(*fields)
+        if (
             fields[0] is originals[0]()
             and fields[1] is originals[1]()
             and fields[2] is originals[2]()
             and fields[3] is originals[3]()
         ):
-            panels = tuple.__new__(Panels, fields)  # a third of the constructor's time, on every call of every layer
-        else:
-            panels = _layouts.checked(Panels(*fields))
-        return Int4Weight._around(panels, shape, group_size)
+            return tuple.__new__(
+                PackedWeight, fields
+            )  # a third of the constructor's time, on every call of every layer
+        return _layouts.checked(PackedWeight(*fields))
+
+    def _weight(self, name: str) -> Int4Weight:
+        return Int4Weight._around(self._packed(name), self._held[name].shape, self._held[name].group_size)
 
     def _shown(self, name: str) -> Int4Weight:
         """As model code sees it."""

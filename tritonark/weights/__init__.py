@@ -10,7 +10,8 @@ import torch
 from tritonark.common import _checks
 from tritonark.weights import _formats, _integers, _layouts, _rounding, _saved, _shards
 from tritonark.weights._integers import Integers
-from tritonark.weights._panels import LAYOUT, Panels, from_panels, to_panels
+from tritonark.weights._packed import PackedWeight
+from tritonark.weights._panels import LAYOUT, from_panels, to_panels
 
 __all__ = ["Int4Weight"]
 
@@ -22,7 +23,7 @@ class Int4Weight:
     zero. Make one with `quantize` or a `from_` method, which copy what they are given.
     """
 
-    _panels: Panels
+    _packed: PackedWeight
     _shape: tuple[int, ...]
     _group_size: int
     _dtype: torch.dtype | None = None
@@ -102,7 +103,8 @@ class Int4Weight:
 
     @property
     def device(self) -> torch.device:
-        return self._panels.words.device
+        device: torch.device = self._packed.words.device
+        return device
 
     @property
     def dtype(self) -> torch.dtype:
@@ -110,12 +112,13 @@ class Int4Weight:
 
         Model code reads it to cast a layer's input.
         """
-        return self._dtype or self._panels.scales.dtype
+        dtype: torch.dtype = self._dtype or self._packed.scales.dtype
+        return dtype
 
     @property
     def nbytes(self) -> int:
         """The memory that it holds, scales, zero points and padding included."""
-        return sum(x.nbytes for x in self._panels if isinstance(x, torch.Tensor))
+        return sum(x.nbytes for x in self._packed.tensors if x is not None)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> torch.Tensor:
         """The values, as a new tensor. In float64 they are exact."""
@@ -162,25 +165,17 @@ class Int4Weight:
         return cls._around(to_panels(integers), shape, integers.group_size)._settled()
 
     @classmethod
-    def _around(cls, panels: Panels, shape: tuple[int, ...], group_size: int) -> Int4Weight:
+    def _around(cls, packed: PackedWeight, shape: tuple[int, ...], group_size: int) -> Int4Weight:
         weight = object.__new__(cls)
-        weight._panels, weight._shape, weight._group_size = panels, shape, group_size
+        weight._packed, weight._shape, weight._group_size = packed, shape, group_size
         return weight
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Int4Weight:
-        fields: list[Any] = [function(x) if isinstance(x, torch.Tensor) else x for x in self._panels]
-        return self._around(Panels(*fields), self._shape, self._group_size)
+        return self._around(self._packed.mapped(function), self._shape, self._group_size)
 
     def _settled(self) -> Int4Weight:
         """In the layout of its device."""
-        return self._around(_layouts.for_its_device(self._panels), self._shape, self._group_size)
-
-    @classmethod
-    def _from_graph(cls, fields: Sequence[Any], has_experts: bool) -> Int4Weight:
-        """From an op's arguments. Kernels have no use for the group size."""
-        panels = _layouts.checked(Panels(*fields))
-        shape = (len(panels.words), panels.outputs, panels.inputs)
-        return cls._around(panels, shape[not has_experts and shape[0] == 1 :], panels.block)
+        return self._around(_layouts.for_its_device(self._packed), self._shape, self._group_size)
 
     def _integers(self) -> Integers:
-        return from_panels(_layouts.arranged(self._panels, LAYOUT), self._group_size)
+        return from_panels(_layouts.arranged(self._packed, LAYOUT), self._group_size)

@@ -17,7 +17,8 @@ import torch.nn.functional as F
 
 from tritonark.common._sizes import ceil_div, round_up
 from tritonark.weights import _panels
-from tritonark.weights._panels import CHUNK, PANEL, PLANES, Forms, Panels
+from tritonark.weights._packed import Forms, PackedWeight, WeightFormat
+from tritonark.weights._panels import CHUNK, PANEL, PLANES
 
 LAYOUT = 2
 UNITS = CHUNK
@@ -25,9 +26,9 @@ _NIBBLES = 4
 K_TILE = _NIBBLES * UNITS
 
 
-def forms_of(weight: Panels) -> Forms:
-    k_tiles, outputs = ceil_div(weight.slots, K_TILE), round_up(weight.outputs, PANEL)
-    blocks, dtype = k_tiles * K_TILE // weight.block, weight.scales.dtype
+def forms_of(format: WeightFormat, scale_dtype: torch.dtype) -> Forms:
+    k_tiles, outputs = ceil_div(format.slots, K_TILE), round_up(format.outputs, PANEL)
+    blocks, dtype = k_tiles * K_TILE // format.block, scale_dtype
     return (
         (torch.int16, (k_tiles, outputs, UNITS)),
         (dtype, (blocks, outputs * (dtype == torch.float32))),
@@ -44,23 +45,24 @@ def _transposed_nibbles(x: torch.Tensor, count: int) -> torch.Tensor:
     return result
 
 
-def to_k_tiles(weight: Panels) -> Panels:
-    (_, (k_tiles, outputs, _)), _, (_, (blocks, _)) = forms_of(weight)
+def to_k_tiles(weight: PackedWeight) -> PackedWeight:
+    (_, (k_tiles, outputs, _)), _, (_, (blocks, _)) = forms_of(weight.format, weight.scales.dtype)
     units = weight.words.new_empty(len(weight.words), k_tiles, outputs, UNITS, dtype=torch.int16)
     for target, words in zip(units, weight.words, strict=True):
         chunks = F.pad(words, (0, 0, 0, _NIBBLES * k_tiles - words.shape[2])).unflatten(2, (k_tiles, _NIBBLES))
         target.copy_(_transposed_nibbles(chunks.permute(2, 1, 4, 0, 3), 8).view(target.shape))
     scales, zeros = (
-        F.pad(x.transpose(1, 2).flatten(2), (0, 0, 0, blocks - x.shape[2])).contiguous() for x in weight[1:3]
+        F.pad(x.transpose(1, 2).flatten(2), (0, 0, 0, blocks - x.shape[2])).contiguous()
+        for x in (weight.scales, weight.zeros)
     )
     zeros = zeros.int() & 15
     if scales.dtype != torch.float32:
         scales, zeros = scales.new_empty(*scales.shape[:2], 0), zeros | scales.float().view(torch.int32) & ~15
-    return weight._replace(words=units, scales=scales, zeros=zeros, layout=LAYOUT)
+    return PackedWeight(units, scales, zeros, weight.order, weight.format._replace(layout=LAYOUT))
 
 
-def from_k_tiles(weight: Panels) -> Panels:
-    (_, shape), _, (_, (panels, blocks, _)) = _panels.forms_of(weight)
+def from_k_tiles(weight: PackedWeight) -> PackedWeight:
+    (_, shape), _, (_, (panels, blocks, _)) = _panels.forms_of(weight.format, weight.scales.dtype)
     words = weight.words.new_empty(len(weight.words), *shape, dtype=torch.int32)
     for target, units in zip(words, weight.words, strict=True):
         chunks = _transposed_nibbles(units.view(-1, panels, PANEL, PLANES, 8), _NIBBLES)
@@ -69,4 +71,4 @@ def from_k_tiles(weight: Panels) -> Panels:
     if scales.dtype != torch.float32:
         scales = (weight.zeros & ~15).view(torch.float32).to(scales.dtype)
     scales, zeros = (x[:, :blocks].unflatten(2, (panels, PANEL)).transpose(1, 2).contiguous() for x in (scales, zeros))
-    return weight._replace(words=words, scales=scales, zeros=zeros, layout=_panels.LAYOUT)
+    return PackedWeight(words, scales, zeros, weight.order, weight.format._replace(layout=_panels.LAYOUT))

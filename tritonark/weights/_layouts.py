@@ -2,42 +2,48 @@
 
 from __future__ import annotations
 
+import functools
+
 import torch
 
 from tritonark.backends._gpus import GPU_TYPES
 from tritonark.common._checks import FLOATS
 from tritonark.weights import _k_tiles, _panels
-from tritonark.weights._panels import BLOCKS, CHUNK, Panels
+from tritonark.weights._packed import Forms, PackedWeight, WeightFormat
+from tritonark.weights._panels import BLOCKS, CHUNK
 
 
-def arranged(weight: Panels, layout: int) -> Panels:
-    if weight.layout == layout:
+def arranged(weight: PackedWeight, layout: int) -> PackedWeight:
+    if weight.format.layout == layout:
         return weight
     return _k_tiles.to_k_tiles(weight) if layout == _k_tiles.LAYOUT else _k_tiles.from_k_tiles(weight)
 
 
-def for_its_device(weight: Panels) -> Panels:
+def for_its_device(weight: PackedWeight) -> PackedWeight:
     """On the meta device a weight keeps its layout, since offloading tools put the same tensors back."""
     if weight.words.is_meta:
         return weight
     return arranged(weight, _k_tiles.LAYOUT if weight.words.device.type in GPU_TYPES else _panels.LAYOUT)
 
 
-def checked(weight: Panels) -> Panels:
+def forms_of(format: WeightFormat, scale_dtype: torch.dtype) -> Forms:
+    return (_k_tiles.forms_of if format.layout == _k_tiles.LAYOUT else _panels.forms_of)(format, scale_dtype)
+
+
+def checked(weight: PackedWeight) -> PackedWeight:
     """For tensors that have been through other hands, such as a compiler's. Kernels trust all of this."""
-    words, scales, zeros, order, _, inputs, slots, block, layout = weight
-    if layout not in (_panels.LAYOUT, _k_tiles.LAYOUT):
+    _check(weight.format, *[(x.dtype, x.shape, x.device) for x in weight.tensors if x is not None])
+    return weight.mapped(torch.Tensor.contiguous)
+
+
+@functools.lru_cache(maxsize=1024)  # a compiled graph comes here on every call
+def _check(format: WeightFormat, *tensors: tuple[torch.dtype, torch.Size, torch.device]) -> None:
+    if format.layout not in (_panels.LAYOUT, _k_tiles.LAYOUT):
         raise ValueError("this graph was exported with another release of tritonark; export it again")
-    forms_of, experts = _k_tiles.forms_of if layout == _k_tiles.LAYOUT else _panels.forms_of, len(words)
-    if not (
-        block in BLOCKS
-        and slots % CHUNK == 0
-        and (0 < inputs <= slots and (order is not None or slots - inputs < CHUNK))
-        and tuple((x.dtype, x.shape[1:]) for x in (words, scales, zeros)) == forms_of(weight)
-        and (scales.dtype in FLOATS and len(scales) == len(zeros) == experts)
-        and (order is None or (order.dtype, order.shape) == (torch.int32, (experts, slots)))
-        and words.device == scales.device == zeros.device == (words if order is None else order).device
-    ):
-        raise ValueError("a weight's tensors were replaced by ones of other shapes, dtypes or devices")
-    order = None if order is None else order.contiguous()
-    return Panels(words.contiguous(), scales.contiguous(), zeros.contiguous(), order, *weight[4:])
+    (scale_dtype, _, device), slots, is_ordered = tensors[1], format.slots, len(tensors) == 4
+    if format.block in BLOCKS and scale_dtype in FLOATS and slots % CHUNK == 0 and 0 < format.inputs <= slots:
+        forms = [*forms_of(format, scale_dtype), *[(torch.int32, (slots,))] * is_ordered]
+        wanted = tuple((dtype, (format.experts, *shape), device) for dtype, shape in forms)
+        if tensors == wanted and (is_ordered or slots - format.inputs < CHUNK):
+            return
+    raise ValueError("a weight's tensors were replaced by ones of other shapes, dtypes or devices")

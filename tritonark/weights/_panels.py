@@ -6,17 +6,20 @@ chunk's words lies in a plane of its own, since a core reads four streams from m
 Blocks of 32, 64 or 128 slots share a scale and a zero point; the last block may be short by whole chunks. Slot k
 holds input k, unless groups are irregular, as with act-order. Then `order` lists each group's inputs together and
 pads them to whole blocks. A padding slot is multiplied by zero.
+
+    words: int32 [E, PLANES, panels, slots / CHUNK, PANEL]
+    scales: float [E, panels, blocks, PANEL]
+    zeros: uint8 [E, panels, blocks, PANEL]
 """
 
 from __future__ import annotations
-
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from tritonark.common._sizes import ceil_div, round_up
 from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs, word_count
+from tritonark.weights._packed import Forms, PackedWeight, WeightFormat
 
 LAYOUT = 1  # a changed layout takes a new number: exported graphs do hold these tensors, and must then be refused
 PANEL = 32
@@ -25,30 +28,12 @@ CHUNK = BLOCKS[-1]
 PLANES = CHUNK // 8
 
 
-class Panels(NamedTuple):
-    """With the layout of `_k_tiles.py`, the first three have other shapes."""
-
-    words: torch.Tensor  # int32 [E, PLANES, panels, slots / CHUNK, PANEL]
-    scales: torch.Tensor  # float [E, panels, blocks, PANEL]
-    zeros: torch.Tensor  # uint8 [E, panels, blocks, PANEL]
-    order: torch.Tensor | None  # int32 [E, slots]: each slot's input, or -1 for padding
-    outputs: int
-    inputs: int
-    slots: int
-    block: int
-    layout: int
-
-
-# What the words, scales and zeros must have: a dtype, and a shape after the axis of experts.
-Forms = tuple[tuple[torch.dtype, tuple[int, ...]], ...]
-
-
-def forms_of(weight: Panels) -> Forms:
-    panels = ceil_div(weight.outputs, PANEL)
-    per_block = (panels, ceil_div(weight.slots, weight.block), PANEL)
+def forms_of(format: WeightFormat, scale_dtype: torch.dtype) -> Forms:
+    panels = ceil_div(format.outputs, PANEL)
+    per_block = (panels, ceil_div(format.slots, format.block), PANEL)
     return (
-        (torch.int32, (PLANES, panels, weight.slots // CHUNK, PANEL)),
-        (weight.scales.dtype, per_block),
+        (torch.int32, (PLANES, panels, format.slots // CHUNK, PANEL)),
+        (scale_dtype, per_block),
         (torch.uint8, per_block),
     )
 
@@ -88,7 +73,7 @@ def _arrange(groups: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tens
     return order, groups.gather(1, order[:, ::block].clamp(min=0)), block
 
 
-def to_panels(integers: Integers) -> Panels:
+def to_panels(integers: Integers) -> PackedWeight:
     words, scales, zeros, groups, inputs, group_size = integers
     experts, outputs, count = scales.shape
     if groups is None:
@@ -102,19 +87,20 @@ def to_panels(integers: Integers) -> Panels:
     index = block_groups[:, None].expand(-1, outputs, -1)
     scales, zeros = (_tile(x.gather(2, index), index.shape[2]).contiguous() for x in (scales, zeros))
     planes = _tile(words, slots // 8).unflatten(2, (-1, PLANES)).movedim(3, 1)
-    return Panels(
-        planes.clone(memory_format=torch.contiguous_format), scales, zeros, order, outputs, inputs, slots, block, LAYOUT
-    )
+    words = planes.clone(memory_format=torch.contiguous_format)
+    return PackedWeight(words, scales, zeros, order, WeightFormat(experts, outputs, inputs, slots, block, LAYOUT))
 
 
-def from_panels(panels: Panels, group_size: int) -> Integers:
+def from_panels(weight: PackedWeight, group_size: int) -> Integers:
     """Undoes `to_panels`, except that each block of irregular groups becomes a group."""
-    words, scales, zeros = (x[:, : panels.outputs] for x in rows_of(*panels[:3]))
-    inputs = panels.inputs
-    if panels.order is None:
+    words, scales, zeros = (x[:, : weight.format.outputs] for x in rows_of(weight.words, weight.scales, weight.zeros))
+    inputs = weight.format.inputs
+    if weight.order is None:
         count = group_count(inputs, group_size)
-        step = max(scales.shape[2], 1) if group_size == WHOLE_ROW else group_size // panels.block
+        step = max(scales.shape[2], 1) if group_size == WHOLE_ROW else group_size // weight.format.block
         scales, zeros = (x[..., ::step][..., :count] for x in (scales, zeros))
         return Integers(words[..., : word_count(inputs)], scales, zeros, None, inputs, group_size)
-    slots = panels.order.argsort(dim=1)[:, panels.slots - inputs :]  # padding sorts first
-    return Integers(select_inputs(words, slots), scales, zeros, (slots // panels.block).int(), inputs, group_size)
+    slots = weight.order.argsort(dim=1)[:, weight.format.slots - inputs :]  # padding sorts first
+    return Integers(
+        select_inputs(words, slots), scales, zeros, (slots // weight.format.block).int(), inputs, group_size
+    )

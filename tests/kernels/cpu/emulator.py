@@ -16,6 +16,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from unittest import mock
 
+from tests.launches import new_plans
 from tritonark import backends
 from tritonark.backends import _isa
 
@@ -61,21 +62,25 @@ def _without_intrinsics(llvm_ir):
 
 @contextmanager
 def emulating(name):
+    from tritonark.backends import _cpu
     from tritonark.kernels.cpu import _compiler
 
     _library()
-    level, host = _isa.LEVELS[name], _isa.usable_levels(_compiler.host_features(), name)[-1]
+    level, host = _isa.LEVELS[name], _isa.usable_levels(_cpu.host_features(), name)[-1]
     confine, features = _compiler.confine, _compiler.lowering_features(host)
     digest = hashlib.sha256(_compiler._source_digest().encode() + Path(__file__).read_bytes()).hexdigest()
     patches = {
-        "host_features": lambda: level.features,
         "lowering_features": lambda isa: features,
         "confine": lambda llvm_ir, isa: confine(_without_intrinsics(llvm_ir), host),
         "_source_digest": lambda: f"{digest}-{host.name}",
     }
     backends._cpu_backend.cache_clear()
     try:
-        with mock.patch.multiple(_compiler, **patches):
+        with (
+            mock.patch.multiple(_compiler, **patches),
+            mock.patch.object(_cpu, "host_features", lambda: level.features),
+            new_plans(),
+        ):
             yield
     finally:
         backends._cpu_backend.cache_clear()

@@ -4,6 +4,6 @@ from tritonark.backends import _isa
 
 
 def runnable_levels():
-    from tritonark.kernels.cpu._compiler import host_features
+    from tritonark.backends._cpu import host_features
 
     return [level.name for level in _isa.usable_levels(host_features(), _isa.requested_cap())]

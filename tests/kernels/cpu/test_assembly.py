@@ -1,8 +1,11 @@
 """The machine code of every x86 level, which any x86 host can compile and read without running it."""
 
 import dataclasses
+import hashlib
+import json
 import platform
 import re
+from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -10,8 +13,9 @@ import torch
 
 import tritonark
 from tests.attention import oracle
+from tests.launches import new_plans
 from tritonark.backends import _isa
-from tritonark.kernels import _dispatch
+from tritonark.kernels import _interface
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="only an x86 Triton generates x86 code")
 
@@ -36,16 +40,32 @@ def compiled_kernels(level, call):
 
     kernels, isa = {}, dataclasses.replace(_isa.LEVELS[level])  # a copy, for which nothing is loaded yet
 
-    def record(kernel, _types):
-        kernels[kernel.name] = kernel.asm
-        return lambda *_: None
+    def record(source, isa):
+        kernels[source.name] = code_of(source, isa)
+        return 0
 
     with (
-        mock.patch.object(_launch, "_runnable", record),
-        mock.patch.object(_dispatch, "_kernels_of", lambda _: CpuKernels(isa)),
+        new_plans(),
+        mock.patch.object(_launch, "entry_of", record),
+        mock.patch.object(_launch._Runner, "start"),
+        mock.patch.object(_interface, "_kernels_of", lambda _: CpuKernels(isa)),
     ):
         call()
     return kernels
+
+
+def code_of(source, isa):
+    """The product keeps only the library, so this keeps the text."""
+    from triton.runtime.cache import get_cache_manager
+
+    from tritonark.kernels.cpu import _compiler
+
+    cache = get_cache_manager(hashlib.sha256(_compiler.cache_key(source, isa).encode()).hexdigest())
+    if not cache.get_file("code.json"):
+        code = _compiler.compile_kernel(source, isa)
+        cache.put(code.pop("so"), "tritonark.so")
+        cache.put(json.dumps(code), "code.json")
+    return json.loads(Path(cache.get_file("code.json")).read_bytes())
 
 
 def attention_kernels(level, qk_dtype, queries):

@@ -5,11 +5,11 @@ import sys
 import torch
 
 import tritonark
+from tests import devices
 from tests.attention.oracle import random_qkv
 from tritonark import Int4Weight
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
-from tritonark.kernels import _dispatch
 
 half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
 
@@ -40,7 +40,7 @@ def every_candidate(**entry):
     """Launches what the tuner would try."""
 
     def call():
-        kernels, cpu = _dispatch.kernels_for(torch.empty(0)), torch.device("cpu")
+        kernels, cpu = devices.kernels(), torch.device("cpu")
         [shape] = read_shape({"dtype": "float16", **entry}, cpu)
         trial = trial_of(shape, kernels, kernels.space, cpu)
         for settings in kernels.space.candidates(shape):

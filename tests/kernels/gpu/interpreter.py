@@ -9,6 +9,7 @@ import triton.language as tl
 from triton.runtime import interpreter
 
 import tritonark.kernels.gpu._backend  # noqa: F401
+from tritonark.kernels._plan import with_tensors
 from tritonark.kernels.gpu import _arithmetic
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
@@ -102,8 +103,8 @@ def as_launched(value):
     return tl.tensor(interpreter.TensorHandle(np.array([value], dtype), kind), kind)
 
 
-def launch(variant, programs, *arguments):
+def launch(variant, programs, buffers, memories):
     EXTENTS.clear()
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
-        variant.function[(programs,)](*map(as_launched, arguments), variant.plan)
+        variant.function[(programs,)](*map(as_launched, with_tensors(buffers, memories)), variant.meta)

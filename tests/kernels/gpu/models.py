@@ -1,10 +1,14 @@
 """GPUs to plan for when there is none."""
 
 from contextlib import contextmanager
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
+from tests.launches import new_plans
 from tritonark.backends._gpus import Gpu
-from tritonark.kernels import _dispatch
+from tritonark.kernels import _interface
+from tritonark.kernels._plan import Step, evaluated
 
 GPUS = {
     "sm_80": Gpu("cuda", 0, 80, 108, 166912),
@@ -16,15 +20,35 @@ GPUS = {
 }
 
 
+class Pretender:
+    """A runner that hands each launch to a function."""
+
+    def __init__(self, launch):
+        self.launch = launch
+
+    def bind(self, steps, _plan):
+        def run(values, memories, _addresses):
+            for step in steps:
+                self.launch(step.function.variant, *evaluated((step.programs, step.arguments), values), memories)
+
+        return lambda values: partial(run, values)
+
+
 @contextmanager
-def pretending(gpu, launch):
-    """CPU tensors take the GPU backend's path, as far as `launch(variant, programs, *arguments)`."""
+def pretending(gpu, launch=None):
+    """CPU tensors take the GPU path: all of it, or as far as `launch(variant, programs, buffers, memories)`."""
     from tritonark.kernels.gpu._backend import GpuKernels
     from tritonark.kernels.gpu._launch import Variant
 
-    kernels = GpuKernels(gpu)
+    kernels, runner = GpuKernels(gpu), Pretender(launch)
+
+    def add(variant, plan, programs, *arguments):
+        if programs:
+            plan.steps.append(Step(runner, SimpleNamespace(variant=variant), programs, arguments))
+
     with (
-        mock.patch.multiple(_dispatch, _kernels_of=lambda _: kernels, _cpu_backend_now=lambda: None),
-        mock.patch.object(Variant, "__call__", launch),
+        new_plans(),
+        mock.patch.multiple(_interface, _kernels_of=lambda _: kernels, backend_for=lambda _: None),
+        mock.patch.object(Variant, "launch", add if launch else Variant.launch),
     ):
         yield

@@ -18,6 +18,7 @@ from bench.measure import print_row
 from tests.kernels.gpu.calls import CALLS, CANDIDATES, MORE_CALLS
 from tests.kernels.gpu.hazards import overwritten_operands
 from tests.kernels.gpu.models import GPUS, pretending
+from tritonark.kernels.gpu._runners import has_known_parameters
 
 INTEL_CALLS = {
     "dpas": "matrix_mad",
@@ -50,13 +51,14 @@ def for_intel(source, options, spills):
     return {**facts, "spilled": spilled_bytes(kernel.asm["spv"], options) if spills else None}
 
 
-def for_nvidia(source, options, gpu):
+def for_nvidia(source, options, gpu, arguments):
     kernel = triton.compile(source, target=GPUTarget("cuda", gpu.capability, 32), options=options)
     return {
         "shared": kernel.metadata.shared,
         "dots": kernel.asm["ttir"].count("tt.dot "),
         "mma": len(re.findall(r"mma\.sync|wgmma\.mma_async", kernel.asm["ptx"])),
         "overwritten": overwritten_operands(kernel.asm["cubin"]) if "wgmma" in kernel.asm["ptx"] else 0,
+        "native launch": has_known_parameters(kernel, arguments),
     }
 
 
@@ -64,11 +66,11 @@ def compiled(gpu, calls, spills):
     """Facts about each kernel variant, the first time that a call launches it."""
     seen, rows = set(), []
 
-    def compile_variant(variant, _programs, *arguments):
+    def compile_variant(variant, _programs, arguments, _memories):
         source, options = variant.source(arguments), variant.options.for_compiler(gpu)
         if (key := (source.hash(), variant.options)) not in seen:
             seen.add(key)
-            facts = for_intel(source, options, spills) if gpu.intel else for_nvidia(source, options, gpu)
+            facts = for_intel(source, options, spills) if gpu.intel else for_nvidia(source, options, gpu, arguments)
             rows.append(
                 {
                     "kernel": variant.function.__name__,

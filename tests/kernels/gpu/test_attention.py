@@ -1,5 +1,6 @@
 """What only the GPU's attention kernels do."""
 
+import itertools
 from functools import partial
 from unittest import mock
 
@@ -15,8 +16,11 @@ from tests.attention.oracle import assert_within_budget, check_sageattn, random_
 from tests.attention.strategies import problems
 from tests.attention.test_quantizer import rotated
 from tests.attention.test_varlen import dense, packed
+from tests.devices import interpreted
+from tests.launches import launched, new_plans
 
 pytestmark = pytest.mark.gpu_only
+REFERENCE_TILE = {"block_m": 256, "block_n": 64, "stages": 2, "step": 32}
 FP8_BUDGET = 0.045
 halves = pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
 
@@ -45,6 +49,7 @@ def test_fp8_matches_float64_on_the_same_values(fp8, qk_dtype, mask_dtype, data)
 
 
 @pytest.mark.parametrize("is_causal", [False, True])
+@pytest.mark.interpreted(nvidia=True)
 def test_fp8_stays_within_budget_whatever_the_size_of_each_channel(fp8, is_causal):
     q, k, v = random_qkv(300, 300, dtype=torch.bfloat16)
     sizes = 2.0 ** torch.randint(-40, 40, (64,))
@@ -71,14 +76,15 @@ def test_long_fp8_sums_do_not_drift(fp8):
 
 @halves
 @pytest.mark.parametrize("qk_dtype", ["int8", "int4", None])
-@pytest.mark.parametrize("lead", [6, 20, 150])
+@pytest.mark.parametrize("lead", [6, interpreted(20, nvidia=True), 150])
 def test_a_late_key_far_above_the_first_tiles(dtype, qk_dtype, lead):
-    """Its weight passes float16's range at 11 and float32's at 88, where the quick loop must be done again."""
+    """Its weight passes float16's range at 11 and float32's at 88, where the fixed maximum must be given up."""
     q, k, v = random_qkv(70, 640, heads=1, dtype=dtype)
     k[0, 0, 300] = q[0, 0, 5] * lead / 8
     check_sageattn(q, k, v, qk_dtype=qk_dtype)
 
 
+@pytest.mark.interpreted(nvidia=True)
 def test_scores_so_large_that_rounding_takes_them_far_below_their_maximum():
     """All rows are alike, since one that overflowed would have them all done again."""
     q, k, v = random_qkv(1, 128, heads=1, dtype=torch.float16)
@@ -96,11 +102,16 @@ def test_fp8_with_a_negative_scale_or_huge_scores(fp8, size, sm_scale):
 
 
 @pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
-@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window_size": (300, 200)}], ids=str)
 @pytest.mark.parametrize(
-    "config", [None, {"block_m": 256, "block_n": 64, "stages": 2, "step": 32}], ids=["default", "reference"]
+    ("options", "config"),
+    [
+        *itertools.product([{}, {"is_causal": True}], [None, REFERENCE_TILE]),
+        ({"window_size": (300, 200)}, REFERENCE_TILE),
+        pytest.param({"window_size": (300, 200)}, None, marks=pytest.mark.interpreted(nvidia=True, intel=True)),
+    ],
+    ids=str,
 )
-def test_every_kind_of_turn(qk_dtype, options, config):
+def test_every_kind_of_tile(qk_dtype, options, config):
     check_sageattn(*random_qkv(530, 530, heads=1, dtype=torch.float16), qk_dtype=qk_dtype, config=config, **options)
 
 
@@ -111,17 +122,20 @@ def test_split_keys_match_float64_on_the_same_values(splitting, qk_dtype, mask_d
     check_sageattn(*qkv, qk_dtype=qk_dtype, **options | {"config": {"splits": splits, "block_n": 32}})
 
 
-@pytest.mark.parametrize("options", [{}, {"is_causal": True}, {"window_size": (300, 3)}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{}, interpreted({"is_causal": True}, nvidia=True), {"window_size": (300, 3)}], ids=str
+)
 def test_few_queries_split_a_long_cache_unasked(splitting, options):
     q, k, v = random_qkv(70, 2100, heads=1, dtype=torch.float16)
-    with devices.gpu_launches("_combine_splits") as joins:
+    with launched("_combine_splits") as joins:
         check_sageattn(q, k + 20 * torch.randn(64).half(), v, qk_dtype="int8", causal_align="bottom_right", **options)
     assert bool(joins) == ("window_size" not in options)
 
 
 @pytest.mark.parametrize("scores", [{300: 87, 1020: 87.5}, {300: 88, 700: 88, 900: 88}], ids=["share", "sum"])
-def test_splits_whose_quick_weights_nearly_overflow(splitting, scores):
-    """Each part is finite, but in the join one's share would underflow, or their sum overflow."""
+@pytest.mark.interpreted(nvidia=True)
+def test_splits_whose_weights_nearly_overflow(splitting, scores):
+    """Each part is finite, but in combining them one's share would underflow, or their sum overflow."""
     q, k, v = random_qkv(20, 1024, heads=1, dtype=torch.bfloat16)
     q, k = torch.ones_like(q), torch.zeros_like(k)
     for key, score in scores.items():
@@ -139,16 +153,18 @@ def test_split_keys_of_packed_sequences(splitting, pv_dtype):
     torch.testing.assert_close(split[1], whole[1], rtol=0, atol=1e-5)
 
 
-def test_int4_takes_long_sequences_in_slabs():
+@pytest.mark.interpreted(nvidia=True)
+def test_int4_takes_long_sequences_in_chunks():
     q, k, v = random_qkv(2048 + 70, 40, heads=1, dtype=torch.float16)
     check_sageattn(q + torch.randn(34, 64).repeat_interleave(64, 0)[:2118].half(), k, v, qk_dtype="int4")
 
 
 @pytest.mark.parametrize("config", [{"block_m": 128, "block_n": 64}, {"block_n": 128, "step": 64}], ids=str)
+@pytest.mark.interpreted(nvidia=True, intel=True)
 def test_tiles_larger_than_a_packed_sequence_read_nothing_unwritten(config):
     q, k, v, *rest = packed([40, 130], [300, 64])
     call = partial(tritonark.sageattn_varlen, q.half(), k.half(), v.half(), *rest, qk_dtype="int4", config=config)
-    with mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
+    with new_plans(), mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros):
         expected = call()
     assert torch.equal(call(), expected)
 
@@ -182,10 +198,11 @@ def test_masks_that_can_be_read_in_vectors(mask_dtype, queries, window_size):
 
 
 @pytest.mark.parametrize("bits", [8, 4])
+@pytest.mark.interpreted(intel=True)
 def test_operands_follow_the_recipe(bits):
     q, k, v = random_qkv(128, 100, 128, heads=1, batch=2)
     q, k = [x * torch.rand(128).add(0.2) + torch.randn(128) for x in (q, k)]
-    with devices.gpu_launches("_quantize") as launches:
+    with launched("_quantize") as launches:
         tritonark.sageattn(q, k, v, qk_dtype=f"int{bits}")
     *_, statistics, result = launches[0][1]
     key_mean, factors, key_factors = statistics.channels.double()[:, :, None].unbind(3)
@@ -225,7 +242,7 @@ def test_the_sample_finds_few_visible_keys_among_many(shown):
     )
 
 
-@pytest.mark.parametrize("qk_dtype", ["int4", None])
+@pytest.mark.parametrize("qk_dtype", [interpreted("int4", nvidia=True), None])
 @pytest.mark.parametrize(
     "change",
     [
@@ -257,7 +274,7 @@ def test_packing_saturates():
 )
 def test_a_bad_config_is_refused_before_any_kernel(config, message):
     weight = tritonark.Int4Weight.quantize(torch.randn(8, 8))
-    with devices.gpu_launches() as launches:
+    with launched() as launches:
         with pytest.raises(ValueError, match=message):
             tritonark.sageattn(*random_qkv(20, 20), config=config)
         with pytest.raises(ValueError, match=message):

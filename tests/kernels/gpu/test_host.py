@@ -11,23 +11,24 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
+from tests import devices
 from tests.attention import oracle
 from tests.kernels.gpu.calls import CALLS
 from tests.kernels.gpu.models import GPUS, pretending
+from tests.launches import bindings
 from tests.linear.oracle import OPS, Truth
 from tests.weights.test_weights import truths
 from tritonark import backends, cli
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
 from tritonark.backends import _gpus
-from tritonark.kernels import _dispatch
+from tritonark.kernels import _interface
 from tritonark.kernels.gpu._backend import GpuKernels
-from tritonark.kernels.gpu._launch import Variant, shared_to_spread
+from tritonark.kernels.gpu._launch import shared_to_spread
 from tritonark.weights import _k_tiles, _layouts
 
 pytestmark = pytest.mark.cpu_only
 B60 = {"name": "Arc Pro B60", "gpu_subslice_count": 20, "local_mem_size": 131072}
-REAL_LAUNCH = Variant.__call__
 
 
 @pytest.fixture
@@ -47,7 +48,7 @@ def xpu(monkeypatch):
         "driver",
         SimpleNamespace(active=SimpleNamespace(utils=None, get_current_stream="stream of {}".format)),
     )
-    caches = (_gpus.describe, backends._gpu_obstacle, _dispatch._kernels_on)
+    caches = (_gpus.describe, backends._gpu_obstacle, _interface._gpu_kernels)
     runtime = {"is_available": lambda: True, "device_count": lambda: 2, "current_device": lambda: state.current}
     with mock.patch.multiple(torch.xpu, **runtime, device=device, get_device_properties=lambda _: state.properties):
         yield state
@@ -57,7 +58,7 @@ def xpu(monkeypatch):
 
 def test_an_intel_gpu_gets_the_gpu_kernels(xpu, capsys):
     assert tritonark.backend_for("xpu") == backends.Backend("triton-xpu")
-    kernels = _dispatch._kernels_on(torch.device("xpu:0"))
+    kernels = _interface._gpu_kernels(torch.device("xpu:0"))
     assert isinstance(kernels, GpuKernels) and kernels._gpu == GPUS["bmg"] and not kernels.fp8
     cli.main(["doctor", "--no-parity"])
     assert "xpu:1      triton-xpu, Arc Pro B60, 20 Xe cores, triton 3." in capsys.readouterr().out
@@ -103,7 +104,7 @@ def compiler(xpu, monkeypatch):
 
     _launch._variant.cache_clear()
     monkeypatch.setattr(triton, "compile", FakeCompiler(xpu))
-    with pretending(GPUS["bmg"], REAL_LAUNCH):
+    with pretending(GPUS["bmg"]):
         yield triton.compile
     _launch._variant.cache_clear()
 
@@ -128,15 +129,24 @@ def test_a_config_that_does_not_fit_is_refused(compiler):
 
 def recorded(gpu, call):
     launches = []
-    with pretending(gpu, lambda variant, _, *arguments: launches.append((variant, arguments))):
+    with pretending(gpu, lambda variant, _, arguments, __: launches.append((variant, arguments))):
         call()
     return launches
 
 
+def test_quick_is_another_name_for_fixed_max():
+    qkv = oracle.random_qkv(70, 4000, dtype=torch.float16)
+    default, quick, fixed_max = (
+        [variant for variant, _ in recorded(GPUS["sm_90"], lambda each=each: tritonark.sageattn(*qkv, config=each))]
+        for each in ({}, {"quick": 0}, {"fixed_max": 0})
+    )
+    assert quick == fixed_max != default
+
+
 def test_int4_defaults_to_the_reference_tile_on_intel():
     variant, _ = recorded(GPUS["bmg"], CALLS["INT4"])[-1]
-    plan = variant.plan
-    assert (plan.block_m, plan.block_n * plan.steps, plan.width, variant.options.stages) == (256, 64, 64, 2)
+    meta = variant.meta
+    assert (meta.block_m, meta.block_n * meta.steps, meta.width, variant.options.stages) == (256, 64, 64, 2)
 
 
 @pytest.mark.parametrize("dim", [8, 40, 64])
@@ -146,8 +156,8 @@ def test_operands_meet_the_limits_of_intels_block_reads(dim, qk_dtype):
     _, (_, operands, _, _, out, *_) = recorded(GPUS["bmg"], lambda: tritonark.sageattn(*qkv, qk_dtype=qk_dtype))[-1]
     for rows in (*operands[:3], out):
         size, width = rows.data.itemsize, rows.data.shape[3 if rows.channel_stride == 1 else 2]
-        assert 64 <= width * size <= rows.pitch * size <= 1 << 24 and rows.pitch == max(rows.data.stride()[2:])
-        assert rows.data.data_ptr() % 16 == rows.pitch * size % 16 == 0
+        assert 64 <= width * size <= rows.pitch * size <= 1 << 24 and rows.pitch == max(rows.data.strides[2:])
+        assert rows.data.aligned and rows.data.offset % 16 == rows.pitch * size % 16 == 0
 
 
 @pytest.mark.parametrize("gpu", ["bmg", "sm_90"])
@@ -160,20 +170,23 @@ def test_200_lengths_need_few_variants(gpu):
             tritonark.sageattn(*qkv, is_causal=length % 2, causal_align="top_left")
             tritonark.w4a16_linear(torch.zeros(7 * length - 6, 256, dtype=torch.float16), weight)
 
-    sources = {(repr(v.plan), v.options, v.source(arguments).hash()) for v, arguments in recorded(GPUS[gpu], calls)}
+    sources = {(repr(v.meta), v.options, v.source(arguments).hash()) for v, arguments in recorded(GPUS[gpu], calls)}
     assert len(sources) <= 12
 
 
 def test_warming_a_narrow_window_compiles_the_join_that_a_wider_one_needs():
     def warm():
-        kernels, cpu = _dispatch.kernels_for(torch.empty(0)), torch.device("cpu")
+        kernels, cpu = devices.kernels(), torch.device("cpu")
         entry = {"op": "attention", "heads": 2, "seq": 64, "kv_seq": 2048, "head_dim": 64, "window": 256}
         trial_of(*read_shape(entry, cpu), kernels, kernels.space, cpu).compile({})
 
     qkv, band = oracle.random_qkv(64, 2048), {"window_size": (256, None), "causal_align": "top_left"}
     needed = {variant for variant, _ in recorded(GPUS["sm_90"], lambda: tritonark.sageattn(*qkv, **band))}
     assert "_combine_splits" in {variant.function.__name__ for variant in needed}
-    assert needed <= {variant for variant, _ in recorded(GPUS["sm_90"], warm)}
+    with pretending(GPUS["sm_90"], pytest.fail), bindings() as bound:
+        warm()
+    steps = [step for call in bound.call_args_list for step in call.args[0].steps]
+    assert needed <= {getattr(step.function, "variant", None) for step in steps}
 
 
 def test_programs_follow_the_rows_of_packed_sequences_and_not_the_longest():
@@ -185,15 +198,15 @@ def test_programs_follow_the_rows_of_packed_sequences_and_not_the_longest():
 
 @given(truth=truths())
 def test_the_layouts_convert_both_ways(truth):
-    panels = truth.weight()._panels
-    spans = _layouts.checked(_layouts.arranged(panels, _k_tiles.LAYOUT))
-    torch.testing.assert_close(_layouts.arranged(spans, panels.layout), panels, rtol=0, atol=0)
+    panels = truth.weight()._packed
+    k_tiles = _layouts.checked(_layouts.arranged(panels, _k_tiles.LAYOUT))
+    torch.testing.assert_close(_layouts.arranged(k_tiles, panels.format.layout), panels, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("act_dtype", OPS)
 def test_a_weight_in_the_gpus_layout_takes_four_and_a_quarter_bits_and_works_anywhere(either_backend, act_dtype):
     weight, x = Truth.random(64, 512).weight(), torch.randn(3, 512)
-    moved = weight._around(_layouts.arranged(weight._panels, _k_tiles.LAYOUT), (64, 512), 128)
+    moved = weight._around(_layouts.arranged(weight._packed, _k_tiles.LAYOUT), (64, 512), 128)
     assert 8 * moved.nbytes / (64 * 512) == 4.25
     assert torch.equal(OPS[act_dtype](x, moved), OPS[act_dtype](x, weight))
     torch.testing.assert_close(moved.__getstate__(), weight.__getstate__(), rtol=0, atol=0)

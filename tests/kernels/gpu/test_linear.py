@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import tritonark
-from tests import devices
 from tests.attention.oracle import relative_error
+from tests.launches import launched
 from tests.linear.oracle import OPS, Truth, check_linear, check_moe, random_experts, random_routing, without_ties
 
 pytestmark = pytest.mark.gpu_only
@@ -31,7 +31,7 @@ def test_every_default_tile_on_a_busy_gpu(act_dtype, dtype, scales, group_size):
 def test_prescaling_stays_within_budget_and_can_be_declined(dtype):
     weight, x = tritonark.Int4Weight.quantize(torch.randn(64, 512).to(dtype)), torch.randn(130, 512).to(dtype)
     exact = x.double() @ weight.dequantize(torch.float64).T
-    with devices.gpu_launches("gemm") as launches:
+    with launched("gemm") as launches:
         for prescale in (1, 0):
             out = tritonark.w4a16_linear(x, weight, config={"prescale": prescale})
             assert relative_error(out, exact) <= 2 * relative_error(x @ weight.dequantize(dtype).T, exact)
@@ -51,7 +51,7 @@ def test_mixtures_at_every_default_tile(act_dtype, dtype, tokens):
 def test_a_remembered_call_does_not_prescale_wider_scales():
     x, truth = 1000 * torch.randn(100, 128).half(), Truth.random(32, 128)
     check_linear(x, truth, None)
-    with devices.gpu_launches("gemm") as launches:
+    with launched("gemm") as launches:
         check_linear(x, truth._replace(scales=truth.scales.float() * 1e-6), None)
     assert not launches[0][0].prescaled
 
@@ -72,6 +72,6 @@ def test_a_float16_mixture_may_pass_its_range_on_the_way():
 @pytest.mark.parametrize("count", [2, 200])
 def test_six_launches_whatever_the_number_of_experts(count):
     w1, w2 = (truth.weight() for truth in random_experts(count, 32, 32))
-    with devices.gpu_launches() as launches:
+    with launched() as launches:
         tritonark.fused_moe(torch.randn(8, 32), w1, w2, *random_routing(8, count, 2))
     assert len(launches) == 6

@@ -2,6 +2,8 @@
 
 import contextvars
 import copy
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +11,9 @@ from torch.utils._pytree import tree_leaves
 
 import tritonark
 from tests.attention import oracle, test_tracing
+from tests.launches import new_plans
 from tests.nn.test_modules import Block
+from tritonark.kernels.gpu import _launch, _runners
 
 pytestmark = [pytest.mark.gpu_only, pytest.mark.hardware]
 assert_same = test_tracing.assert_same
@@ -106,6 +110,23 @@ def test_a_gpu_that_is_not_the_current_one(program, runtime, device):
     torch.testing.assert_close(results, function(*inputs), rtol=0, atol=0, check_device=False)
 
 
+def test_a_new_thread_gets_the_same_bits(program):
+    function, inputs = program
+    with ThreadPoolExecutor(1) as pool:
+        assert_same(pool.submit(function, *inputs).result(), function(*inputs))
+
+
+def test_tritons_own_launcher_gives_the_same_bits(program, monkeypatch):
+    """It is the only one on Intel."""
+    function, inputs = program
+    expected = function(*inputs)
+    monkeypatch.setattr(_runners, "has_known_parameters", lambda *_: False)
+    _launch._variant.cache_clear()
+    with new_plans(), mock.patch.object(_runners.CudaRunner, "start", side_effect=AssertionError):
+        assert_same(function(*inputs), expected)
+    _launch._variant.cache_clear()
+
+
 def test_the_users_allocator_is_neither_used_nor_replaced():
     import triton
     from triton.runtime import _allocation
@@ -120,11 +141,15 @@ def test_the_users_allocator_is_neither_used_nor_replaced():
 
 def test_weights_move_in_the_layout_of_their_device(device):
     block, x = Block(grouping="act-order"), torch.randn(5, 300)
-    expected, layout = block(x), block.linear.weight._panels.layout
-    assert block.to("cpu").linear.weight._panels.layout != layout
+    expected, layout = block(x), block.linear.weight._packed.format.layout
+    assert block.to("cpu").linear.weight._packed.format.layout != layout
     by_hand = {name: each.to(device) for name, each in [*block.named_buffers(), *block.named_parameters()]}
     assert_same(torch.func.functional_call(block, by_hand, (x,)), expected)
-    assert block.linear.weight.to(device)._panels.layout == layout == block.to(device).experts.w2._panels.layout
+    assert (
+        block.linear.weight.to(device)._packed.format.layout
+        == layout
+        == block.to(device).experts.w2._packed.format.layout
+    )
     assert_same(block(x), expected)
 
 

@@ -45,7 +45,8 @@ def compiled(triton, gpu):
     ("triton", "gpu"), [("oldest", "sm_80"), ("newest", "sm_89"), ("oldest", "sm_90"), ("newest", "sm_90")]
 )
 def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
-    assert [row for row in compiled(triton, gpu) if (row["dots"] and not row["mma"]) or row["overwritten"]] == []
+    for row in compiled(triton, gpu):
+        assert (row["mma"] or not row["dots"]) and not row["overwritten"] and row["native launch"], row
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="triton-xpu has no wheel for this machine")
@@ -56,17 +57,9 @@ def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
             assert row["dots"] and row["block reads"] and row["prefetches"] and row["stages"] == 2, row
 
 
-# The interpreter is slow, so these are the tests that cover most for their time.
-COMMON = "causal_alignments or any_problem or an_empty_sequence or every_kind and default and window or unwritten"
-INTERPRETED = {
-    "interpreter": f"{COMMON} or hidden_keys and 3e or fp8_stays or far_above and 20 or in_slabs or give_nan and int4"
-    " or long_cache_unasked and causal or nearly_overflow or rounding_takes or may_come_unaligned",
-    "interpreter-xpu": f"{COMMON} or half_precision_values or low_nibble or the_recipe or nan_query and bfloat16",
-}
-
-
-@pytest.mark.parametrize("name", INTERPRETED)
-def test_the_kernels_are_right_in_the_interpreter(name):
-    options = ["--device", name, "--examples", "4", "-k", INTERPRETED[name], "-q", "-p", "no:cacheprovider"]
+@pytest.mark.parametrize(("name", "vendor"), [("interpreter", "nvidia"), ("interpreter-xpu", "intel")])
+def test_the_kernels_are_right_in_the_interpreter(name, vendor):
+    """It is slow, so it runs the tests that cover most for their time."""
+    options = ["--device", name, "--examples", "4", "-m", f"interpreted({vendor}=True)", "-q", "-p", "no:cacheprovider"]
     printed = run_with("newest", "pytest", *options, TRITON_INTERPRET="1")
     assert int(re.search(r"(\d+) passed", printed)[1]) >= 20

@@ -12,7 +12,7 @@ from transformers.integrations.sdpa_attention import create_position_bias_mask
 from transformers.masking_utils import eager_mask, sdpa_mask
 
 from tritonark.attention import sageattn
-from tritonark.attention._sdpa import _autocast
+from tritonark.attention._sdpa import autocast
 
 _UNSERVED = ("softcap", "head_mask", "indices", "block_indices")
 _INSTEAD = "use attn_implementation='eager'"
@@ -87,7 +87,7 @@ def attention_in(qk_dtype: str) -> Callable[..., tuple[torch.Tensor, None]]:
         if len(query) == 1 != len(key):  # learned queries, shared by a batch
             query = query.expand(len(key), -1, -1, -1)
 
-        q, k, v = [_autocast(x).transpose(1, 2) for x in (query, key, value)]
+        q, k, v = [autocast(x).transpose(1, 2) for x in (query, key, value)]
         # Causal with more keys than queries and no mask is a static cache that was empty: the last keys are unused.
         out, lse = sageattn(
             q, k, v, "NHD", is_causal, scaling, True, qk_dtype=qk_dtype, attn_mask=attention_mask,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -24,20 +24,16 @@ class Folder:
     def find(self, file: str) -> str | None:
         return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False, **self.options)
 
-    def read_json(self, file: str) -> dict[str, Any] | None:
+    def read_json(self, file: str, read: Callable[[Path], str | bytes] = Path.read_bytes) -> dict[str, Any] | None:
         if (path := self.find(file)) is None:
             return None
         try:
-            content = json.loads(Path(path).read_bytes())
+            content = json.loads(read(Path(path)))
         except ValueError as error:
             raise ValueError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(content, dict):
             raise ValueError(f"{path} holds a {type(content).__name__}; it must hold a JSON object")
         return content
-
-    def is_plain_utf8(self, file: str) -> bool:
-        """transformers reads no other JSON."""
-        return (path := self.find(file)) is None or json.detect_encoding(Path(path).read_bytes()) == "utf-8"
 
     def weight_files(self, variant: str | None) -> list[str]:
         """The same files that transformers will pick."""
@@ -45,13 +41,12 @@ class Folder:
         whole, index_name = f"model{suffix}.safetensors", f"model.safetensors.index{suffix}.json"
         if path := self.find(whole):
             return [path]
-        if (index := self.read_json(index_name)) is None:
+        # transformers reads the index again, and only as plain UTF-8.
+        if (index := self.read_json(index_name, lambda path: path.read_text(encoding="utf-8"))) is None:
             raise FileNotFoundError(
                 f"{self.name} has neither {whole} nor {index_name}. Rename a safetensors file that has another name; "
                 "pickled weights (.bin, .pt) are never loaded"
             )
-        if not self.is_plain_utf8(index_name):
-            raise ValueError(f"{index_name} of {self.name} must be saved as UTF-8 without a byte-order mark")
         if not all(isinstance(index.get(key), dict) for key in ("weight_map", "metadata")):
             raise ValueError(f"{index_name} of {self.name} must have the objects 'weight_map' and 'metadata'")
         for shard in index["weight_map"].values():

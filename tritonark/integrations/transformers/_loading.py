@@ -7,6 +7,7 @@ import copy
 import json
 import os
 import tempfile
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -36,22 +37,30 @@ def _check_options(options: dict[str, Any]) -> None:
         raise ValueError("use_safetensors is False; it must be True, since pickled weights are never loaded")
 
 
+def _read_config(folder: Folder, **options: Any) -> Any:
+    """AutoConfig chooses the class and takes only a path. It needs the folder's own for what lies beside the config."""
+    if (stored := folder.read_json("config.json")) is None:
+        raise FileNotFoundError(f"{folder.name} has no config.json; it must be the folder of a transformers model")
+    is_stock = str(stored.get("model_type")) in transformers.CONFIG_MAPPING
+    if not is_stock or ("auto_map" in stored and options["trust_remote_code"]) or "configuration_files" in stored:
+        return transformers.AutoConfig.from_pretrained(folder.name, **folder.options, **options)
+    with tempfile.TemporaryDirectory() as scratch:
+        Path(scratch, "config.json").write_text(json.dumps(stored), encoding="utf-8")
+        return transformers.AutoConfig.from_pretrained(scratch, **options)
+
+
 def _config_of(folder: Folder, options: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """The model's config with the caller's overrides, and the options that were not overrides."""
     given = options.pop("config", None)
     if isinstance(given, transformers.PreTrainedConfig):
         return copy.deepcopy(given), options
-    if given is None and folder.read_json("config.json") is None:
-        raise FileNotFoundError(f"{folder.name} has no config.json; it must be the folder of a transformers model")
     kept = {key: options.pop(key) for key in _FOR_THE_MODEL if key in options}
-    options_to_read = {**folder.options, **options, "trust_remote_code": kept.get("trust_remote_code")}
-    with tempfile.TemporaryDirectory() as scratch:
-        if given is None and not folder.is_plain_utf8("config.json"):
-            Path(scratch, "config.json").write_text(json.dumps(folder.read_json("config.json")), encoding="utf-8")
-            given, options_to_read["subfolder"] = scratch, ""
-        config, rest = transformers.AutoConfig.from_pretrained(
-            given or folder.name, return_unused_kwargs=True, **options_to_read
-        )
+    read = (
+        partial(transformers.AutoConfig.from_pretrained, given, **folder.options)
+        if given
+        else partial(_read_config, folder)
+    )
+    config, rest = read(**options, trust_remote_code=kept.get("trust_remote_code"), return_unused_kwargs=True)
     return config, {**{key: value for key, value in options.items() if key in rest or key == "code_revision"}, **kept}
 
 

@@ -1,54 +1,47 @@
-"""Compiles a kernel for one instruction-set level with Triton's CPU backend.
+"""Compiles a kernel for one instruction-set level with the passes of Triton's CPU backend.
 
 The stock backend always targets the host, keys its cache on the architecture alone and cannot name an instruction.
-The subclass here fixes those three things. It answers to a target name of its own, so the process's other Triton
-kernels, on the CPU or a GPU, compile as they would without it.
+`triton.compile` also hashes Triton's whole library in every process, and each signature needs a C++ launcher. So this
+runs the passes itself, on a subclass that Triton never hears of. The process's other kernels compile as before.
 """
 
 from __future__ import annotations
 
+import ctypes
 import functools
 import hashlib
 import platform
 import re
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import triton
-from triton._C.libtriton import cpu, ir
-from triton.backends import Backend, backends
+from triton._C.libtriton import cpu, get_cache_invalidating_env_vars, ir
 from triton.backends.compiler import GPUTarget
 from triton.backends.cpu.compiler import CPUBackend
-from triton.backends.cpu.driver import CPUDriver
-from triton.compiler import ASTSource, CompiledKernel
+from triton.compiler import ASTSource
 
+from tritonark.backends._cpu import host_features, host_name
+from tritonark.backends._install import fbtriton_identity
 from tritonark.backends._isa import LEVELS, Isa
+from tritonark.kernels._native import cached_library
+from tritonark.kernels._plan import leaves
 from tritonark.kernels._space import source_digest
 from tritonark.kernels.cpu._instructions import DEFINITIONS, ORDERED
 
-_TARGET = "tritonark"
+_ENTRY = "tritonark_entry"
+_LLVM_TYPES = {"i64": "i64", "fp32": "float"}  # all others are pointers
 _IS_X86 = platform.machine() == "x86_64"
 
 
 @functools.cache
-def host_features() -> frozenset[str]:
-    """What this CPU and operating system can run. Asks Linux for leave to use AMX, where there is any."""
-    features = frozenset(cpu.llvm.get_cpu_features())
-    return features - {"amx-tile"} if "amx-tile" in features and not cpu.enable_amx() else features
-
-
-def host_name() -> str:
-    """LLVM's name for this CPU's core, such as "znver4"."""
-    return str(cpu.llvm.get_cpu_name())
-
-
-@functools.cache
 def _source_digest() -> str:
-    """Covers what Triton's own cache key cannot see: instruction definitions, tuple layouts, level features."""
+    """Covers what a kernel's own hash cannot see: Triton, instruction definitions, tuple layouts, level features."""
     levels = repr([(level.lanes, sorted(level.features)) for level in LEVELS.values()])
-    return hashlib.sha256((source_digest(Path(__file__).parent) + levels).encode()).hexdigest()
+    machine = "x86_64" if _IS_X86 else f"{host_name()}-{sorted(host_features())}"
+    return hashlib.sha256(f"{fbtriton_identity()} {source_digest('cpu')} {levels} {machine}".encode()).hexdigest()
 
 
 def _declare_ordered(module: ir.module) -> ir.module:
@@ -93,42 +86,60 @@ def confine(llvm_ir: str, isa: Isa) -> str:
 
 
 class _LevelBackend(CPUBackend):
-    @staticmethod
-    def supports_target(target: GPUTarget) -> bool:
-        return bool(target.backend == _TARGET)
-
     def __init__(self, target: GPUTarget) -> None:
         super().__init__(target)
         self.isa = LEVELS[target.arch]
         if _IS_X86:
             self.cpu_features = lowering_features(self.isa)
 
-    def make_llir(self, src: ir.module, metadata: dict[str, Any], options: Any) -> str:
-        return str(super().make_llir(_declare_ordered(src), metadata, options))
 
-    def make_asm(self, src: str, metadata: dict[str, Any], options: Any) -> str:
-        return str(super().make_asm(confine(define_instructions(src), self.isa), metadata, options))
-
-    def hash(self) -> str:
-        machine = "x86_64" if _IS_X86 else f"{host_name()}-{sorted(host_features())}"
-        return f"{machine}-{self.isa.name}-{_source_digest()}"
-
-
-class _NeverActive(CPUDriver):
-    @staticmethod
-    def is_active() -> bool:
-        return False
-
-
-backends[_TARGET] = Backend(_LevelBackend, _NeverActive)
+def _with_entry(llvm_ir: str, name: str, types: Sequence[str]) -> str:
+    """Adds the function that _runner.c calls. It takes the kernel's arguments from one block of 64-bit words."""
+    kinds = [_LLVM_TYPES.get(each, "ptr") for each in types]
+    loads = [
+        f"%at{i} = getelementptr i64, ptr %block, i64 {i}\n%argument{i} = load {kind}, ptr %at{i}"
+        for i, kind in enumerate(kinds)
+    ]
+    arguments = ", ".join(f"{kind} %argument{i}" for i, kind in enumerate(kinds))
+    call = f"call void @{name}({arguments}, i32 %program, i32 0, i32 0, i32 %programs, i32 1, i32 1)"
+    # Without a stated alignment, LLVM writes a directive that older assemblers lack.
+    signature = f"define void @{_ENTRY}(ptr %block, i32 %program, i32 %programs) align 16 {{"
+    entry = [signature, *loads, call, "ret void", "}\n"]
+    return "\n".join([llvm_ir.replace(f"define void @{name}(", f"define internal void @{name}("), *entry])
 
 
-def compile_kernel(
-    function: triton.JITFunction, types: Mapping[str, Any], constants: Mapping[str, Any], isa: Isa
-) -> CompiledKernel:
-    """Compiles `function`, or takes it from Triton's cache. Any level compiles on any x86 host."""
-    signature = {name: types.get(name, "constexpr") for name in function.arg_names}
+def compile_kernel(source: ASTSource, isa: Isa) -> dict[str, Any]:
+    """Its "llir", its "asm", and the shared library, "so". Any level compiles on any x86 host."""
+    backend = _LevelBackend(target := GPUTarget("cpu", isa.name, 0))
     # Naming a vector library switches on the pass that lowers extern calls, which the instructions are.
-    options = {"vec_lib": "libsleef", "enable_fast_math": True}
-    source = ASTSource(function, signature, dict(constants))
-    return triton.compile(source, target=GPUTarget(_TARGET, isa.name, 0), options=options)
+    options = backend.parse_options({"vec_lib": "libsleef", "enable_fast_math": True})
+    context, metadata = ir.context(), dict(vars(options))
+    ir.load_dialects(context)
+    backend.load_dialects(context)
+    module = source.make_ir(
+        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+    )
+    for lower in (backend.make_ttir, backend.make_ttcir, backend.make_tttcir):
+        module = lower(module, metadata, options)
+    llvm_ir = backend.make_llir(_declare_ordered(module), metadata, options)
+    types = [each for each in leaves(tuple(source.signature.values())) if each != "constexpr"]
+    whole = _with_entry(define_instructions(llvm_ir), metadata["name"], types)
+    assembly = backend.make_asm(confine(whole, isa), metadata, options)
+    return {"llir": llvm_ir, "asm": assembly, "so": backend.make_so(assembly, metadata, options)}
+
+
+@functools.cache
+def _math_library() -> ctypes.CDLL:
+    """A cached kernel seeks this in the environment that compiled it, which may be gone, unless it is loaded."""
+    return ctypes.CDLL(str(Path(triton.__file__).parent / "_C" / "libsleef.so"))
+
+
+def cache_key(source: ASTSource, isa: Isa) -> str:
+    return f"{_source_digest()} {isa.name} {source.hash()} {sorted(get_cache_invalidating_env_vars().items())}"
+
+
+def entry_of(source: ASTSource, isa: Isa) -> int:
+    """The address of the compiled kernel's entry, which stays loaded. It is kept in Triton's cache."""
+    _math_library()
+    library = cached_library(cache_key(source, isa), lambda: compile_kernel(source, isa)["so"])
+    return ctypes.cast(getattr(library, _ENTRY), ctypes.c_void_p).value or 0

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
 from tritonark.backends._isa import Isa
+from tritonark.common._sizes import largest, power_of_two, smallest
 from tritonark.kernels._calls import AttentionCall
 
 ATTENTION_SETTINGS = {
@@ -22,6 +24,7 @@ LINEAR_SETTINGS = {
     "bfloat16": range(2),
 }
 _ITEMS_PER_THREAD = 4
+_SCORES_PER_ROW = 128  # that repay quantizing it. VNNI saves twice as much on each
 
 
 class AttentionConfig(NamedTuple):
@@ -36,15 +39,14 @@ class AttentionConfig(NamedTuple):
 
 
 class LinearConfig(NamedTuple):
-    stream_rows: int  # up to this many rows take the decoding path, which unpacks weights in registers
+    stream_rows: int  # up to this many rows take the GEMV, which unpacks weights in registers
     block_m: int = 256  # rows that share one unpacking of the weights
     block_n: int = 128  # outputs that share one pass over the activations
     bfloat16: int = 1  # 0 multiplies bfloat16 inputs in float32 on CPUs with bfloat16 instructions
 
     @classmethod
     def of(cls, settings: Mapping[str, int], isa: Isa, dtype: torch.dtype, rounds: bool) -> LinearConfig:
-        """The default, overridden by the user's `settings`. `bfloat16` stays on only where it can apply."""
-        check_settings(settings, LINEAR_SETTINGS)
+        """The default, overridden by the user's checked `settings`. `bfloat16` stays on only where it can apply."""
         bfloat16 = int(isa.bf16 and dtype == torch.bfloat16 and not rounds and settings.get("bfloat16", 1))
         return cls(**{"stream_rows": _default_stream_rows(isa, rounds, bfloat16), **settings, "bfloat16": bfloat16})
 
@@ -58,13 +60,15 @@ def check_settings(settings: Mapping[str, int], known: Mapping[str, range]) -> N
             raise ValueError(f"config[{key!r}] is {value}; it must be {limits}")
 
 
+def is_small(queries: int, keys: int, isa: Isa) -> bool:
+    """Whether quantizing, which costs something for each row, would save less than that on the scores."""
+    return bool(queries * keys <= _SCORES_PER_ROW // (1 + isa.vnni) * (queries + keys))
+
+
 def _default_block_m(call: AttentionCall) -> int:
     """Large blocks unpack K and V least often, but every thread needs several."""
-    rows_per_item = call.q.shape[:3].numel() // (_ITEMS_PER_THREAD * torch.get_num_threads())
-    block_m = 512
-    while block_m > 64 and (block_m > rows_per_item or block_m >= 2 * call.max_queries):
-        block_m //= 2
-    return block_m
+    rows_per_item = math.prod(call.q.shape[:3]) // (_ITEMS_PER_THREAD * torch.get_num_threads())
+    return largest(smallest(power_of_two(rows_per_item + 1) // 2, power_of_two(call.max_queries), 512), 64)
 
 
 def _default_stream_rows(isa: Isa, rounds: bool, bfloat16: int) -> int:

@@ -1,32 +1,30 @@
 """Launches CPU kernels: one program per thread, each taking work items from a shared counter.
 
-Triton deals programs to threads in equal runs, which suits neither causal blocks nor cores of unequal speed.
-Going straight to the compiled launcher also skips Triton's per-call specialization, so no length compiles anything.
+Equal runs of programs for each thread, as Triton deals them, suit neither causal blocks nor cores of unequal speed.
+No number's value is compiled in, so no length compiles anything.
 """
 
 from __future__ import annotations
 
-import array
-import ctypes
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Hashable
 from pathlib import Path
-from types import SimpleNamespace
-from typing import Annotated, Any, NamedTuple, get_type_hints
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from triton.backends.cpu.driver import CPULauncher, CPUUtils
-from triton.compiler import CompiledKernel
+from triton.compiler import ASTSource
 
 from tritonark.backends._isa import Isa
-from tritonark.common._sizes import round_up
-from tritonark.kernels.cpu._compiler import compile_kernel
+from tritonark.common._sizes import largest, round_up, smallest
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._native import NativeRunner, Pack, library_from
+from tritonark.kernels._plan import Plan, Step, mapped
+from tritonark.kernels.cpu._compiler import entry_of
 
-_NUMBER_TYPES = {int: "i64", float: "fp32"}
 _POINTER_TYPES = {
     torch.float32: "*fp32",
     torch.float16: "*fp16",
@@ -37,20 +35,9 @@ _POINTER_TYPES = {
     torch.uint8: "*u8",
     torch.bool: "*i8",
 }
-_CPU = torch.device("cpu")
 LINE_WORDS = 16
+_LINE_COUNTERS = 8
 _ELEMENTS_PER_THREAD = 1 << 15  # with less work than this, waking a thread costs more than it saves
-_ALL_THREADS = SimpleNamespace(num_cpu_threads=0)
-_ZERO = array.array("q", [0])
-_KEPT_WORDS = 1 << 17
-_compiling = threading.Lock()
-_this_thread = threading.local()
-
-# For the fields of named tuples that hold addresses, not tensors.
-Bytes = Annotated[Any, "*u8"]
-Floats = Annotated[Any, "*fp32"]
-Int32s = Annotated[Any, "*i32"]
-Int64s = Annotated[Any, "*i64"]
 
 
 @triton.jit
@@ -97,154 +84,75 @@ def own_areas(scratch: Scratch) -> tl.tuple:
     return [base + offset for offset in scratch.offsets]
 
 
-def _flatten(arguments: Iterable[Any], values: list[int | float], dtypes: list[torch.dtype]) -> None:
-    for argument in arguments:
-        if type(argument) in _NUMBER_TYPES:
-            values.append(argument)
-        elif isinstance(argument, tuple):
-            _flatten(argument, values, dtypes)
-        else:
-            values.append(argument.data_ptr())
-            dtypes.append(argument.dtype)
+def _type_of(argument: Any) -> str:
+    if isinstance(argument, Buffer):
+        return _POINTER_TYPES[argument.dtype]
+    return "fp32" if isinstance(argument, float) else "i64"
 
 
-def _type_of(argument: Any) -> Any:
-    if isinstance(argument, tuple):
-        return type(argument)(*map(_type_of, argument))
-    return _NUMBER_TYPES.get(type(argument)) or _POINTER_TYPES[argument.dtype]
+class Loaded(NamedTuple):
+    """A step's function."""
+
+    name: str
+    constants: tuple[Hashable, ...]
+    entry: int
+    counters: int
 
 
-def _declared_types(group: Any) -> Any:
-    hints = get_type_hints(group, include_extras=True).values()
-    return group(*(getattr(hint, "__metadata__", ["i64"])[0] for hint in hints))
+class _Runner(NativeRunner):
+    def __init__(self) -> None:
+        self._run = library_from(Path(__file__).with_name("_runner.c"), "-fopenmp").tritonark_run
+
+    def header(self, step: Step) -> tuple[int, ...]:
+        return step.function.entry, step.programs, round_up(step.function.counters, _LINE_COUNTERS)
+
+    def start(self, table: bytes, memories: bytes, pack: Pack, _tensors: object, addresses: list[int]) -> None:
+        """ctypes releases the GIL for the call."""
+        if self._run(table, memories, pack(*addresses)):
+            raise MemoryError
 
 
-def _leaves(tree: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple(leaf for node in tree for leaf in (_leaves(node) if isinstance(node, tuple) else [node]))
-
-
-@functools.cache
-def _launcher(types: tuple[str, ...]) -> Callable[..., None]:
-    source = SimpleNamespace(signature=dict(enumerate(types)))
-    launch: Callable[..., None] = CPULauncher(source, None).launch
-    return launch
-
-
-Launch = Callable[[int, int, Sequence[float]], None]  # programs, extra counters, and the arguments' fields, flat
-
-
-@functools.cache
-def _math_library() -> ctypes.CDLL:
-    """A cached kernel seeks this in the environment that compiled it, which may be gone, unless it is loaded."""
-    return ctypes.CDLL(str(Path(triton.__file__).parent / "_C" / "libsleef.so"))
-
-
-def _runnable(kernel: CompiledKernel, types: tuple[str, ...]) -> Launch:
-    _math_library()
-    library, address, *_ = CPUUtils().load_binary(kernel.name, kernel.kernel, 0, 0)
-    start = _launcher(types)
-
-    def launch(programs: int, tallies: int, numbers: Sequence[float], _keep_loaded: object = library) -> None:
-        counters = _ZERO * (1 + tallies)
-        start(programs, 1, 1, 0, address, _ALL_THREADS, None, None, None, counters.buffer_info()[0], *numbers)
-
-    return launch
+_runner = functools.cache(_Runner)
+_compiling = threading.Lock()
 
 
 class Kernel:
     """Decorates a jitted function whose parameters are: a counter, run-time arguments, constexprs, then `ISA`.
 
-    A run-time argument is a tensor, an int (passed in 64 bits), a float, or a named tuple of those.
+    A run-time argument is a buffer, an int (passed in 64 bits), a float, or a named tuple of those.
     """
 
     def __init__(self, function: triton.JITFunction) -> None:
         self._function = function
-        self._loaded: dict[Hashable, Launch] = {}
-        self.compiled: list[CompiledKernel] = []
+        self._entries: dict[Hashable, int] = {}
 
     def launch(
-        self, programs: int, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa, tallies: int = 0
-    ) -> None:
-        """The kernel gets `tallies` more counters for its own use, through `tally`."""
-        launch, numbers = self._for_arguments(arguments, constants, isa)
-        launch(programs, tallies, numbers)
-
-    def repeatable(
         self,
+        plan: Plan,
         programs: int,
-        arguments: Sequence[Any],
+        arguments: tuple[Any, ...],
         constants: tuple[Hashable, ...],
         isa: Isa,
-        tallies: int,
-        changing: Sequence[torch.Tensor | None],
-    ) -> Callable[..., None]:
-        """`launch` for later, with other tensors in place of the `changing` ones. Each of those is in `arguments` once.
-
-        All others must outlive the result.
-        """
-        launch, numbers = self._for_arguments(arguments, constants, isa)
-        leaves = _leaves(arguments)
-        places = [(place, i) for i, x in enumerate(changing) for place, leaf in enumerate(leaves) if leaf is x]
-        assert len(places) == sum(x is not None for x in changing)
-
-        def repeat(*tensors: torch.Tensor) -> None:
-            present = numbers.copy()
-            for place, i in places:
-                present[place] = tensors[i].data_ptr()
-            launch(programs, tallies, present)
-
-        return repeat
-
-    def _for_arguments(
-        self, arguments: Sequence[Any], constants: tuple[Hashable, ...], isa: Isa
-    ) -> tuple[Launch, list[int | float]]:
-        numbers: list[int | float] = []
-        dtypes: list[torch.dtype] = []
-        _flatten(arguments, numbers, dtypes)
-        key = (isa, constants, *dtypes)
-        return self._loaded.get(key) or self._load(key, [_type_of(each) for each in arguments], constants, isa), numbers
-
-    def bind(self, constants: tuple[Hashable, ...], isa: Isa) -> Launch:
-        """A quicker way to launch, if each argument is a named tuple of ints and addresses."""
-        if launch := self._loaded.get((isa, constants)):
-            return launch
-        groups = list(get_type_hints(self._function.fn).values())[1 : -2 - len(constants)]
-        return self._load((isa, constants), [_declared_types(group) for group in groups], constants, isa)
-
-    def _load(self, key: Hashable, types: list[Any], constants: tuple[Hashable, ...], isa: Isa) -> Launch:
+        tallies: int = 0,
+    ) -> None:
+        """Adds a launch to `plan`. The kernel gets `tallies` more counters for its own use, through `tally`."""
+        types, names = ("*i64", *mapped(_type_of, arguments)), self._function.arg_names
         with _compiling:
-            if key not in self._loaded:
-                types, names = ["*i64", *types], self._function.arg_names
+            if (key := (isa, constants, types)) not in self._entries:
+                signature = dict.fromkeys(names, "constexpr") | dict(zip(names, types, strict=False))
                 constexprs = dict(zip(names[len(types) :], (*constants, isa), strict=True))
-                kernel = compile_kernel(self._function, dict(zip(names, types, strict=False)), constexprs, isa)
-                self.compiled.append(kernel)
-                self._loaded[key] = _runnable(kernel, _leaves(types))
-        return self._loaded[key]
+                self._entries[key] = entry_of(ASTSource(self._function, signature, constexprs), isa)
+            runner = _runner()
+        loaded = Loaded(self._function.__name__, constants, self._entries[key], 1 + tallies)
+        plan.steps.append(Step(runner, loaded, programs, arguments))
 
 
 def program_count(items: int, elements: int) -> int:
     """How many threads to spend on `items` work items that handle about `elements` values in all."""
-    # In a new Python thread, this query is also what makes OpenMP follow `torch.set_num_threads`.
-    return max(1, min(torch.get_num_threads(), items, elements // _ELEMENTS_PER_THREAD))
+    return largest(1, smallest(torch.get_num_threads(), items, elements // _ELEMENTS_PER_THREAD))
 
 
-def allocate_scratch(programs: int, sizes: Areas) -> Scratch:
+def allocate_scratch(plan: Plan, programs: int, sizes: Areas) -> Scratch:
     """Private memory for each program, in cache-line-aligned areas of the given numbers of words."""
     *offsets, end = itertools.accumulate([round_up(size, LINE_WORDS) for size in sizes], initial=0)
-    return Scratch(empty(programs, end), end, type(sizes)(*offsets))
-
-
-def borrow_scratch(words: int) -> torch.Tensor:
-    """At least `words` words, valid until this thread next asks. Short calls cannot afford to allocate."""
-    if words > _KEPT_WORDS:
-        return empty(words)
-    try:
-        memory: torch.Tensor = _this_thread.memory
-    except AttributeError:
-        memory = _this_thread.memory = empty(_KEPT_WORDS)
-    return memory
-
-
-def empty(*shape: int, dtype: torch.dtype = torch.float32) -> torch.Tensor:
-    """Uninitialized CPU memory, whatever torch's default dtype and device are."""
-    return torch.empty(*shape, dtype=dtype, device=_CPU)
+    return Scratch(plan.empty(programs, end), end, type(sizes)(*offsets))

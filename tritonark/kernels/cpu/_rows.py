@@ -11,6 +11,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._instructions import effect
 from tritonark.kernels.cpu._vectors import as_floats, as_words, even_and_odd
 
@@ -28,17 +30,16 @@ class Rows(NamedTuple):
     row_stride: tl.tensor
 
 
-def rows_of(tensor: torch.Tensor) -> Rows:
+def rows_of(x: Buffer) -> Rows:
     """A batch axis of length 1 gets stride 0, so that packed sequences all find their rows in it."""
-    strides = tensor.stride()
-    return Rows(tensor, strides[0] if tensor.shape[0] > 1 else 0, strides[1], strides[2])
+    return Rows(x, x.strides[0] * (x.shape[0] > 1), x.strides[1], x.strides[2])
 
 
-def contiguous_rows(tensor: torch.Tensor) -> torch.Tensor:
-    return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+def contiguous_rows(plan: Plan, x: Buffer) -> Rows:
+    return rows_of(x if x.strides[-1] == 1 else plan.contiguous(x))
 
 
-NO_ROWS = Rows(torch.empty(0, dtype=torch.float32, device="cpu"), 0, 0, 0)
+NO_ROWS = Rows(Buffer.null(torch.float32), 0, 0, 0)
 
 
 @triton.jit

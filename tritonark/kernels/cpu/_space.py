@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 import importlib.metadata
-from pathlib import Path
 
 import torch
 
+from tritonark.backends._cpu import host_name
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div, power_of_two
-from tritonark.kernels._shapes import AttentionShape, LinearShape, MoeShape, Shape
-from tritonark.kernels._space import DEFAULT, REFERENCE_TILE, Machine, Settings, distinct, grid, source_digest
-from tritonark.kernels.cpu._compiler import host_name
+from tritonark.kernels._space import (
+    DEFAULT,
+    REFERENCE_TILE,
+    Machine,
+    Settings,
+    Shape,
+    distinct,
+    grid,
+    source_digest,
+)
 from tritonark.kernels.cpu._config import ATTENTION_SETTINGS, LINEAR_SETTINGS, check_settings
 
 _ALWAYS_STREAM = LINEAR_SETTINGS["stream_rows"][-1]
@@ -30,29 +37,29 @@ class CpuSpace:
         self._triton = f"fbtriton {importlib.metadata.version('fbtriton')}"
 
     def machine(self) -> Machine:
-        device, source = f"{host_name()} {self._isa.name}", source_digest(Path(__file__).parent)
+        device, source = f"{host_name()} {self._isa.name}", source_digest("cpu")
         return Machine("triton-cpu", device, torch.get_num_threads(), self._triton, source)
 
     def bucket(self, shape: Shape) -> Shape:
-        if isinstance(shape, AttentionShape):
+        if shape.op == "attention":
             return shape.bucket()
         return shape.bucket()._replace(scale_dtype=shape.dtype, act_order=False)  # neither reaches the inner loops
 
-    def check(self, shape: Shape, settings: Settings) -> None:
-        check_settings(settings, ATTENTION_SETTINGS if isinstance(shape, AttentionShape) else LINEAR_SETTINGS)
+    def check(self, op: str, settings: Settings) -> None:
+        check_settings(settings, ATTENTION_SETTINGS if op == "attention" else LINEAR_SETTINGS)
 
     def candidates(self, shape: Shape) -> list[Settings]:
-        if isinstance(shape, AttentionShape):
+        if shape.op == "attention":
             return [] if shape.decodes else distinct(self._attention(shape))
         return distinct(self._linear(shape))
 
-    def _attention(self, shape: AttentionShape) -> list[Settings]:
+    def _attention(self, shape: Shape) -> list[Settings]:
         heights = _up_to(shape.seq, (512, 1024, 256, 2048, 128, 64))
         float32_pv = [{"bfloat16_pv": 0}] if self._isa.vnni else []
         return [REFERENCE_TILE, DEFAULT, *grid(block_n=(64, 128, 96, 256, 32), block_m=heights), *float32_pv]
 
-    def _linear(self, shape: LinearShape | MoeShape) -> list[Settings]:
-        if isinstance(shape, MoeShape):  # experts get unequal numbers of rows, so the threshold itself matters
+    def _linear(self, shape: Shape) -> list[Settings]:
+        if shape.op == "moe":  # experts get unequal numbers of rows, so the threshold itself matters
             streaming = grid(stream_rows=(*_up_to(min(4 * shape.rows, shape.tokens), (2, 4, 8, 16, 32, 96)), 0))
         else:
             streaming = grid(stream_rows=(_ALWAYS_STREAM, 0) if shape.rows <= 256 else ())
@@ -60,16 +67,16 @@ class CpuSpace:
         if shape.rows <= 4:
             return [DEFAULT, *streaming, *float32]
         heights = _up_to(max(shape.rows, 64), (256, 512, 128, 1024, 64))
-        as_gemm = {"stream_rows": 0} if isinstance(shape, LinearShape) else {}
+        as_gemm = {"stream_rows": 0} if shape.op == "linear" else {}
         tiles = [{**as_gemm, **tile} for tile in grid(block_n=(128, 256, 64, 512, 32), block_m=heights)]
         return [DEFAULT, *streaming, *tiles, *float32]
 
     def stand_in(self, shape: Shape) -> Shape:
         """Heads, outputs and experts are worked through one after another, so a few tell as much as all."""
         threads = torch.get_num_threads()
-        if isinstance(shape, AttentionShape):
+        if shape.op == "attention":
             return _fewer_heads(shape, threads)
-        if isinstance(shape, MoeShape):
+        if shape.op == "moe":
             return _fewer_experts(shape, threads)
         tokens = min(shape.tokens, _MOST_ROWS)
         enough = max(_PRODUCTS // (max(tokens, _ROWS_PER_READ) * shape.in_features), _OUTPUTS) * threads
@@ -81,7 +88,7 @@ def _up_to(size: int, sizes: tuple[int, ...]) -> list[int]:
     return [each for each in sizes if each <= max(power_of_two(size), min(sizes))]
 
 
-def _fewer_heads(shape: AttentionShape, threads: int) -> AttentionShape:
+def _fewer_heads(shape: Shape, threads: int) -> Shape:
     seq, kv_seq = min(shape.seq, _LONGEST_SEQUENCE), min(shape.kv_seq, _LONGEST_SEQUENCE)
     enough = ceil_div(max(_SCORES // kv_seq, _QUERIES) * threads, seq * (_ROWS_PER_READ if shape.decodes else 1))
     group = shape.heads // shape.kv_heads
@@ -91,7 +98,7 @@ def _fewer_heads(shape: AttentionShape, threads: int) -> AttentionShape:
     return shape._replace(batch=batch, heads=group * kv_heads, kv_heads=kv_heads, seq=seq, kv_seq=kv_seq)
 
 
-def _fewer_experts(shape: MoeShape, threads: int) -> MoeShape:
+def _fewer_experts(shape: Shape, threads: int) -> Shape:
     rows = min(shape.rows, _MOST_ROWS)
     enough = ceil_div(_PRODUCTS * threads, 3 * shape.hidden * shape.intermediate * max(rows, _ROWS_PER_READ))
     experts = min(shape.experts, max(enough, 2 * shape.top_k))

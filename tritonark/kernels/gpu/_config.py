@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div, power_of_two
+from tritonark.common._sizes import ceil_div, largest, power_of_two, smallest
 from tritonark.kernels.gpu._launch import Options
 from tritonark.weights._k_tiles import K_TILE, UNITS
-from tritonark.weights._panels import Panels
+from tritonark.weights._packed import PackedWeight
 
 MOST_SPLITS, MOST_PREFILL_SPLITS, MOST_DECODE_SPLITS = 8, 16, 64
 PRESCALES_ABOVE = 96  # rows
@@ -29,6 +30,7 @@ _ATTENTION_SETTINGS = {
     "step": (32, 64, 128, 256),
     **_COMMON_SETTINGS,
     "fixed_max": _FLAG,
+    "quick": _FLAG,  # another name for fixed_max
     "splits": tuple(range(1, MOST_PREFILL_SPLITS + 1)),
     "bfloat16_pv": _FLAG,
     "decode_block_n": (16, 32, 64, 128),
@@ -113,14 +115,15 @@ def prefill_config(shape: Shape, settings: Mapping[str, int], gpu: Gpu) -> Atten
     config = _intel_prefill(shape, gpu) if gpu.intel else _nvidia_prefill(shape, gpu)
     if "block_m" in settings:
         config = config._replace(warps=min(config.warps * settings["block_m"] // config.block_m, 32))
+    config = config._replace(fixed_max=settings.get("quick", config.fixed_max))
     return config._replace(**{key: value for key, value in settings.items() if key in config._fields})
 
 
 def prefill_splits(tiles: int, keys: int, settings: Mapping[str, int], gpu: Gpu) -> int:
     """Among how many programs each tile of queries shares its keys."""
     room = 2 * gpu.processors // tiles if may_split(gpu) else 1
-    least_keys = max(512, 16 * tiles)  # that repay joining so many rows
-    return settings.get("splits", max(min(room, keys // least_keys, MOST_PREFILL_SPLITS), 1))
+    least_keys = largest(512, 16 * tiles)  # that repay combining so many rows
+    return settings.get("splits", largest(smallest(room, keys // least_keys, MOST_PREFILL_SPLITS), 1))
 
 
 def _intel_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
@@ -165,27 +168,26 @@ def _default_decode(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
 
 
 def linear_config(
-    choices: int, weight: Panels, dtype: torch.dtype, prescales: bool, settings: Mapping[str, int], gpu: Gpu
+    choices: int, weight: PackedWeight, dtype: torch.dtype, prescales: bool, settings: Mapping[str, int], gpu: Gpu
 ) -> LinearConfig:
     """For `choices` rows in `dtype`, shared among the weight's experts. `prescales` is whether they allow that."""
-    check_settings(settings, LINEAR_SETTINGS)
-    used = max(min(choices, len(weight.words)), 1)
+    used = smallest(choices, weight.format.experts)
     rows = ceil_div(choices, used)
     prescales = prescales and bool(settings.get("prescale", 1))
 
     def tiles(config: LinearConfig) -> int:
-        return used * ceil_div(max(rows, 1), config.block_m) * ceil_div(weight.outputs, config.block_n)
+        return used * ceil_div(rows, config.block_m) * ceil_div(weight.format.outputs, config.block_n)
 
     def fills(config: LinearConfig) -> bool:
-        return tiles(config) >= _FULL * gpu.processors
+        return tiles(config) >= math.ceil(_FULL * gpu.processors)
 
     *larger, least = [_intel_linear(rows, dtype)] if gpu.intel else _nvidia_linear(rows, dtype, prescales, gpu)
     config = next(filter(fills, larger), least)._replace(**settings)
     if "splits" in settings or (config.prescale and fills(config)):
         return config
     wanted = gpu.processors * (32 if gpu.intel else 8) // config.warps  # programs
-    most = min(MOST_SPLITS, weight.slots // ((8 if config.prescale else 4) * K_TILE))
-    return config._replace(splits=max(1, min(wanted // tiles(config), most)))
+    most = min(MOST_SPLITS, weight.format.slots // ((8 if config.prescale else 4) * K_TILE))
+    return config._replace(splits=largest(1, smallest(wanted // tiles(config), most)))
 
 
 def _intel_linear(rows: int, dtype: torch.dtype) -> LinearConfig:
@@ -201,7 +203,7 @@ def _nvidia_linear(rows: int, dtype: torch.dtype, prescales: bool, gpu: Gpu) -> 
     if rows <= 16:  # two warps use the older matrix instructions, which wait less
         return [LinearConfig(16, 64, 2, 4, depth=K_TILE if rows > 4 or dtype == torch.int8 else UNITS)]
     if rows <= PRESCALES_ABOVE or not is_like_hopper(gpu):
-        return [LinearConfig(min(power_of_two(rows), 64), 128, 4, 4 if is_like_hopper(gpu) else 3)]
+        return [LinearConfig(32 if rows <= 32 else 64, 128, 4, 4 if is_like_hopper(gpu) else 3)]
     if dtype == torch.int8:
         return [LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)]
     if not prescales:  # which needs a second set of sums

@@ -1,15 +1,14 @@
-"""Compiles and launches GPU kernels.
+"""Compiles GPU kernels, and adds their launches to a plan.
 
-A kernel takes tensors, numbers and named tuples of those, and last a `META`, a named tuple of constants or None.
+A kernel takes buffers, numbers and named tuples of those, and last `META`, a named tuple of constants or None.
 Unlike `kernel[grid](...)`, this never specializes on a number's value, so a new length compiles nothing. Every int
-arrives as int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first tensor.
+arrives as int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first buffer.
 """
 
 from __future__ import annotations
 
-import contextvars
 import functools
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -17,10 +16,11 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div
+from tritonark.common._sizes import ceil_div, largest, smallest
+from tritonark.kernels._buffers import ALIGNMENT, Buffer
+from tritonark.kernels._plan import Plan, mapped
 from tritonark.kernels._space import UnfitConfigError
-
-ALIGNMENT = 16  # bytes
+from tritonark.kernels.gpu._runners import CudaRunner, Loaded, TritonRunner, runner_for
 
 # NVIDIA's shared memory: what each program holds besides its own, its granule, and the most that needs no opting in.
 _RESERVED_SHARED, _SHARED_STEP, _UNASKED_SHARED = 1 << 10, 128, 48 << 10
@@ -65,10 +65,8 @@ class Options(NamedTuple):
         return options
 
 
-def _type_of(value: Any) -> Any:
-    if isinstance(value, tuple):
-        return type(value)(*map(_type_of, value))
-    if isinstance(value, torch.Tensor):
+def _type_of(value: Any) -> str:
+    if isinstance(value, Buffer):
         return _POINTERS[value.dtype]
     return "fp32" if isinstance(value, float) else "i64"
 
@@ -78,27 +76,14 @@ def _divisors(values: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], int]]:
     for position, value in enumerate(values):
         if isinstance(value, tuple):
             yield from (((position, *path), divisor) for path, divisor in _divisors(value))
-        elif isinstance(value, torch.Tensor) and value.data_ptr() % ALIGNMENT == 0:
+        elif isinstance(value, Buffer) and value.aligned:
             yield (position,), ALIGNMENT
     if "pitch" in (fields := getattr(values, "_fields", ())):
-        yield (fields.index("pitch"),), ALIGNMENT // values[0].element_size()
-
-
-def _addresses(values: tuple[Any, ...], kinds: list[Any]) -> tuple[Any, ...]:
-    """The values with an address for each tensor. Adds to `kinds` all that a compiled kernel assumes about them."""
-    plain = list(values)
-    for position, value in enumerate(values):
-        if type(value) is not int:
-            if isinstance(value, tuple):
-                plain[position] = _addresses(value, kinds)
-            elif type(value) is not float:
-                plain[position] = address = value.data_ptr()
-                kinds += value.dtype, address % ALIGNMENT == 0
-    return tuple(plain)
+        yield (fields.index("pitch"),), ALIGNMENT // values[0].itemsize
 
 
 class _Constants:
-    """A plan whose fields are constexprs, which some Triton releases do not make of attributes by themselves."""
+    """`META`, with fields that are constexprs, which some Triton releases do not make of attributes by themselves."""
 
     def __init__(self, meta: Hashable | None) -> None:
         self._name = repr(meta)
@@ -130,70 +115,45 @@ def shared_to_spread(programs: int, gpu: Gpu) -> int:
     """
     share = ceil_div(programs, gpu.processors)
     too_much = (gpu.shared_bytes + _RESERVED_SHARED) // (share + 1) + _SHARED_STEP - _RESERVED_SHARED
-    return min(too_much, _UNASKED_SHARED)
+    return smallest(too_much, _UNASKED_SHARED)
 
 
 class Variant:
-    """A kernel with its plan, on one GPU. Call it with the number of programs and the arguments."""
+    """A kernel with its constants and options, on one GPU."""
 
     def __init__(self, function: Any, gpu: Gpu, meta: Hashable, options: Options) -> None:
         self.function, self.gpu, self.meta, self.options = function, gpu, _Constants(meta), options
-        self._runtime: Any = getattr(torch, gpu.device_type, None)
-        self._compiled: dict[tuple[Any, ...], Any] = {}
+        self._loaded: dict[Hashable, tuple[Any, TritonRunner | CudaRunner]] = {}
 
-    def __call__(self, programs: int, *arguments: Any) -> None:
+    def launch(self, plan: Plan, programs: int, *arguments: Any) -> None:
+        """Compiles the kernel for these arguments, and adds its launch to `plan`."""
         if not programs:
             return
         if programs >= 1 << 31:
             raise ValueError(f"this call needs {programs} programs, more than a GPU can launch; split its batch")
-        if self._runtime.current_device() == self.gpu.number:
-            self._launch(programs, arguments)
-        else:
-            with self._runtime.device(self.gpu.number):
-                self._launch(programs, arguments)
+        if (key := (mapped(_type_of, arguments), *_divisors(arguments))) not in self._loaded:
+            self._loaded[key] = self._load(arguments)
+        compiled, runner = self._loaded[key]
+        shared = compiled.metadata.shared
+        shared = largest(shared, shared_to_spread(programs, self.gpu)) if self.options.spread else shared
+        runner.add(plan, Loaded(self, compiled, shared), programs, arguments)
 
     def source(self, arguments: tuple[Any, ...]) -> Any:
-        types = dict(zip(self.function.arg_names, (*map(_type_of, arguments), "constexpr"), strict=True))
+        types = dict(zip(self.function.arg_names, (*mapped(_type_of, arguments), "constexpr"), strict=True))
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in _divisors(arguments)}
         return triton.compiler.ASTSource(self.function, types, {"META": self.meta}, attributes)
 
-    def _launch(self, programs: int, arguments: tuple[Any, ...]) -> None:
-        """On the current device's current stream."""
-        kinds: list[Any] = []
-        addresses = _addresses(arguments, kinds)
-        if (kernel := self._compiled.get(key := tuple(kinds))) is None:
-            kernel = self._compiled[key] = self._compile(arguments)
-        # As `kernel[grid](...)` does, less its hooks and its checks of pointers, which are slow.
-        run, stream = kernel.run, triton.runtime.driver.active.get_current_stream(self.gpu.number)
-        metadata = kernel.packed_metadata
-        if self.options.spread:
-            warps, clusters, shared, *rest = metadata
-            metadata = (warps, clusters, max(shared, shared_to_spread(programs, self.gpu)), *rest)
-        launch = (programs, 1, 1, stream, kernel.function, metadata, None, None, None, *addresses, self.meta)
-        if getattr(kernel.metadata, "global_scratch_size", 0):
-            contextvars.Context().run(self._run_with_allocator, run, launch)
-        else:
-            run(*launch)
-
-    def _compile(self, arguments: tuple[Any, ...]) -> Any:
-        compiled = triton.compile(self.source(arguments), options=self.options.for_compiler(self.gpu))
-        if compiled.metadata.shared > self.gpu.shared_bytes:
-            raise UnfitConfigError(
-                f"this config needs {compiled.metadata.shared} bytes of shared memory and the GPU has "
-                f"{self.gpu.shared_bytes}; use smaller blocks or fewer stages"
-            )
-        return compiled
-
-    def _run_with_allocator(self, run: Callable[..., None], arguments: tuple[Any, ...]) -> None:
-        """NVIDIA's descriptors need memory. This runs in a context of its own, so the user's allocator stays set."""
-        held = []  # Triton does not keep the memory alive until the launch in every release
-
-        def allocate(size: int, _alignment: int, _stream: int | None) -> torch.Tensor:
-            held.append(torch.empty(size, dtype=torch.int8, device=self.gpu.device_type))
-            return held[-1]
-
-        triton.set_allocator(allocate)
-        run(*arguments)
+    def _load(self, arguments: tuple[Any, ...]) -> tuple[Any, TritonRunner | CudaRunner]:
+        with getattr(torch, self.gpu.device_type).device(self.gpu.number):
+            compiled = triton.compile(self.source(arguments), options=self.options.for_compiler(self.gpu))
+            if compiled.metadata.shared > self.gpu.shared_bytes:
+                raise UnfitConfigError(
+                    f"this config needs {compiled.metadata.shared} bytes of shared memory and the GPU has "
+                    f"{self.gpu.shared_bytes}; use smaller blocks or fewer stages"
+                )
+            runner = runner_for(compiled, arguments, self.gpu)
+            runner.load(compiled)
+        return compiled, runner
 
 
 @functools.cache

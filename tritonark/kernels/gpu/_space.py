@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-
 import triton
 
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import power_of_two
-from tritonark.kernels._shapes import AttentionShape, LinearShape, MoeShape, Shape, bucket_ends
-from tritonark.kernels._space import DEFAULT, REFERENCE_TILE, Machine, Settings, distinct, grid, source_digest
+from tritonark.kernels._space import (
+    DEFAULT,
+    REFERENCE_TILE,
+    Machine,
+    Settings,
+    Shape,
+    bucket_ends,
+    distinct,
+    grid,
+    source_digest,
+)
 from tritonark.kernels.gpu._config import (
     LINEAR_SETTINGS,
     PRESCALES_ABOVE,
@@ -26,23 +33,21 @@ class GpuSpace:
         self._gpu = gpu
 
     def machine(self) -> Machine:
-        source = source_digest(Path(__file__).parent)
+        source = source_digest("gpu")
         return Machine(f"triton-{self._gpu.device_type}", self._gpu.name, 0, f"triton {triton.__version__}", source)
 
     def bucket(self, shape: Shape) -> Shape:
         return shape.bucket()
 
-    def check(self, shape: Shape, settings: Settings) -> None:
-        check_settings(
-            settings, attention_settings(self._gpu) if isinstance(shape, AttentionShape) else LINEAR_SETTINGS
-        )
+    def check(self, op: str, settings: Settings) -> None:
+        check_settings(settings, attention_settings(self._gpu) if op == "attention" else LINEAR_SETTINGS)
 
     def stand_in(self, shape: Shape) -> Shape:
         """How programs fill the GPU depends on every size."""
         return shape
 
     def candidates(self, shape: Shape) -> list[Settings]:
-        if not isinstance(shape, AttentionShape):
+        if shape.op != "attention":
             return distinct([DEFAULT, *(_intel_linear(shape) if self._gpu.intel else _nvidia_linear(shape, self._gpu))])
         if shape.decodes:
             return distinct([DEFAULT, *_decode(self._gpu)])
@@ -86,7 +91,7 @@ def _nvidia_prefill(gpu: Gpu) -> list[Settings]:
     return [{**REFERENCE_TILE, "warps": 16, "stages": 2}, *tiles[:6], *pointers, *tiles[6:]]
 
 
-def _intel_linear(shape: LinearShape | MoeShape) -> list[Settings]:
+def _intel_linear(shape: Shape) -> list[Settings]:
     tallest = min(max(power_of_two(shape.rows), 16), 256)
     heights = [height for height in (64, 128, 32, 256, 16) if min(tallest // 2, 32) <= height <= tallest]
     widths = _tiles("block_n warps", (128, 16), (256, 32), (64, 8), (256, 16), (128, 8), (64, 4))
@@ -96,7 +101,7 @@ def _intel_linear(shape: LinearShape | MoeShape) -> list[Settings]:
     return [*grid(splits=(1, 2, 4, 8)), *tiles[: len(heights)], *changes, *tiles]
 
 
-def _nvidia_linear(shape: LinearShape | MoeShape, gpu: Gpu) -> list[Settings]:
+def _nvidia_linear(shape: Shape, gpu: Gpu) -> list[Settings]:
     """Between them, these tiles come within 2% of the best of `bench/tuning.py`'s grid on Hopper."""
     height = max(power_of_two(shape.rows), 16)
     if height <= 32:
@@ -123,7 +128,7 @@ def _nvidia_linear(shape: LinearShape | MoeShape, gpu: Gpu) -> list[Settings]:
     return [{**tile, "splits": count} for count in splits for tile in tiles]
 
 
-def _may_prescale(shape: LinearShape | MoeShape) -> bool:
+def _may_prescale(shape: Shape) -> bool:
     """Tuning must not round weights for a call whose default does not."""
     fewest = shape._replace(tokens=bucket_ends(shape.tokens)[0]).rows
     return fewest > PRESCALES_ABOVE and not shape.act_dtype and shape.dtype == shape.scale_dtype != "float32"

@@ -6,7 +6,8 @@ sooner. For either, the matrix's start, width and pitch and each tile's first co
 
 from __future__ import annotations
 
-import math
+import functools
+import operator
 from typing import NamedTuple, TypeAlias
 
 import torch
@@ -14,8 +15,9 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import round_up
-from tritonark.kernels.gpu._launch import ALIGNMENT
+from tritonark.common._sizes import largest, round_up
+from tritonark.kernels._buffers import ALIGNMENT, Buffer
+from tritonark.kernels._plan import Plan
 
 _INTEL_LEAST_WIDTH = 64  # bytes
 _INTEL_LIMIT = 1 << 24  # of a block read's pitch in bytes, and of its height
@@ -33,32 +35,37 @@ Tiles: TypeAlias = tl.tensor  # really a descriptor or a Matrix, but Triton comp
 
 def padded_width(width: int, itemsize: int, gpu: Gpu) -> int:
     """The least width from `width` on that tiles can be read from."""
-    return max(round_up(width * itemsize, ALIGNMENT), _INTEL_LEAST_WIDTH * gpu.intel) // itemsize
+    return largest(round_up(width * itemsize, ALIGNMENT), _INTEL_LEAST_WIDTH * gpu.intel) // itemsize
 
 
 def describable(height: int, pitch_bytes: int, gpu: Gpu) -> bool:
-    return not gpu.intel or max(height, pitch_bytes) <= _INTEL_LIMIT
+    return not gpu.intel or bool(largest(height, pitch_bytes) <= _INTEL_LIMIT)
 
 
-def is_readable(x: torch.Tensor, gpu: Gpu) -> bool:
+def is_readable(x: Buffer, gpu: Gpu) -> bool:
     """Whether each matrix in the last two axes of `x` can be read in tiles where it lies."""
-    *strides, pitch, last = x.stride()
+    *strides, pitch, last = x.strides
     width, itemsize = x.shape[-1], x.itemsize
-    return (
-        last == 1
+    return bool(
+        x.aligned
+        and last == 1
         and pitch >= width == padded_width(width, itemsize, gpu)
         and describable(0, pitch * itemsize, gpu)
-        and (x.data_ptr() | math.gcd(pitch, *strides) * itemsize) % ALIGNMENT == 0
+        and functools.reduce(operator.or_, strides, pitch) % (ALIGNMENT // itemsize) == 0
     )
 
 
-def readable(x: torch.Tensor, gpu: Gpu) -> torch.Tensor:
+def readable(plan: Plan, x: Buffer, gpu: Gpu) -> Buffer:
     """`x`, or a copy whose rows are padded with zeros."""
     if is_readable(x, gpu):
         return x
-    copy = x.new_zeros(*x.shape[:-1], padded_width(x.shape[-1], x.element_size(), gpu))
-    copy[..., : x.shape[-1]] = x
+    copy = plan.empty(*x.shape[:-1], padded_width(x.shape[-1], x.itemsize, gpu), dtype=x.dtype)
+    plan.in_torch(_copy_padded, copy, x)
     return copy
+
+
+def _copy_padded(copy: torch.Tensor, x: torch.Tensor) -> None:
+    copy.zero_()[..., : x.shape[-1]] = x
 
 
 @triton.jit

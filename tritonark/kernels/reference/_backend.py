@@ -1,16 +1,14 @@
-"""The fallback for devices without Triton kernels."""
+"""The fallback for devices without Triton kernels. Each of its plans is one PyTorch step."""
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Mapping
-
-import torch
-
-from tritonark.kernels._calls import AttentionCall, LinearRun, MoeCall, MoeRun
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._calls import UNLIMITED, AttentionCall, LinearCall, MoeCall
+from tritonark.kernels._plan import Plan
+from tritonark.kernels._space import Settings
 from tritonark.kernels.reference.attention import _attend, _block_quantize
 from tritonark.kernels.reference.linear import _products
-from tritonark.weights._panels import LAYOUT, Panels
+from tritonark.weights._panels import LAYOUT
 
 
 class TorchKernels:
@@ -19,23 +17,21 @@ class TorchKernels:
     waits = True
     space = None
 
-    def attention(self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor) -> None:
+    def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""
-        _attend.attention(call, out, lse)
+        plan.in_torch(_attend.attention, call, out, lse)
 
-    def bind_attention(
-        self, call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor
-    ) -> None:
-        return None
+    def quantize_blocks(self, plan: Plan, x: Buffer, block_size: int, integers: Buffer, scales: Buffer) -> None:
+        plan.in_torch(_block_quantize.quantize_blocks, x, block_size, integers, scales)
 
-    def quantize_blocks(self, x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor) -> None:
-        _block_quantize.quantize_blocks(x, block_size, integers, scales)
+    def convert_nibbles(self, plan: Plan, source: Buffer, target: Buffer) -> None:
+        plan.in_torch(_block_quantize.convert, source, target)
 
-    def convert_nibbles(self, source: torch.Tensor, target: torch.Tensor) -> None:
-        target.copy_(_block_quantize.unpack(source) if source.dtype == torch.uint8 else _block_quantize.pack(source))
+    def linear(self, plan: Plan, call: LinearCall, settings: Settings, out: Buffer) -> None:
+        plan.in_torch(_products.linear, call, out)
 
-    def bind_linear(self, x: torch.Tensor, weight: Panels, rounds: bool, settings: Mapping[str, int]) -> LinearRun:
-        return functools.partial(_products.linear, rounds=rounds)
+    def moe(self, plan: Plan, call: MoeCall, settings: Settings, out: Buffer) -> None:
+        plan.in_torch(_products.moe, call, out)
 
-    def bind_moe(self, call: MoeCall, settings: Mapping[str, int]) -> MoeRun:
-        return _products.moe
+    def moe_tokens(self, call: MoeCall) -> int:
+        return UNLIMITED

@@ -8,7 +8,8 @@ import triton.language as tl
 
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div
-from tritonark.kernels._calls import head_dim
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._launch import Kernel, next_item, program_count
 from tritonark.kernels.cpu._rows import Rows, contiguous_rows, load_padded, row_at, rows_of, store_clipped
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, larger, largest_lane, nearest_integer
@@ -71,15 +72,13 @@ def _convert(counter: tl.tensor, source: tl.tensor, target: tl.tensor, length: t
         item = next_item(counter)
 
 
-def launch_quantize_blocks(
-    x: torch.Tensor, integers: torch.Tensor, scales: torch.Tensor, block_size: int, isa: Isa
-) -> None:
-    x = contiguous_rows(x)
-    arguments = (rows_of(x), rows_of(integers), scales, scales.numel(), *x.shape[1:], block_size)
-    _quantize_blocks.launch(program_count(scales.numel(), x.numel()), arguments, (), isa)
+def launch_quantize_blocks(plan: Plan, x: Buffer, integers: Buffer, scales: Buffer, block_size: int, isa: Isa) -> None:
+    arguments = (contiguous_rows(plan, x), rows_of(integers), scales, scales.numel(), *x.shape[1:], block_size)
+    _quantize_blocks.launch(plan, program_count(scales.numel(), x.numel()), arguments, (), isa)
 
 
-def launch_convert(source: torch.Tensor, target: torch.Tensor, isa: Isa) -> None:
-    length = source.shape[:-1].numel() * head_dim(source)
+def launch_convert(plan: Plan, source: Buffer, target: Buffer, isa: Isa) -> None:
+    """Both are contiguous."""
+    length = (target if source.dtype == torch.uint8 else source).numel()
     programs = program_count(ceil_div(length, _RUN.value), length // 4)
-    _convert.launch(programs, (source.contiguous(), target, length), (), isa)
+    _convert.launch(plan, programs, (source, target, length), (), isa)

@@ -9,14 +9,12 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._isa import Isa
-from tritonark.common._sizes import ceil_div, round_up
-from tritonark.kernels._calls import AttentionRun
+from tritonark.common._sizes import ceil_div, largest, round_up, smallest
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._launch import (
     Kernel,
     Scratch,
     allocate_scratch,
-    borrow_scratch,
-    empty,
     next_item,
     own_areas,
     program_count,
@@ -226,41 +224,18 @@ def _decode(
         item = next_item(counter)
 
 
-class _Launch(NamedTuple):
-    programs: int
-    arguments: tuple[Problem, _Partials, Scratch]
-    constants: tuple[bool, int]
-    isa: Isa
-    tallies: int
-
-
-def launch_decode(problem: Problem, queries: int, isa: Isa) -> None:
+def launch_decode(plan: Plan, problem: Problem, queries: int, isa: Isa) -> None:
     """Serves the sequences with few queries, of which the longest has `queries`."""
-    _decode.launch(*_meta(problem, queries, isa))
-
-
-def bind_decode(problem: Problem, isa: Isa) -> AttentionRun:
-    """For a dense problem whose q, k and v are three objects."""
-    launch = _meta(problem, problem.sequences.max_queries, isa)
-    _, partials, scratch = launch.arguments
-    mask = None if problem.mask is NO_MASK else problem.mask.rows.data
-    tensors = (problem.q.data, problem.k.data, problem.v.data, mask, problem.out.data, problem.lse.data)
-    repeat = _decode.repeatable(*launch, (*tensors, partials.data, scratch.memory))
-    partial_words, scratch_words = partials.data.numel(), scratch.memory.numel()
-    return lambda *tensors: repeat(*tensors, empty(partial_words), borrow_scratch(scratch_words))
-
-
-def _meta(problem: Problem, queries: int, isa: Isa) -> _Launch:
     sequences = problem.sequences
     units = sequences.total * problem.kv_heads
-    tile_rows = 1 if problem.group * queries == 1 else 4
+    tile_rows = 1 if problem.group == 1 and queries == 1 else 4
     rows = round_up(problem.group * queries, tile_rows)
-    most_splits = max(1, ceil_div(sequences.max_keys, _LEAST_SPLIT_KEYS.value))
+    most_splits = largest(1, ceil_div(sequences.max_keys, _LEAST_SPLIT_KEYS.value))
     programs = program_count(units * most_splits, units * rows * sequences.max_keys * problem.dim)
-    splits = min(most_splits, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
+    splits = smallest(most_splits, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
     width = round_up(problem.value_dim, 16) + 16
-    partials = _Partials(empty(units * splits * rows * width), splits, rows, width)
+    partials = _Partials(plan.empty(units * splits * rows * width), splits, rows, width)
     tile, pitch = _TILE.value, PITCH.value
     sizes = _Areas(rows * pitch, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
-    scratch = allocate_scratch(programs, sizes)
-    return _Launch(programs, (problem, partials, scratch), (problem.mask is not NO_MASK, tile_rows), isa, units)
+    arguments = (problem, partials, allocate_scratch(plan, programs, sizes))
+    _decode.launch(plan, programs, arguments, (problem.mask is not NO_MASK, tile_rows), isa, units)

@@ -6,7 +6,7 @@ across lanes. A panel is the queries of one register tile. A block is the panels
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import triton
@@ -20,7 +20,6 @@ from tritonark.kernels.cpu._vectors import align_up
 from tritonark.kernels.cpu.attention._problem import Sequence
 from tritonark.kernels.cpu.attention._smoothing import Statistics
 
-KEY_ROWS = tl.constexpr(4)  # keys in a register tile of scores
 MEAN_ROWS = tl.constexpr(4)  # means of Q multiplied with K at once
 
 
@@ -37,10 +36,25 @@ class Meta:
     smoothed: bool  # they come from our quantizer, with an LSE shift
     corrected: bool  # and with means of Q and one key's exact score
     masked: bool
+    is_narrow: bool = False  # for the panels of one vector that end a block: see `narrow_start`
 
     @property
     def vectors(self) -> int:
-        return 4 if self.lanes == 16 else 2
+        return 1 if self.is_narrow else 4 if self.lanes == 16 else 2
+
+    @property
+    def narrow(self) -> Meta:
+        return replace(self, is_narrow=True)
+
+    @property
+    def has_narrow(self) -> bool:
+        """Few queries are never quantized, and only with few does a part-filled panel matter."""
+        return not (self.scaled or self.amx or self.lanes == 4)
+
+    @property
+    def key_rows(self) -> int:
+        """Keys in a register tile of scores."""
+        return 8 if self.is_narrow else 4
 
     @property
     def panel(self) -> int:
@@ -64,9 +78,14 @@ class Meta:
         return int(AMX_BLOCK.value) if self.amx else self.lanes
 
     @property
+    def channel_step(self) -> int:
+        """Channels are padded to a multiple of this, and then to whole vectors, which suits narrow panels too."""
+        return replace(self, is_narrow=False).channel_rows
+
+    @property
     def channel_rows(self) -> int:
         """Channels in a register tile of output."""
-        return int(AMX_BLOCK.value) if self.amx_pv else 4 if self.lanes == 16 else 6
+        return int(AMX_BLOCK.value) if self.amx_pv else 8 if self.is_narrow else 4 if self.lanes == 16 else 6
 
 
 class Areas(NamedTuple):
@@ -94,7 +113,7 @@ class Areas(NamedTuple):
 
 def area_sizes(meta: Meta, block_m: int, block_n: int, dim: int, value_dim: int) -> Areas:
     pitch = PITCH.value
-    channels = round_up(round_up(value_dim, meta.channel_rows), meta.lanes)
+    channels = round_up(round_up(value_dim, meta.channel_step), meta.lanes)
     means = round_up(block_m // MEAN_BLOCK.value, MEAN_ROWS.value) * pitch * meta.corrected
     return Areas(
         block_m * round_up(dim, 16),
@@ -143,4 +162,21 @@ def panel_queries(areas: Areas, panel: tl.tensor, dim: tl.tensor, META: tl.const
 
 @triton.jit
 def padded_channels(value_dim: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    return align_up(align_up(value_dim, META.channel_rows), META.lanes)
+    return align_up(align_up(value_dim, META.channel_step), META.lanes)
+
+
+@triton.jit
+def narrow_start(block: Block, META: tl.constexpr) -> tl.tensor:
+    """The block's queries from here on lie in narrow panels, since they would leave a whole vector of one empty."""
+    if META.has_narrow:
+        start = align_up(block.queries, META.lanes) // META.panel * META.panel
+    else:
+        start = align_up(block.queries, META.panel)
+    return start
+
+
+@triton.jit
+def panel_of(block: Block, query: tl.tensor, META: tl.constexpr) -> tl.tuple:
+    """The first query and the width of the panel that holds `query`."""
+    width = tl.where(query < narrow_start(block, META), META.panel, META.lanes) if META.has_narrow else META.panel
+    return query // width * width, width

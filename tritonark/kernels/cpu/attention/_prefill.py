@@ -10,10 +10,11 @@ import triton.language as tl
 
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._products import amx_begin, amx_end
 from tritonark.kernels.cpu.attention._int16_pv import round_to_shorts
-from tritonark.kernels.cpu.attention._layout import Areas, Block, Exact, Meta, area_sizes
+from tritonark.kernels.cpu.attention._layout import Areas, Block, Exact, Meta, area_sizes, narrow_start
 from tritonark.kernels.cpu.attention._problem import DECODE_QUERIES, Problem, band_keys, locate
 from tritonark.kernels.cpu.attention._softmax import attend_panel
 from tritonark.kernels.cpu.attention._tiles import (
@@ -47,8 +48,11 @@ def _attend_block(
             # A mask that differs between queries would let one of them choose the others' rounding.
             if (count % META.key_step == 0) & (problem.mask.rows.row_stride == 0):
                 has_shorts = round_to_shorts(count, problem.value_dim, areas, META)
-        for panel in range(0, block.queries, META.panel):
+        for panel in range(0, narrow_start(block, META), META.panel):
             attend_panel(problem, block, panel, tile, count, exact_key, has_shorts, areas, META)
+        if META.has_narrow:
+            for panel in range(narrow_start(block, META), block.queries, META.lanes):
+                attend_panel(problem, block, panel, tile, count, exact_key, has_shorts, areas, META.narrow)
     write_results(problem, block, areas, META)
 
 
@@ -89,12 +93,14 @@ def _prefill(
         amx_end(areas.scores)
 
 
-def launch_prefill(problem: Problem, exact: Exact, meta: Meta, block_m: int, block_n: int, isa: Isa) -> None:
+def launch_prefill(
+    plan: Plan, problem: Problem, exact: Exact, meta: Meta, block_m: int, block_n: int, isa: Isa
+) -> None:
     sequences = problem.sequences
     rows = sequences.total * problem.kv_heads * problem.group
     programs = program_count(
         rows * ceil_div(sequences.max_queries, block_m),
         rows * sequences.max_queries * (sequences.max_keys + problem.dim),
     )
-    scratch = allocate_scratch(programs, area_sizes(meta, block_m, block_n, problem.dim, problem.value_dim))
-    _prefill.launch(programs, (problem, exact, block_m, block_n, scratch), (meta,), isa)
+    scratch = allocate_scratch(plan, programs, area_sizes(meta, block_m, block_n, problem.dim, problem.value_dim))
+    _prefill.launch(plan, programs, (problem, exact, block_m, block_n, scratch), (meta,), isa)

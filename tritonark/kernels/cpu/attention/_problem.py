@@ -9,8 +9,9 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels import _calls
+from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import AttentionCall, head_dim
-from tritonark.kernels.cpu._launch import empty
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._rows import (
     NO_ROWS,
     Rows,
@@ -73,21 +74,25 @@ class Problem(NamedTuple):
 
 
 NO_MASK = Mask(NO_ROWS, 0)
-NO_INDICES = empty(0, dtype=torch.int64)
+NO_INDICES = Buffer.null(torch.int64)
 
 
-def problem_of(call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> Problem:
+def problem_of(plan: Plan, call: AttentionCall, out: Buffer, lse: Buffer) -> Problem:
     batch, heads, queries, _ = call.q.shape
     _, kv_heads, keys, value_dim = call.v.shape
     mask = NO_MASK
     if call.mask is not None:
         expanded = call.mask.expand(batch, heads, queries, keys)
-        mask = Mask(rows_of(expanded), expanded.stride(3))
-    where = (batch, 0, NO_INDICES) if call.offsets is None else (call.offsets.shape[1] - 1, 1, call.offsets)
+        mask = Mask(rows_of(expanded), expanded.strides[3])
+    where = (
+        (batch, 0, NO_INDICES)
+        if call.offsets is None
+        else (call.offsets.shape[1] - 1, 1, plan.contiguous(call.offsets))
+    )
     return Problem(
-        rows_of(contiguous_rows(call.q)),
-        rows_of(contiguous_rows(call.k)),
-        rows_of(contiguous_rows(call.v)),
+        contiguous_rows(plan, call.q),
+        contiguous_rows(plan, call.k),
+        contiguous_rows(plan, call.v),
         NO_ROWS if call.q_scale is None else rows_of(call.q_scale),
         NO_ROWS if call.k_scale is None else rows_of(call.k_scale),
         rows_of(out),

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div, round_up
+from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import (
     EXACT_SCORE,
     HEADROOM,
@@ -22,7 +23,7 @@ from tritonark.kernels._recipe import (
     SCALE,
     UNDO,
 )
-from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
+from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._rows import PITCH, Rows, load_padded, row_at, rows_of, store_clipped
 from tritonark.kernels.cpu._vectors import (
     concatenate,
@@ -189,19 +190,19 @@ def _quantize(
         item = next_item(counter)
 
 
-def quantize_problem(problem: Problem, statistics: Statistics, bits: int, isa: Isa) -> Problem:
+def quantize_problem(plan: Plan, problem: Problem, statistics: Statistics, bits: int, isa: Isa) -> Problem:
     """The same problem with integer q and k."""
     q, k = problem.q.data, problem.k.data
     padded = round_up(problem.dim, CHUNK.value)
     width, dtype = (padded // 2, torch.uint8) if bits == 4 else (padded, torch.int8)
     result = _Quantized(
-        rows_of(empty(*q.shape[:3], width, dtype=dtype)),
-        rows_of(empty(*k.shape[:3], width, dtype=dtype)),
-        rows_of(empty(*q.shape[:3], 3)),
-        rows_of(empty(*k.shape[:3])),
+        rows_of(plan.empty(*q.shape[:3], width, dtype=dtype)),
+        rows_of(plan.empty(*k.shape[:3], width, dtype=dtype)),
+        rows_of(plan.empty(*q.shape[:3], 3)),
+        rows_of(plan.empty(*k.shape[:3])),
     )
     elements = q.numel() + k.numel()
     programs = program_count(ceil_div(elements, MEAN_BLOCK.value * problem.dim), elements)
-    scratch = allocate_scratch(programs, _Areas(PITCH.value))
-    _quantize.launch(programs, (problem._replace(mask=NO_MASK), statistics, result, scratch), (), isa)
+    scratch = allocate_scratch(plan, programs, _Areas(PITCH.value))
+    _quantize.launch(plan, programs, (problem._replace(mask=NO_MASK), statistics, result, scratch), (), isa)
     return problem._replace(**result._asdict(), dim=padded, scale_block=1)

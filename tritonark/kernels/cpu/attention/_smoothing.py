@@ -22,6 +22,7 @@ import triton.language as tl
 
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import round_up
+from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import (
     HIDING_BIAS,
     KEY_FACTORS,
@@ -31,7 +32,7 @@ from tritonark.kernels._recipe import (
     QUERY_FACTORS,
     VARIANCE_FLOOR,
 )
-from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, empty, next_item, own_areas, program_count
+from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._rows import NO_ROWS, PITCH, Rows, fill, load_padded, row_at, rows_of
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, any_lane, as_floats, as_words, finite_or
 from tritonark.kernels.cpu.attention._problem import (
@@ -238,23 +239,23 @@ def _smoothing(
         item = next_item(counter)
 
 
-def measure_statistics(problem: Problem, bits: int, smooth_k: bool, isa: Isa) -> Statistics:
+def measure_statistics(plan: Plan, problem: Problem, bits: int, smooth_k: bool, isa: Isa) -> Statistics:
     sequences = problem.sequences
     batch, heads, queries, _ = problem.q.data.shape
     padded = round_up(problem.dim, CHUNK.value)
     query_means = NO_ROWS
     if bits == 4:
         blocks = queries // MEAN_BLOCK.value + (sequences.total if sequences.packed else 1)
-        query_means = rows_of(empty(batch, heads, blocks, padded))
+        query_means = rows_of(plan.empty(batch, heads, blocks, padded))
         if sequences.packed:
             query_means = query_means._replace(batch_stride=padded)
     statistics = Statistics(
-        rows_of(empty(sequences.total, problem.kv_heads, 3, padded)),
+        rows_of(plan.empty(sequences.total, problem.kv_heads, 3, padded)),
         query_means,
-        empty(sequences.total, problem.kv_heads, dtype=torch.int64),
+        plan.empty(sequences.total, problem.kv_heads, dtype=torch.int64),
     )
     programs = program_count(sequences.total * problem.kv_heads, problem.q.data.numel() + problem.k.data.numel())
-    scratch = allocate_scratch(programs, _Areas(sequences.max_keys + MEAN_BLOCK.value, *[PITCH.value] * 3))
+    scratch = allocate_scratch(plan, programs, _Areas(sequences.max_keys + MEAN_BLOCK.value, *[PITCH.value] * 3))
     arguments = (problem, statistics, int(smooth_k), scratch)
-    _smoothing.launch(programs, arguments, (int(bits == 4), problem.mask is not NO_MASK), isa)
+    _smoothing.launch(plan, programs, arguments, (int(bits == 4), problem.mask is not NO_MASK), isa)
     return statistics

@@ -19,11 +19,11 @@ from tritonark.kernels.cpu._products import (
     tile_product,
     unsigned_offset,
 )
-from tritonark.kernels.cpu._rows import PITCH
+from tritonark.kernels.cpu._rows import PITCH, prefetch_row
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, as_words, exp_nonpositive, larger, transpose
 from tritonark.kernels.cpu.attention._int16_pv import short_weights
-from tritonark.kernels.cpu.attention._layout import KEY_ROWS, Areas, Block, padded_channels, panel_queries, row_words
-from tritonark.kernels.cpu.attention._problem import Problem, add_bias, band_keys
+from tritonark.kernels.cpu.attention._layout import Areas, Block, padded_channels, panel_queries, row_words
+from tritonark.kernels.cpu.attention._problem import Problem, add_bias, band_keys, key_run
 from tritonark.kernels.cpu.attention._tiles import load_panel_bias
 
 
@@ -54,17 +54,35 @@ def _dequantize(sums: tl.tensor, query: tl.tensor, key: tl.tensor, areas: Areas,
 
 
 @triton.jit
+def _prefetch_keys(runs: tl.tuple, first: tl.tensor, KEYS: tl.constexpr) -> None:
+    """With few queries, reading a tile takes as long as multiplying it. So the next is fetched amid the products."""
+    for key in range(first, first + KEYS):
+        for n in tl.static_range(len(runs)):
+            prefetch_row(runs[n].first + key * runs[n].stride, 0, runs[n].length)
+
+
+@triton.jit
 def _score(
-    dim: tl.tensor, panel: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, META: tl.constexpr
+    dim: tl.tensor,
+    panel: tl.tensor,
+    start: tl.tensor,
+    stop: tl.tensor,
+    upcoming: tl.tuple,
+    areas: Areas,
+    META: tl.constexpr,
 ) -> tl.tuple:
-    """Fills `areas.scores`. Returns each query's maximum over them."""
+    """Fills `areas.scores`. Returns each query's maximum over them. `upcoming` is the next tile's K and V."""
     VECTORS: tl.constexpr = META.vectors
+    KEY_ROWS: tl.constexpr = META.key_rows
     queries, words = panel_queries(areas, panel, dim, META), row_words(dim, META)
     if META.amx_qk:
         products = areas.scores + start * META.panel
         amx_product(products, areas.k_tile + start * PITCH, queries, stop - start, words, META.panel, False, META.qk)
     maxima = (tl.full([META.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
     for first in range(start, stop, KEY_ROWS):
+        if not META.scaled:
+            if panel == 0:
+                _prefetch_keys(upcoming, first, KEY_ROWS)
         if not META.amx_qk:
             zeros = (tl.zeros([META.lanes], tl.float32),) * (KEY_ROWS * VECTORS)
             tile = tile_product(zeros, areas.k_tile + first * PITCH, queries, words, PITCH, 1, VECTORS, META.qk)
@@ -231,7 +249,11 @@ def attend_panel(
     if META.masked:
         needed, biased = load_panel_bias(problem, block, panel, tile, start, tl.where(needed, end, start), areas, META)
     if needed:
-        maxima = _score(problem.dim, panel, start, stop, areas, META)
+        upcoming = (
+            key_run(problem.k, block.sequence, block.kv_head, tile + count, count, problem.dim),
+            key_run(problem.v, block.sequence, block.kv_head, tile + count, count, problem.value_dim),
+        )
+        maxima = _score(problem.dim, panel, start, stop, upcoming, areas, META)
 
         low, high = query + block.sequence.low - tile, query + block.sequence.high - tile
         edited = (stop > end) | (start < queries - 1 + low) | (stop - 1 > high)

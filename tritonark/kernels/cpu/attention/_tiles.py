@@ -39,6 +39,7 @@ from tritonark.kernels.cpu.attention._layout import (
     Block,
     Exact,
     padded_channels,
+    panel_of,
     panel_queries,
     row_words,
 )
@@ -71,21 +72,22 @@ def load_queries(problem: Problem, exact: Exact, block: Block, areas: Areas, MET
     LANES: tl.constexpr = META.lanes
     OFFSET: tl.constexpr = unsigned_offset(META.qk)
     lane = tl.arange(0, LANES)
-    padded = align_up(block.queries, META.panel)
+    padded = align_up(block.queries, LANES if META.has_narrow else META.panel)
     words = row_words(problem.dim, META)
     for first in range(0, padded, LANES):
         for i in range(LANES):
             row = query_row(problem.q, block.sequence, block.head, block.first + first + i)
             length = tl.where(first + i < block.queries, problem.dim, 0)
             encode_row(areas.k_tile + i * PITCH, align_up(words, LANES), row, length, 0, META.qk)
-        columns = panel_queries(areas, first // META.panel * META.panel, problem.dim, META) + first % META.panel
+        panel, width = panel_of(block, first, META)
+        columns = panel_queries(areas, panel, problem.dim, META) + (first - panel)
         for word in range(0, words, LANES):
-            transpose_block(columns + word * META.panel, META.panel, areas.k_tile + word, PITCH, LANES)
+            transpose_block(columns + word * width, width, areas.k_tile + word, PITCH, LANES)
         if OFFSET != 0:
             offsets = as_floats(tl.full([], OFFSET * 0x01010101, tl.uint32))
             sums = tl.zeros([LANES], tl.float32)
             for word in range(words):
-                sums = multiply_add(sums, offsets, tl.load(columns + word * META.panel + lane), META.qk)
+                sums = multiply_add(sums, offsets, tl.load(columns + word * width + lane), META.qk)
             tl.store(areas.query_offsets + first + lane, as_floats(integer_total(sums, META.qk)))
 
     if META.scaled:
@@ -221,9 +223,10 @@ def write_results(problem: Problem, block: Block, areas: Areas, META: tl.constex
         lse_row = query_row(problem.lse, block.sequence, block.head, block.first)
         store_clipped(lse_row, first, block.queries, tl.where(totals == 0, NEG_INF, lse))
 
-        columns = areas.outputs + first // META.panel * META.panel * channels + first % META.panel
+        panel, width = panel_of(block, first, META)
+        columns = areas.outputs + panel * channels + (first - panel)
         for column in range(0, problem.value_dim, LANES):
-            transpose_block(areas.k_tile + column, PITCH, columns + column * META.panel, META.panel, LANES)
+            transpose_block(areas.k_tile + column, PITCH, columns + column * width, width, LANES)
         for i in range(tl.minimum(block.queries - first, LANES)):
             row = query_row(problem.out, block.sequence, block.head, block.first + first + i)
             write_output(row, areas.k_tile + i * PITCH, tl.load(areas.totals + first + i), problem.value_dim, LANES)

@@ -1,13 +1,10 @@
-"""A mixture of experts in four launches: sort the choices by expert, gate and up, down, and the weighted sum.
+"""The kernels around a mixture's two GEMMs: one sorts the choices by expert, and one sums their results.
 
-A choice is one of a token's k experts. Each valid choice becomes a row. Both products are the linear kernel, which
-applies SiLU as it reads the first one's result.
+A choice is one of a token's k experts. Each valid choice becomes a row.
 """
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Mapping
 from typing import NamedTuple
 
 import torch
@@ -15,19 +12,17 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._isa import Isa
-from tritonark.kernels._calls import MoeCall, MoeRun, in_pieces
-from tritonark.kernels.cpu._launch import Int64s, Kernel, empty, next_item, program_count
-from tritonark.kernels.cpu._rows import load_padded, store_clipped
-from tritonark.kernels.cpu.linear._layout import DTYPE_CODES, FLOAT32, Routing
-from tritonark.kernels.cpu.linear._steps import prepare
-
-_WORDS_AT_ONCE = 1 << 26  # bounds the intermediate results: longer inputs are taken in pieces
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._plan import Plan
+from tritonark.kernels.cpu._launch import Kernel, next_item, program_count
+from tritonark.kernels.cpu._rows import load_lanes, load_padded, store_clipped
+from tritonark.kernels.cpu.linear._layout import Routing
 
 
 class Choices(NamedTuple):
-    ids: Int64s  # [tokens, k]
-    rows: Int64s  # [tokens, k]: each choice's row, or -1
-    cursors: Int64s  # [experts]
+    ids: tl.tensor  # [tokens, k]
+    rows: tl.tensor  # int64 [tokens, k]: each choice's row, or -1
+    cursors: tl.tensor  # int64 [experts]
     tokens: tl.tensor
     k: tl.tensor
     experts: tl.tensor
@@ -44,7 +39,7 @@ def _route(counter: tl.tensor, choices: Choices, routing: Routing, ISA: tl.const
     for expert in range(choices.experts):
         tl.store(choices.cursors + expert, 0)
     for choice in range(choices.tokens * choices.k):
-        expert = tl.load(choices.ids + choice)
+        expert = tl.load(choices.ids + choice).to(tl.int64)
         if (expert >= 0) & (expert < choices.experts):
             tl.store(choices.cursors + expert, tl.load(choices.cursors + expert) + 1)
 
@@ -62,7 +57,7 @@ def _route(counter: tl.tensor, choices: Choices, routing: Routing, ISA: tl.const
     tl.store(routing.totals + 1, batches)
 
     for choice in range(choices.tokens * choices.k):
-        expert, row = tl.load(choices.ids + choice), choice * 0 - 1
+        expert, row = tl.load(choices.ids + choice).to(tl.int64), choice * 0 - 1
         if (expert >= 0) & (expert < choices.experts):
             row = tl.load(choices.cursors + expert)
             tl.store(choices.cursors + expert, row + 1)
@@ -93,38 +88,24 @@ def _combine(
             for choice in range(token * k, token * k + k):
                 row = tl.load(rows + choice)
                 if row >= 0:
-                    total += tl.load(weights + choice) * load_padded(downs + row * hidden, column, hidden, WIDTH)
+                    total += load_lanes(weights + choice, None) * load_padded(
+                        downs + row * hidden, column, hidden, WIDTH
+                    )
             store_clipped(out + token * hidden, column, hidden, total)
         token = next_item(counter)
 
 
-def _bind_piece(like: MoeCall, settings: tuple[tuple[str, int], ...], isa: Isa) -> MoeRun:
-    (tokens, k), experts, hidden, inner = like.topk_ids.shape, len(like.w1.words), like.w2.outputs, like.w2.inputs
-    rows, threads, dtype_code = tokens * k, torch.get_num_threads(), DTYPE_CODES[like.x.dtype]
-    first, second = (
-        prepare(max(rows, 1), experts, weight[4:], like.x.dtype, like.rounds, settings, isa, threads)
-        for weight in (like.w1, like.w2)
-    )
-    route, sizes = _route.bind((), isa), (tokens, k, experts, min(first.sizes.batch_rows, second.sizes.batch_rows))
-    programs = program_count(tokens, rows * hidden)
-    # One buffer holds each choice's row, the cursors, and the four arrays of a Routing.
-    *offsets, end = itertools.accumulate([rows, experts, 2, 3 * rows, rows, rows], initial=0)
+def route(plan: Plan, ids: Buffer, experts: int, batch_rows: int, isa: Isa) -> tuple[Choices, Routing]:
+    def indices(*shape: int) -> Buffer:
+        return plan.empty(*shape, dtype=torch.int64)
 
-    def run(call: MoeCall, out: torch.Tensor) -> None:
-        x, ids, weights = call.x.contiguous(), call.topk_ids.long().contiguous(), call.topk_weights.float().contiguous()
-        table, gates, downs = empty(end, dtype=torch.int64), empty(rows, 2 * inner), empty(rows, hidden)
-        address = table.data_ptr()
-        choice_rows, cursors, *arrays = [address + 8 * offset for offset in offsets]
-        routing = Routing(*arrays)
-        route(1, 0, (ids.data_ptr(), choice_rows, cursors, *sizes, *routing))
-        first.run((x.data_ptr(), dtype_code, hidden, False), call.w1, None, gates, routing)
-        second.run((gates.data_ptr(), FLOAT32.value, inner, True), call.w2, None, downs, routing)
-        _combine.launch(programs, (out, downs, weights, table, tokens, k, hidden), (), isa)
-
-    return run
+    (tokens, k), rows = ids.shape, ids.numel()
+    choices = Choices(plan.contiguous(ids), indices(tokens, k), indices(experts), tokens, k, experts, batch_rows)
+    routing = Routing(indices(2), indices(rows, 3), indices(rows), indices(rows))
+    _route.launch(plan, 1, (choices, routing), (), isa)
+    return choices, routing
 
 
-def bind_moe(call: MoeCall, settings: Mapping[str, int], isa: Isa) -> MoeRun:
-    words_per_token = call.topk_ids.shape[1] * 2 * (call.w1.outputs + call.w2.outputs)
-    step, items = max(1, _WORDS_AT_ONCE // max(words_per_token, 1)), tuple(settings.items())
-    return in_pieces(call, step, lambda piece: _bind_piece(piece, items, isa))
+def combine(plan: Plan, downs: Buffer, weights: Buffer, choices: Choices, out: Buffer, isa: Isa) -> None:
+    arguments = (out, downs, weights, choices.rows, choices.tokens, choices.k, out.shape[1])
+    _combine.launch(plan, program_count(choices.tokens, downs.numel()), arguments, (), isa)

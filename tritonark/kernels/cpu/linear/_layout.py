@@ -18,7 +18,6 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonark.kernels.cpu._launch import Bytes, Floats, Int32s, Int64s
 from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, SMALL_BYTES, per_word
 from tritonark.kernels.cpu._vectors import log2
 from tritonark.weights import _panels
@@ -44,35 +43,35 @@ class Meta(NamedTuple):
 
 
 class Source(NamedTuple):
-    data: Bytes  # [tokens, inputs]; or if gated, float32 [rows, 2 * inputs], standing for silu(gate) * up
+    data: tl.tensor  # [tokens, inputs]; or if gated, float32 [rows, 2 * inputs], standing for silu(gate) * up
     dtype_code: tl.tensor
     inputs: tl.tensor
     gated: tl.tensor
 
 
 class Weights(NamedTuple):
-    words: Int32s
-    scales: Bytes
+    words: tl.tensor
+    scales: tl.tensor
     scale_dtype_code: tl.tensor
-    zeros: Bytes
-    order: Int32s  # null if slot k holds input k
+    zeros: tl.tensor
+    order: tl.tensor  # int32; null if slot k holds input k
 
 
 class Result(NamedTuple):
-    memory: Floats  # scratch
-    data: Bytes  # [rows, outputs]
+    memory: tl.tensor  # float32 scratch
+    data: tl.tensor  # [rows, outputs]
     dtype_code: tl.tensor
-    bias: Bytes  # or null
+    bias: tl.tensor  # or null
     bias_dtype_code: tl.tensor
 
 
 class Routing(NamedTuple):
-    """Rows sorted by expert, and cut into batches of one expert each. All null for a plain matrix."""
+    """Rows sorted by expert, and cut into batches of one expert each. All are int64, and null for a plain matrix."""
 
-    totals: Int64s  # the numbers of rows and of batches
-    batches: Int64s  # [batches, 3]: expert, first row, number of rows
-    tokens: Int64s  # [rows]
-    experts: Int64s  # [rows]
+    totals: tl.tensor  # the numbers of rows and of batches
+    batches: tl.tensor  # [batches, 3]: expert, first row, number of rows
+    tokens: tl.tensor  # [rows]
+    experts: tl.tensor  # [rows]
 
 
 class Sizes(NamedTuple):

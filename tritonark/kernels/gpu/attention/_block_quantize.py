@@ -10,6 +10,8 @@ import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, power_of_two
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import pack_pairs, signed_halves
@@ -90,17 +92,15 @@ def _convert(integers: tl.tensor, packed: tl.tensor, pairs: tl.tensor, META: tl.
         tl.store(integers + element, tl.reshape(tl.join(low, high), element.shape), element < 2 * pairs)
 
 
-def launch_quantize_blocks(
-    x: torch.Tensor, block_size: int, integers: torch.Tensor, scales: torch.Tensor, gpu: Gpu
-) -> None:
-    source, width = rows_of(readable(x, gpu)), min(max(power_of_two(x.shape[3]), 64), 256)
-    launch = _quantize_blocks.on(gpu, _Meta(_TILE // width, width), Options.for_tile(_TILE, 16, gpu))
-    launch(scales.numel(), source, rows_of(integers), scales, *x.shape[1:3], block_size)
+def launch_quantize_blocks(plan: Plan, x: Buffer, block_size: int, integers: Buffer, scales: Buffer, gpu: Gpu) -> None:
+    source, width = rows_of(readable(plan, x, gpu)), min(power_of_two(x.shape[3], 64), 256)
+    kernel = _quantize_blocks.on(gpu, _Meta(_TILE // width, width), Options.for_tile(_TILE, 16, gpu))
+    kernel.launch(plan, scales.numel(), source, rows_of(integers), scales, *x.shape[1:3], block_size)
 
 
-def launch_convert(source: torch.Tensor, target: torch.Tensor, gpu: Gpu) -> None:
+def launch_convert(plan: Plan, source: Buffer, target: Buffer, gpu: Gpu) -> None:
+    """Both are contiguous."""
     packs = target.dtype == torch.uint8
-    integers, packed = (source.contiguous(), target) if packs else (target, source.contiguous())
-    _convert.on(gpu, _Direction(packs), Options.for_tile(2 * _PAIRS.value, 32, gpu))(
-        ceil_div(packed.numel(), _PAIRS.value), integers, packed, packed.numel()
-    )
+    integers, packed = (source, target) if packs else (target, source)
+    kernel = _convert.on(gpu, _Direction(packs), Options.for_tile(2 * _PAIRS.value, 32, gpu))
+    kernel.launch(plan, ceil_div(packed.numel(), _PAIRS.value), integers, packed, packed.numel())

@@ -7,13 +7,13 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div
+from tritonark.common._sizes import ceil_div, smallest
 from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._launch import Kernel, Options
@@ -73,15 +73,17 @@ def _correct(
         tl.store(target + key[:, None] + place[None, :] * corrections.channel_stride, products, wanted[None, :])
 
 
-def new_corrections(call: AttentionCall, sequences: Sequences) -> Rows:
+def new_corrections(plan: Plan, call: AttentionCall, sequences: Sequences) -> Rows:
     batch, _, keys = padded_shape(call.k, sequences)
-    blocks = min(ceil_div(sequences.max_queries, MEAN_BLOCK.value), CHUNK_BLOCKS.value)
-    return rows_of(call.k.new_empty(batch, call.q.shape[1], blocks, keys, dtype=torch.float32).mT, padded=True)
+    blocks = smallest(ceil_div(sequences.max_queries, MEAN_BLOCK.value), CHUNK_BLOCKS.value)
+    return rows_of(plan.empty(batch, call.q.shape[1], blocks, keys).mT, padded=True)
 
 
 def correct_chunk(
-    call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
+    plan: Plan, call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
 ) -> None:
     tiling = tiling_of(sequences, call.k.shape[2], sequences.max_keys, ROW_TILE.value)
-    launch = _correct.on(gpu, _Meta(means.width), Options(16, registers=256) if gpu.intel else Options(stages=3))
-    launch(call.q.shape[1] * tiling.total, sequences, tiling, means, rows_of(call.k), first_query, corrections)
+    kernel = _correct.on(gpu, _Meta(means.width), Options(16, registers=256) if gpu.intel else Options(stages=3))
+    kernel.launch(
+        plan, call.q.shape[1] * tiling.total, sequences, tiling, means, rows_of(call.k), first_query, corrections
+    )

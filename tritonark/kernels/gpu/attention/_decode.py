@@ -2,20 +2,19 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
 import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div
+from tritonark.common._sizes import ceil_div, largest, smallest
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, AttentionConfig
 from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import signed_halves
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, load_rows, locate, query_offset
 from tritonark.kernels.gpu.attention._scores import KEY_MASK, Meta, Operands, make_queries, open_keys
 from tritonark.kernels.gpu.attention._softmax import attend, new_state
-from tritonark.kernels.gpu.attention._split_k import Parts, bind_join, new_parts, store_part
+from tritonark.kernels.gpu.attention._split_k import Parts, combine_splits, new_parts, store_part
 
 _LEAST_SPLIT_KEYS = 256
 
@@ -67,23 +66,24 @@ def _decode(sequences: Sequences, operands: Operands, parts: Parts, META: tl.con
 
 
 def decode_rows(sequences: Sequences) -> int:
-    rows: int = sequences.group * min(sequences.max_queries, DECODE_QUERIES.value)
+    rows: int = sequences.group * smallest(sequences.max_queries, DECODE_QUERIES.value)
     return rows
 
 
-def bind_decode(
-    sequences: Sequences, meta: Meta, config: AttentionConfig, gpu: Gpu
-) -> Callable[[Operands, Rows, Rows], None]:
-    """A function of the operands, the output and the LSE."""
+def launch_decode(
+    plan: Plan,
+    sequences: Sequences,
+    operands: Operands,
+    meta: Meta,
+    config: AttentionConfig,
+    out: Rows,
+    lse: Rows,
+    gpu: Gpu,
+) -> None:
     rows = decode_rows(sequences)
-    programs = sequences.total * sequences.kv_heads * ceil_div(rows, meta.block_m)
-    keys = min(sequences.max_keys, sequences.left + sequences.right + DECODE_QUERIES.value)
-    splits = min(config.programs * gpu.processors // programs, keys // _LEAST_SPLIT_KEYS, MOST_DECODE_SPLITS) or 1
-    decode, join = _decode.on(gpu, meta, config.options), bind_join(sequences, meta, gpu, prefilled=False)
-
-    def run(operands: Operands, out: Rows, lse: Rows) -> None:
-        parts = new_parts(sequences, rows, splits, meta, lse)
-        decode(programs * splits, sequences, operands, parts)
-        join(parts, out, lse)
-
-    return run
+    tiles = sequences.total * sequences.kv_heads * ceil_div(rows, meta.block_m)
+    keys = smallest(sequences.max_keys, sequences.left + sequences.right + DECODE_QUERIES.value)
+    splits = smallest(config.programs * gpu.processors // tiles, keys // _LEAST_SPLIT_KEYS, MOST_DECODE_SPLITS)
+    parts = new_parts(plan, sequences, rows, largest(splits, 1), meta)
+    _decode.on(gpu, meta, config.options).launch(plan, tiles * parts.splits, sequences, operands, parts)
+    combine_splits(plan, sequences, parts, out, lse, meta, gpu, prefilled=False)

@@ -45,10 +45,10 @@ def _unmasked_loop(
 
 @triton.jit
 def _pipelined_loop(state: State, queries: Queries, keys: Keys, order: Order, META: tl.constexpr) -> State:
-    """Takes all inner tiles at a fixed maximum, and ends each with the next one's Q.K. The first sets the maximum.
+    """Takes all inner tiles at a fixed maximum, and ends each with the next one's Q.K.
 
-    As in FlashAttention-3 (arXiv:2407.08608), Hopper then runs the two dots back to back. It reads the next tiles during
-    softmax. The last Q.K is dropped.
+    As in FlashAttention-3 (arXiv:2407.08608), Hopper then runs the two dots back to back. It reads the next tiles
+    during softmax. The first Q.K sets the maximum, and the last is dropped.
     """
     products = tl.zeros([META.block_m, META.block_n], tl.int32 if META.scaled else tl.float32)
     largest = tl.full([META.block_m], HIDDEN, tl.float32)

@@ -13,10 +13,11 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div, power_of_two
-from tritonark.kernels._calls import AttentionCall, needs_equal_lengths
+from tritonark.common._sizes import ceil_div, power_of_two, smallest
+from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._launch import Kernel
-from tritonark.kernels.gpu.attention._problem import Rows, Sequences, rows_of, store_rows
+from tritonark.kernels.gpu.attention._problem import Rows, Sequences, store_rows
 
 _ROWS = tl.constexpr(8)
 _STEP = tl.constexpr(512)
@@ -74,13 +75,10 @@ def _check_offsets(
                 tl.store(lse.data + head * lse.head_stride + row, tl.where(valid, -float("inf"), float("nan")), outside)
 
 
-def check_offsets(
-    call: AttentionCall, sequences: Sequences, out: torch.Tensor, lse: torch.Tensor, gpu: Gpu
-) -> Sequences:
+def check_offsets(plan: Plan, call: AttentionCall, sequences: Sequences, out: Rows, lse: Rows, gpu: Gpu) -> Sequences:
     """The same sequences, with offsets that kernels can trust."""
-    checked, rows = torch.empty_like(sequences.offsets), (call.q.shape[2], call.k.shape[2])
-    must_match = int(needs_equal_lengths(call))
-    programs = min(ceil_div(rows[0], _ROWS.value), gpu.processors)
-    launch = _check_offsets.on(gpu, _Meta(power_of_two(out.shape[3])))
-    launch(programs, sequences, checked, *rows, must_match, rows_of(out), rows_of(lse))
+    checked, rows = plan.empty(*sequences.offsets.shape, dtype=torch.int64), (call.q.shape[2], call.k.shape[2])
+    programs = smallest(ceil_div(rows[0], _ROWS.value), gpu.processors)
+    kernel = _check_offsets.on(gpu, _Meta(power_of_two(out.width)))
+    kernel.launch(plan, programs, sequences, checked, *rows, int(call.needs_equal_lengths), out, lse)
     return sequences._replace(offsets=checked)

@@ -7,7 +7,9 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div
+from tritonark.common._sizes import ceil_div, largest
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu.attention._problem import Rows, Sequences, key_offset, locate, padded_shape, rows_of
 
@@ -32,19 +34,19 @@ def _expand_scales(sequences: Sequences, scales: Rows, block_size: tl.tensor, re
     )
 
 
-def key_scales(k: torch.Tensor, scales: torch.Tensor, block_size: int, sequences: Sequences, gpu: Gpu) -> Rows:
+def key_scales(plan: Plan, k: Buffer, scales: Buffer, block_size: int, sequences: Sequences, gpu: Gpu) -> Rows:
     """A scale for each key."""
-    result = rows_of(scales.new_empty(padded_shape(k, sequences)), padded=True)
+    result = rows_of(plan.empty(*padded_shape(k, sequences)), padded=True)
     programs = sequences.total * sequences.kv_heads * ceil_div(sequences.max_keys, _KEYS.value)
-    _expand_scales.on(gpu, None)(programs, sequences, rows_of(scales), block_size, result)
+    _expand_scales.on(gpu, None).launch(plan, programs, sequences, rows_of(scales), block_size, result)
     return result
 
 
-def transposed_keys(k: torch.Tensor, sequences: Sequences) -> Rows:
+def transposed_keys(plan: Plan, k: Buffer, sequences: Sequences) -> Rows:
     """K as the quantizer lays it out for Intel GPUs, still packed."""
-    cut = (sequences.max_keys - sequences.max_queries) * sequences.bottom_right - sequences.left
-    k = k[:, :, max(cut, 0) :]
+    cut = largest((sequences.max_keys - sequences.max_queries) * sequences.bottom_right - sequences.left, 0)
+    k = k.narrow(2, cut, k.shape[2] - cut)
     batch, heads, keys = padded_shape(k, sequences)
-    copy = k.new_empty(batch, heads, k.shape[3], keys).mT
-    copy[:, :, : k.shape[2]] = k
+    copy = plan.empty(batch, heads, k.shape[3], keys, dtype=k.dtype).mT
+    plan.in_torch(torch.Tensor.copy_, copy.narrow(2, 0, k.shape[2]), k)
     return rows_of(copy, padded=True)

@@ -15,10 +15,11 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonark.common._sizes import ceil_div, round_up
+from tritonark.common._sizes import ceil_div, largest, round_up, smallest
 from tritonark.kernels import _calls
+from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._calls import AttentionCall
-from tritonark.kernels.gpu._launch import ALIGNMENT
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._tiles import Matrix, aligned
 
 DECODE_QUERIES = tl.constexpr(_calls.DECODE_QUERIES)
@@ -75,34 +76,38 @@ class Tiling(NamedTuple):
 
 def tiling_of(sequences: Sequences, rows: int, longest: int, size: int) -> Tiling:
     """For a tensor of `rows` rows. Packed sequences get their own tiles and at most one more, whatever is longest."""
-    each = max(ceil_div(longest, size), 1)
+    each = largest(ceil_div(longest, size), 1)
     return Tiling(rows // size + sequences.total if sequences.packed else sequences.total * each, each)
 
 
-def rows_of(x: torch.Tensor, padded: bool = False) -> Rows:
+def rows_of(x: Buffer, padded: bool = False) -> Rows:
     """`x` has four axes, or three for one channel. An axis of size 1 is broadcast."""
-    (batches, heads, _, width), (batch, head, row, channel) = (*x.shape, 1)[:4], (*x.stride(), 1)[:4]
-    pitch = round_up(max(row, channel), ALIGNMENT // x.itemsize)
-    return Rows(x, batch if batches > 1 else 0, head if heads > 1 else 0, row, channel, pitch, width, int(padded))
+    (batches, heads, _, width), (batch, head, row, channel) = (*x.shape, 1)[:4], (*x.strides, 1)[:4]
+    pitch = round_up(largest(row, channel), ALIGNMENT // x.itemsize)
+    return Rows(x, batch * (batches > 1), head * (heads > 1), row, channel, pitch, width, int(padded))
 
 
-def sequences_of(call: AttentionCall) -> Sequences:
+def sequences_of(plan: Plan, call: AttentionCall) -> Sequences:
     batch, heads, queries, _ = call.q.shape
     _, kv_heads, keys, _ = call.k.shape
-    queries, keys = min(queries, call.max_queries), min(keys, call.max_keys)
+    queries, keys = smallest(queries, call.max_queries), smallest(keys, call.max_keys)
     packed = call.offsets is not None
-    offsets = call.q.new_empty(2, dtype=torch.int64) if call.offsets is None else call.offsets
+    offsets = plan.contiguous(call.offsets) if packed else Buffer.null(torch.int64)
     total = offsets.shape[1] - 1 if packed else batch
-    left, right = min(call.left, queries + keys), min(call.right, queries + keys)
+    left, right = smallest(call.left, queries + keys), smallest(call.right, queries + keys)
     return Sequences(
         offsets, int(packed), total, queries, keys, left, right, int(call.bottom_right), kv_heads, heads // kv_heads
     )
 
 
-def padded_shape(x: torch.Tensor, sequences: Sequences) -> tuple[int, int, int]:
+def padded_shape(x: Buffer, sequences: Sequences) -> tuple[int, int, int]:
     """The batch, heads and rows of a padded tensor for the rows of `x`."""
     batch, heads, rows = x.shape[:3]
-    return batch, heads, round_up(max(rows, 1), ROW_TILE.value) + ROW_TILE.value * sequences.total * sequences.packed
+    return (
+        batch,
+        heads,
+        round_up(largest(rows, 1), ROW_TILE.value) + (ROW_TILE.value * sequences.total if sequences.packed else 0),
+    )
 
 
 @triton.jit

@@ -10,6 +10,7 @@ import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
 from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import (
     EXACT_SCORE,
     HEADROOM,
@@ -215,23 +216,23 @@ def _quantize(
 
 
 def quantize(
-    call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, dim: int, gpu: Gpu
+    plan: Plan, call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, dim: int, gpu: Gpu
 ) -> Quantized:
-    nibbles, new = call.bits == 4, call.q.new_empty
+    nibbles, new = call.bits == 4, plan.empty
     width, dtype = (dim // 2, torch.uint8) if nibbles else (dim, torch.int8)
     queries, keys = padded_shape(call.q, sequences), padded_shape(call.k, sequences)
     tensors = (
         new(*queries, padded_width(width, 1, gpu), dtype=dtype),
         new(*keys[:2], width, keys[2], dtype=dtype).mT if gpu.intel else new(*keys, width, dtype=dtype),
-        new(*queries, 3, dtype=torch.float32),
-        new(*keys, dtype=torch.float32),
-        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, dim, dtype=torch.float32),
+        new(*queries, 3),
+        new(*keys),
+        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, dim),
     )
     result = Quantized(*(rows_of(x, padded=True) for x in tensors))
     of_queries = tiling_of(sequences, call.q.shape[2], sequences.max_queries, ROW_TILE.value)
     of_keys = tiling_of(sequences, call.k.shape[2], sequences.max_keys, ROW_TILE.value)
     programs = queries[1] * of_queries.total + keys[1] * of_keys.total
     options = Options.for_tile(ROW_TILE.value * dim, 32 if nibbles else 64, gpu)
-    launch = _quantize.on(gpu, _Meta(dim, nibbles, gpu.intel, gpu.nvidia), options)
-    launch(programs, sequences, of_queries, of_keys, q, k, statistics, result)
+    kernel = _quantize.on(gpu, _Meta(dim, nibbles, gpu.intel, gpu.nvidia), options)
+    kernel.launch(plan, programs, sequences, of_queries, of_keys, q, k, statistics, result)
     return result

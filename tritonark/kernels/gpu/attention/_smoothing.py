@@ -7,7 +7,8 @@ count.
 
 from __future__ import annotations
 
-from typing import NamedTuple, cast
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 import triton
@@ -15,6 +16,7 @@ import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
 from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import (
     HIDING_BIAS,
     KEY_FACTORS,
@@ -53,14 +55,25 @@ class _Meta(NamedTuple):
     masked: bool
 
 
-def seen_keys(call: AttentionCall) -> Rows:
-    """For a call with a mask."""
-    mask = cast(torch.Tensor, call.mask).expand(*call.q.shape[:3], call.k.shape[2])
-    mask = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
-    seen = mask.any(2) if mask.dtype == torch.bool else ~(mask.amax(2) <= HIDING_BIAS.value)
-    if seen.shape[1] > 1:
-        seen = seen.unflatten(1, (call.k.shape[1], -1)).any(2)
-    return rows_of(seen.expand(-1, -1, call.k.shape[2]))
+def seen_keys(plan: Plan, call: AttentionCall) -> Rows:
+    """For a call with a mask. Axes that the mask is the same along are reduced once."""
+    (batch, kv_heads, keys, _), mask = call.k.shape, call.mask.expand(*call.q.shape[:3], call.k.shape[2])
+    for axis in (axis for axis in range(4) if not mask.strides[axis]):
+        mask = mask.narrow(axis, 0, 1)
+    if mask.dtype == torch.bool and not (mask.strides[1] or mask.strides[2]):
+        seen = replace(mask, shape=(mask.shape[0], 1, mask.shape[3]), strides=(mask.strides[0], 0, mask.strides[3]))
+    else:
+        seen = plan.empty(mask.shape[0], kv_heads if mask.strides[1] else 1, mask.shape[3], dtype=torch.bool)
+        plan.in_torch(_find_seen, mask, seen)
+    return rows_of(seen.expand(batch, kv_heads, keys))
+
+
+def _find_seen(mask: torch.Tensor, seen: torch.Tensor) -> None:
+    groups = mask.unflatten(1, (seen.shape[1], -1))
+    if mask.dtype == torch.bool:
+        torch.any(groups, (2, 3), out=seen)
+    else:
+        torch.le(groups.amax((2, 3)), HIDING_BIAS.value, out=seen).logical_not_()
 
 
 @triton.jit
@@ -180,13 +193,12 @@ def _measure(
 
 
 def measure_statistics(
-    call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, seen: Rows, dim: int, gpu: Gpu
+    plan: Plan, call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, seen: Rows, dim: int, gpu: Gpu
 ) -> Statistics:
     shape = (sequences.total, sequences.kv_heads)
-    new = call.q.new_empty
-    statistics = Statistics(new(*shape, 3, dim, dtype=torch.float32), new(*shape, dtype=torch.int32))
-    launch = _measure.on(
+    statistics = Statistics(plan.empty(*shape, 3, dim), plan.empty(*shape, dtype=torch.int32))
+    kernel = _measure.on(
         gpu, _Meta(dim, call.bits == 4, call.mask is not None), Options.for_tile(_SAMPLE.value * dim, 32, gpu)
     )
-    launch(shape[0] * shape[1], sequences, q, k, seen, int(call.smooth_k), statistics)
+    kernel.launch(plan, shape[0] * shape[1], sequences, q, k, seen, int(call.smooth_k), statistics)
     return statistics

@@ -7,13 +7,13 @@ A key head's rows are the queries of all the heads that share it.
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, MOST_PREFILL_SPLITS
 from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, locate, query_offset, store_rows
@@ -37,9 +37,9 @@ class _Meta(NamedTuple):
     early: bool
 
 
-def new_parts(sequences: Sequences, rows: int, splits: int, meta: Meta, lse: Rows) -> Parts:
+def new_parts(plan: Plan, sequences: Sequences, rows: int, splits: int, meta: Meta) -> Parts:
     count = sequences.total * sequences.kv_heads * rows * splits
-    row_max, total, sums = (lse.data.new_empty(count * width) for width in (1, 1, meta.value_dim))
+    row_max, total, sums = (plan.empty(count * width) for width in (1, 1, meta.value_dim))
     return Parts(row_max, total, sums, rows, splits)
 
 
@@ -86,11 +86,12 @@ def _combine_splits(sequences: Sequences, parts: Parts, out: Rows, lse: Rows, ME
     tl.store(target, lses)
 
 
-def bind_join(sequences: Sequences, meta: Meta, gpu: Gpu, *, prefilled: bool) -> Callable[[Parts, Rows, Rows], None]:
-    """A function of the parts, the output and the LSE."""
+def combine_splits(
+    plan: Plan, sequences: Sequences, parts: Parts, out: Rows, lse: Rows, meta: Meta, gpu: Gpu, *, prefilled: bool
+) -> None:
     most = MOST_PREFILL_SPLITS if prefilled else MOST_DECODE_SPLITS
     options = Options.for_tile(most * meta.value_dim, 32, gpu)._replace(early=gpu.launches_early)
     if prefilled:  # there are thousands of rows, and every warp repeats their index arithmetic
         options = options._replace(warps=1)
-    join = _combine_splits.on(gpu, _Meta(meta.value_dim, meta.additive, most, prefilled, options.early), options)
-    return lambda parts, out, lse: join(sequences.total * sequences.kv_heads * parts.rows, sequences, parts, out, lse)
+    kernel = _combine_splits.on(gpu, _Meta(meta.value_dim, meta.additive, most, prefilled, options.early), options)
+    kernel.launch(plan, sequences.total * sequences.kv_heads * parts.rows, sequences, parts, out, lse)

@@ -1,26 +1,25 @@
 """The steps of an attention call.
 
-1. `offsets.py` checks packed sequences.
-2. `decode.py` serves the sequences with few queries, unquantized. The rest is for the others.
-3. `smoothing.py` and `quantize.py` make integers of Q and K, and `values.py` narrows V if that is wanted.
-4. `prefill.py` attends, for INT4 a slab at a time after `corrections.py`.
-5. `splits.py` joins what the programs of step 2 or 4 found, if they shared a tile's keys.
+1. `_offsets.py` checks packed sequences.
+2. `_decode.py` serves the sequences with few queries, unquantized. The rest is for the others.
+3. `_smoothing.py` and `_quantize.py` make integers of Q and K, and `_values.py` narrows V if that is wanted.
+4. `_prefill.py` attends, for INT4 a chunk of queries at a time after `_corrections.py`.
+5. `_split_k.py` combines what the programs of step 2 or 4 found, if they shared a tile's keys.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-
 import torch
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div, power_of_two, round_up
-from tritonark.kernels._calls import AttentionCall, AttentionRun
+from tritonark.common._sizes import ceil_div, largest, power_of_two, round_up, smallest
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._plan import Plan
+from tritonark.kernels._space import Settings
 from tritonark.kernels.gpu._config import (
     AttentionConfig,
     Shape,
-    attention_settings,
-    check_settings,
     decode_config,
     is_like_hopper,
     may_split,
@@ -29,7 +28,7 @@ from tritonark.kernels.gpu._config import (
 )
 from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
 from tritonark.kernels.gpu.attention._corrections import CHUNK_QUERIES, correct_chunk, new_corrections
-from tritonark.kernels.gpu.attention._decode import bind_decode, decode_rows
+from tritonark.kernels.gpu.attention._decode import decode_rows, launch_decode
 from tritonark.kernels.gpu.attention._offsets import check_offsets
 from tritonark.kernels.gpu.attention._prefill import prefill
 from tritonark.kernels.gpu.attention._prepacked import key_scales, transposed_keys
@@ -37,70 +36,42 @@ from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Seque
 from tritonark.kernels.gpu.attention._quantize import quantize
 from tritonark.kernels.gpu.attention._scores import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Meta, Operands
 from tritonark.kernels.gpu.attention._smoothing import measure_statistics, seen_keys
-from tritonark.kernels.gpu.attention._split_k import Parts, bind_join, new_parts
+from tritonark.kernels.gpu.attention._split_k import Parts, combine_splits, new_parts
 from tritonark.kernels.gpu.attention._values import narrow_values
 
 _MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
 _LEAST_DEPTH = 32  # of a product of integers
 
 
-def launch_attention(
-    call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor, gpu: Gpu
-) -> None:
-    check_settings(settings, attention_settings(gpu))
-    if not lse.numel() or not call.k.shape[2]:
-        out.zero_()
-        lse.fill_(-torch.inf)
-        return
-    sequences = sequences_of(call)
-    if (longest := max(sequences.max_queries, sequences.max_keys)) > _MOST_ROWS:
+def launch_attention(plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer, gpu: Gpu) -> None:
+    sequences = sequences_of(plan, call)
+    if (longest := largest(sequences.max_queries, sequences.max_keys)) > _MOST_ROWS:
         raise ValueError(f"a sequence has {longest} rows; on a GPU it may have at most {_MOST_ROWS}")
-    dim = out.shape[3]
-    written = (
-        out if is_readable(out, gpu) else out.new_empty(*out.shape[:3], padded_width(dim, out.element_size(), gpu))
-    )
+    dim, written = out.shape[3], out
+    if not is_readable(out, gpu):
+        written = plan.empty(*out.shape[:3], padded_width(dim, out.itemsize, gpu), dtype=out.dtype)
+    results = rows_of(written), rows_of(lse)
+    call = call._replace(q=readable(plan, call.q, gpu), k=readable(plan, call.k, gpu), v=readable(plan, call.v, gpu))
     if sequences.packed:
-        sequences = check_offsets(call, sequences, written, lse, gpu)
-    call = call._replace(q=readable(call.q, gpu), k=readable(call.k, gpu), v=readable(call.v, gpu))
-    operands, results = _operands(call, sequences, gpu), (rows_of(written), rows_of(lse))
+        sequences = check_offsets(plan, call, sequences, *results, gpu)
+    operands = _operands(plan, call, sequences, gpu)
     if sequences.total and sequences.max_queries:
         if sequences.packed or sequences.max_queries <= DECODE_QUERIES.value:
-            _decoder(call, sequences, operands, settings, gpu)(operands, *results)
+            _decode(plan, call, sequences, operands, settings, *results, gpu)
         if sequences.max_queries > DECODE_QUERIES.value:
-            _prefill(call, sequences, operands, settings, *results, gpu)
+            _prefill(plan, call, sequences, operands, settings, *results, gpu)
     if written is not out:
-        out.copy_(written[..., :dim])
+        plan.in_torch(torch.Tensor.copy_, out, written.narrow(3, 0, dim))
 
 
-def bind_attention(
-    call: AttentionCall, settings: Mapping[str, int], out: torch.Tensor, lse: torch.Tensor, gpu: Gpu
-) -> AttentionRun | None:
-    """For dense, unquantized decoding that copies nothing. The function keeps none of these tensors alive."""
-    decodes = call.offsets is None and call.q_scale is None and call.max_queries <= DECODE_QUERIES.value
-    if not (decodes and lse.numel() and call.max_keys and all(is_readable(x, gpu) for x in (*call[:3], out))):
-        return None
-    sequences = sequences_of(call)
-    like = _operands(call, sequences, gpu)
-    decode, mask_dtype, scale = _decoder(call, sequences, like, settings, gpu), like.mask.data.dtype, like.scale
-    layouts = [rows[1:] for rows in (like.q, like.k, like.v, like.mask, rows_of(out), rows_of(lse))]
-
-    def run(
-        q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, *results: torch.Tensor
-    ) -> None:
-        tensors = (q, k, v, v if mask is None else mask.view(mask_dtype), *results)
-        of_q, of_k, of_v, of_mask, of_out, of_lse = [
-            Rows(x, *layout) for x, layout in zip(tensors, layouts, strict=True)
-        ]
-        decode(Operands(of_q, of_k, of_v, of_v, 1, of_v, of_mask, of_v, v, v, scale), of_out, of_lse)
-
-    return run
-
-
-def _operands(call: AttentionCall, sequences: Sequences, gpu: Gpu) -> Operands:
+def _operands(plan: Plan, call: AttentionCall, sequences: Sequences, gpu: Gpu) -> Operands:
     q, k, v = rows_of(call.q), rows_of(call.k), rows_of(call.v)
     q_scales = k_scales = mask = v
     if call.q_scale is not None and call.k_scale is not None:
-        q_scales, k_scales = rows_of(call.q_scale), key_scales(call.k, call.k_scale, call.block_size, sequences, gpu)
+        q_scales, k_scales = (
+            rows_of(call.q_scale),
+            key_scales(plan, call.k, call.k_scale, call.block_size, sequences, gpu),
+        )
     if call.mask is not None:
         whole = call.mask.expand(*call.q.shape[:3], call.k.shape[2])
         mask = rows_of(whole.view(torch.uint8) if whole.dtype == torch.bool else whole)
@@ -119,13 +90,13 @@ def _mask_mode(call: AttentionCall, sequences: Sequences, mask: Rows, across_hea
 
 
 def _padded(width: int) -> int:
-    return power_of_two(max(width, _LEAST_DEPTH))
+    return power_of_two(width, _LEAST_DEPTH)
 
 
 def _shape(call: AttentionCall, operands: Operands, width: int, mask: int) -> Shape:
     k, v, value_dim = operands.k.data, operands.v.data, _padded(operands.v.width)
-    mask_bytes = operands.mask.data.element_size() if mask >= ANY_MASK.value else 0
-    key_bytes = width * (2 if k.dtype == torch.uint8 else k.element_size())
+    mask_bytes = operands.mask.data.itemsize if mask >= ANY_MASK.value else 0
+    key_bytes = width * (2 if k.dtype == torch.uint8 else k.itemsize)
     value_bytes, out_bytes = value_dim * v.itemsize, value_dim * call.v.itemsize
     float32, masked = torch.float32 in (k.dtype, v.dtype), call.mask is not None
     return Shape(key_bytes, value_bytes, value_dim, out_bytes, float32, masked, mask_bytes)
@@ -143,15 +114,15 @@ def _meta(call: AttentionCall, operands: Operands, width: int, mask: int, config
         steps=config.block_n // step,
         width=width,
         value_dim=_padded(v.width),
-        scaled=not q.data.is_floating_point(),
+        scaled=not q.data.dtype.is_floating_point,
         nibbles=nibbles,
         smoothed=smoothed,
         corrected=smoothed and nibbles,
         fp8=fp8,
         mask=mask,
         additive=call.mask is not None and call.mask.dtype != torch.bool,
-        described=bool(config.descriptors) and describable(max(q.data.shape[2], k.data.shape[2]), 0, gpu),
-        keys_transposed=k.channel_stride != 1,
+        described=bool(config.descriptors) and describable(largest(q.data.shape[2], k.data.shape[2]), 0, gpu),
+        keys_transposed=bool(k.channel_stride != 1),
         nvidia=gpu.nvidia,
         fixed_max=fixed_max,
         pipelined=fixed_max and step == config.block_n and is_like_hopper(gpu) and _padded(v.width) <= 128,
@@ -160,15 +131,22 @@ def _meta(call: AttentionCall, operands: Operands, width: int, mask: int, config
     )
 
 
-def _decoder(
-    call: AttentionCall, sequences: Sequences, operands: Operands, settings: Mapping[str, int], gpu: Gpu
-) -> Callable[[Operands, Rows, Rows], None]:
+def _decode(
+    plan: Plan,
+    call: AttentionCall,
+    sequences: Sequences,
+    operands: Operands,
+    settings: Settings,
+    out: Rows,
+    lse: Rows,
+    gpu: Gpu,
+) -> None:
     width, mask = _padded(operands.q.width), _mask_mode(call, sequences, operands.mask, True, gpu)
     config = decode_config(_shape(call, operands, width, mask), decode_rows(sequences), settings, gpu)
-    return bind_decode(sequences, _meta(call, operands, width, mask, config, gpu), config, gpu)
+    launch_decode(plan, sequences, operands, _meta(call, operands, width, mask, config, gpu), config, out, lse, gpu)
 
 
-def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[str, int]) -> torch.dtype:
+def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Settings) -> torch.dtype:
     """Rounding V to bfloat16 costs less than quantizing Q and K does, but it must not spoil an exact result."""
     if call.fp8:
         return torch.float8_e4m3fn
@@ -177,61 +155,65 @@ def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Mapping[st
     return torch.bfloat16 if narrows else call.v.dtype
 
 
-def _scratch(out: Rows, meta: Meta) -> Rows:
+def _scratch(plan: Plan, out: Rows, meta: Meta) -> Rows:
     if not (meta.nibbles and meta.nvidia):
         return out
     rows = out.data.view(torch.int8)
-    return rows_of(rows if rows.shape[3] >= 2 * meta.width else rows.new_empty(*rows.shape[:3], 2 * meta.width))
+    return rows_of(
+        rows if rows.shape[3] >= 2 * meta.width else plan.empty(*rows.shape[:3], 2 * meta.width, dtype=torch.int8)
+    )
 
 
-def _parts(sequences: Sequences, meta: Meta, settings: Mapping[str, int], lse: Rows, gpu: Gpu) -> tuple[Parts, int]:
+def _parts(plan: Plan, sequences: Sequences, meta: Meta, settings: Settings, lse: Rows, gpu: Gpu) -> tuple[Parts, int]:
     """Prefill's parts, and the keys of each split, which are whole tiles."""
-    keys = min(sequences.max_keys, sequences.left + sequences.right + sequences.max_queries)
+    keys = smallest(sequences.max_keys, sequences.left + sequences.right + sequences.max_queries)
     tiles = sequences.total * sequences.kv_heads * sequences.group * ceil_div(sequences.max_queries, meta.block_m)
     splits = prefill_splits(tiles, keys, settings, gpu)
     if splits == 1:
         return Parts(lse.data, lse.data, lse.data, 0, 1), sequences.max_keys
-    parts = new_parts(sequences, sequences.group * sequences.max_queries, splits, meta, lse)
+    parts = new_parts(plan, sequences, sequences.group * sequences.max_queries, splits, meta)
     return parts, round_up(ceil_div(keys, splits), meta.block_n * meta.steps)
 
 
 def _prefill(
+    plan: Plan,
     call: AttentionCall,
     sequences: Sequences,
     operands: Operands,
-    settings: Mapping[str, int],
+    settings: Settings,
     out: Rows,
     lse: Rows,
     gpu: Gpu,
 ) -> None:
     width, value_dtype = _padded(operands.q.width), _value_dtype(call, sequences, settings)
-    seen = seen_keys(call) if call.mask is not None and (call.bits or call.fp8) else operands.v
+    seen = seen_keys(plan, call) if call.mask is not None and (call.bits or call.fp8) else operands.v
     if value_dtype != call.v.dtype:
-        v, peaks = narrow_values(call, sequences, seen, value_dtype, _padded(operands.v.width), gpu)
+        v, peaks = narrow_values(plan, call, sequences, seen, value_dtype, _padded(operands.v.width), gpu)
         operands = operands._replace(v=v, value_peaks=peaks)
     if call.bits:
         dim = max(width, _LEAST_DEPTH * 8 // call.bits)
-        statistics = measure_statistics(call, sequences, operands.q, operands.k, seen, dim, gpu)
-        q, k, q_scales, k_scales, means = quantize(call, sequences, operands.q, operands.k, statistics, dim, gpu)
+        statistics = measure_statistics(plan, call, sequences, operands.q, operands.k, seen, dim, gpu)
+        q, k, q_scales, k_scales, means = quantize(plan, call, sequences, operands.q, operands.k, statistics, dim, gpu)
         operands = operands._replace(q=q, k=k, q_scales=q_scales, k_scales=k_scales, exact_keys=statistics.exact_keys)
         width = dim * call.bits // 8
     elif gpu.intel and call.q_scale is not None:
-        operands = operands._replace(k=transposed_keys(call.k, sequences))
+        operands = operands._replace(k=transposed_keys(plan, call.k, sequences))
     if call.bits == 4:
-        operands = operands._replace(corrections=new_corrections(call, sequences))
+        operands = operands._replace(corrections=new_corrections(plan, call, sequences))
 
     mask = _mask_mode(call, sequences, operands.mask, False, gpu)
     config = prefill_config(_shape(call, operands, width, mask), settings, gpu)
     meta = _meta(call, operands, width, mask, config, gpu)
-    launch, scratch = prefill.on(gpu, meta, config.options), _scratch(out, meta)
-    parts, split_keys = _parts(sequences, meta, settings, lse, gpu)
+    kernel, scratch = prefill.on(gpu, meta, config.options), _scratch(plan, out, meta)
+    parts, split_keys = _parts(plan, sequences, meta, settings, lse, gpu)
     chunk = CHUNK_QUERIES.value if meta.corrected else sequences.max_queries
-    for first in range(0, sequences.max_queries, chunk):
+    for index in range(ceil_div(sequences.max_queries, chunk)):
+        first = index * chunk
         if meta.corrected:
-            correct_chunk(call, sequences, means, first, operands.corrections, gpu)
-        longest = sequences.max_queries if sequences.packed else min(chunk, sequences.max_queries - first)
+            correct_chunk(plan, call, sequences, means, first, operands.corrections, gpu)
+        longest = sequences.max_queries if sequences.packed else smallest(chunk, sequences.max_queries - first)
         tiling = tiling_of(sequences, call.q.shape[2], longest, config.block_m)
         programs = call.q.shape[1] * tiling.total * parts.splits
-        launch(programs, sequences, operands, first, tiling, out, scratch, lse, parts, split_keys)
+        kernel.launch(plan, programs, sequences, operands, first, tiling, out, scratch, lse, parts, split_keys)
     if parts.splits > 1:
-        bind_join(sequences, meta, gpu, prefilled=True)(parts, out, lse)
+        combine_splits(plan, sequences, parts, out, lse, meta, gpu, prefilled=True)

@@ -15,7 +15,9 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
+from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import AttentionCall
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._arithmetic import finite
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._tiles import aligned, padded_width
@@ -108,23 +110,24 @@ def _narrow(sequences: Sequences, tiling: Tiling, v: Rows, peaks: tl.tensor, res
 
 
 def narrow_values(
-    call: AttentionCall, sequences: Sequences, seen: Rows, dtype: torch.dtype, dim: int, gpu: Gpu
-) -> tuple[Rows, torch.Tensor]:
+    plan: Plan, call: AttentionCall, sequences: Sequences, seen: Rows, dtype: torch.dtype, dim: int, gpu: Gpu
+) -> tuple[Rows, Buffer]:
     """V in `dtype`, and the peaks."""
     v, (batch, heads, keys) = rows_of(call.v), padded_shape(call.v, sequences)
     options = Options.for_tile(ROW_TILE.value * dim, 64, gpu)
     if dtype == torch.bfloat16:
-        peaks = call.v.new_empty(1, dtype=torch.int32)
-        result = call.v.new_empty(batch, heads, keys, padded_width(v.width, 2, gpu), dtype=dtype)
+        peaks = plan.empty(1, dtype=torch.int32)
+        result = plan.empty(batch, heads, keys, padded_width(v.width, 2, gpu), dtype=dtype)
     else:
-        peaks = call.v.new_zeros(sequences.total, heads, dim, dtype=torch.int32)
-        result = call.v.new_empty(batch, heads, dim, keys, dtype=dtype).mT
+        peaks = plan.empty(sequences.total, heads, dim, dtype=torch.int32)
+        plan.in_torch(torch.Tensor.zero_, peaks)
+        result = plan.empty(batch, heads, dim, keys, dtype=dtype).mT
         tiling = tiling_of(sequences, call.v.shape[2], sequences.max_keys, _PEAK_TILES.value * ROW_TILE.value)
         find = _find_peaks.on(gpu, _Meta(dim, call.mask is not None), options)
-        find(heads * tiling.total, sequences, tiling, v, seen, peaks)
+        find.launch(plan, heads * tiling.total, sequences, tiling, v, seen, peaks)
     rows, tiling = (
         rows_of(result, padded=True),
         tiling_of(sequences, call.v.shape[2], sequences.max_keys, ROW_TILE.value),
     )
-    _narrow.on(gpu, _Meta(dim, False), options)(heads * tiling.total, sequences, tiling, v, peaks, rows)
+    _narrow.on(gpu, _Meta(dim, False), options).launch(plan, heads * tiling.total, sequences, tiling, v, peaks, rows)
     return rows, peaks

@@ -4,14 +4,15 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div
+from tritonark.kernels._buffers import ALIGNMENT, Buffer
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._config import MOST_SPLITS
-from tritonark.kernels.gpu._launch import ALIGNMENT, Kernel, Options, admit_next_kernel, await_earlier_kernels
+from tritonark.kernels.gpu._launch import Kernel, Options, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._tiles import aligned
 from tritonark.kernels.gpu.linear._routing import Routes, route_of
 
@@ -73,17 +74,12 @@ def _reduce_splits(
     tl.store(out + token * outputs + output, total, output < outputs)
 
 
-def launch_sum(
-    parts: torch.Tensor,
-    routes: Routes,
-    weights: torch.Tensor | None,
-    bias: torch.Tensor | None,
-    out: torch.Tensor,
-    gpu: Gpu,
+def launch_reduce(
+    plan: Plan, parts: Buffer, routes: Routes, weights: Buffer | None, bias: Buffer | None, out: Buffer, gpu: Gpu
 ) -> None:
     """An MoE has `routes` and `weights`, and a linear layer may have a `bias`."""
     splits, rows, outputs = parts.shape
     meta = _Meta(weights is not None, bias is not None, outputs * out.itemsize % ALIGNMENT == 0, gpu.launches_early)
-    extra = weights if weights is not None else bias if bias is not None else out
-    programs = out.numel() // outputs * ceil_div(outputs, _WIDTH.value)
-    _reduce_splits.on(gpu, meta, Options(early=meta.early))(programs, parts, splits, rows, outputs, routes, extra, out)
+    programs = out.shape[0] * ceil_div(outputs, _WIDTH.value)
+    kernel = _reduce_splits.on(gpu, meta, Options(early=meta.early))
+    kernel.launch(plan, programs, parts, splits, rows, outputs, routes, weights or bias or out, out)

@@ -9,6 +9,9 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import smallest
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._launch import Kernel
 
 _STEP = tl.constexpr(1024)
@@ -23,7 +26,7 @@ class Routes(NamedTuple):
 
 def tile_count(choices: int, experts: int, block_m: int) -> int:
     """`_first_tile` after the last expert."""
-    return min(choices, choices // block_m + experts)
+    return smallest(choices, choices // block_m + experts)
 
 
 @triton.jit
@@ -71,8 +74,8 @@ def _route(
         tl.store(tiles + 2 * tile + 1, tl.minimum(count - (tile - first_tile) * block_m, block_m), tile < end_tile)
 
 
-def launch_routing(ids: torch.Tensor, experts: int, block_m: int, gpu: Gpu) -> tuple[Routes, torch.Tensor]:
-    routes = Routes(ids.contiguous(), ids.new_empty(ids.numel(), dtype=torch.int32), ids.shape[1], experts)
-    tiles = ids.new_empty(tile_count(ids.numel(), experts, block_m), 2, dtype=torch.int32)
-    _route.on(gpu, None)(experts, routes, ids.numel(), block_m, tiles, len(tiles))
+def launch_routing(plan: Plan, ids: Buffer, experts: int, block_m: int, gpu: Gpu) -> tuple[Routes, Buffer]:
+    routes = Routes(plan.contiguous(ids), plan.empty(ids.numel(), dtype=torch.int32), ids.shape[1], experts)
+    tiles = plan.empty(tile_count(ids.numel(), experts, block_m), 2, dtype=torch.int32)
+    _route.on(gpu, None).launch(plan, experts, routes, ids.numel(), block_m, tiles, tiles.shape[0])
     return routes, tiles

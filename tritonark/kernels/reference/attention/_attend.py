@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from typing import cast
 
 import torch
 
@@ -44,7 +45,9 @@ def _attend(
     step = max(1, _SCORES_AT_ONCE // (heads * keys))
     for first in range(0, queries, step):
         rows = slice(first, first + step)
-        scores = ((q[:, rows].float() * call.scale).reshape(kv_heads, -1, dim) @ k.mT).view(heads, -1, keys)
+        scores = ((q[:, rows].float() * cast(float, call.scale)).reshape(kv_heads, -1, dim) @ k.mT).view(
+            heads, -1, keys
+        )
 
         distance = torch.arange(keys, device=q.device) - diagonals[rows, None]
         hidden = (distance < -call.left) | (distance > call.right)

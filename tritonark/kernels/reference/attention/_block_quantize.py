@@ -14,6 +14,10 @@ def unpack(packed: torch.Tensor) -> torch.Tensor:
     return (nibbles ^ 8) - 8
 
 
+def convert(source: torch.Tensor, target: torch.Tensor) -> None:
+    target.copy_(unpack(source) if source.dtype == torch.uint8 else pack(source))
+
+
 def _block_of_each_row(x: torch.Tensor, block_size: int) -> torch.Tensor:
     return torch.arange(x.shape[2], device=x.device) // block_size
 
@@ -32,4 +36,4 @@ def quantize_blocks(x: torch.Tensor, block_size: int, integers: torch.Tensor, sc
 
 def dequantize_blocks(integers: torch.Tensor, scales: torch.Tensor, block_size: int) -> torch.Tensor:
     x = unpack(integers) if integers.dtype == torch.uint8 else integers
-    return x * scales[:, :, _block_of_each_row(x, block_size), None]
+    return x * scales.flatten(2)[:, :, _block_of_each_row(x, block_size), None]

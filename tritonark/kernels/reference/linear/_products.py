@@ -5,9 +5,10 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
-from tritonark.kernels._calls import MoeCall
+from tritonark.kernels._calls import LinearCall, MoeCall
 from tritonark.weights._integers import unpack
-from tritonark.weights._panels import PANEL, Panels, rows_of
+from tritonark.weights._packed import PackedWeight
+from tritonark.weights._panels import PANEL, rows_of
 
 _WEIGHTS_AT_ONCE = 1 << 21
 
@@ -18,31 +19,34 @@ def _round_to_8_bits(x: torch.Tensor, block: int) -> torch.Tensor:
     return ((blocks / scales).round() * scales).flatten(1)[:, : x.shape[1]]
 
 
-def product(x: torch.Tensor, weight: Panels, expert: int, rounds: bool) -> torch.Tensor:
+def product(x: torch.Tensor, weight: PackedWeight, expert: int, rounds: bool) -> torch.Tensor:
     """float32 [rows, N], for `x` [rows, K]."""
-    x = F.pad(x.float(), (0, weight.slots - x.shape[1]))
+    slots, block = weight.format.slots, weight.format.block
+    x = F.pad(x.float(), (0, slots - x.shape[1]))
     if weight.order is not None:
         x = F.pad(x, (0, 1))[:, weight.order[expert]]  # index -1 is the added zero
     if rounds:
-        x = _round_to_8_bits(x, weight.block)
-    blocks = torch.arange(weight.slots, device=x.device) // weight.block
-    out, step = x.new_empty(len(x), weight.zeros.shape[1] * PANEL), max(1, _WEIGHTS_AT_ONCE // (PANEL * weight.slots))
+        x = _round_to_8_bits(x, block)
+    blocks = torch.arange(slots, device=x.device) // block
+    out, step = x.new_empty(len(x), weight.zeros.shape[1] * PANEL), max(1, _WEIGHTS_AT_ONCE // (PANEL * slots))
     for first in range(0, weight.zeros.shape[1], step):
-        words, scales, zeros = rows_of(*(tiles[expert, ..., first : first + step, :, :] for tiles in weight[:3]))
+        words, scales, zeros = rows_of(
+            *(tiles[expert, ..., first : first + step, :, :] for tiles in weight.tensors[:3])
+        )
         rows = (unpack(words).float() - zeros[:, blocks]) * scales[:, blocks]
         torch.mm(x, rows.T, out=out[:, first * PANEL : (first + step) * PANEL])  # autocast leaves `out=` alone
-    return out[:, : weight.outputs]
+    return out[:, : weight.format.outputs]
 
 
-def linear(x: torch.Tensor, weight: Panels, bias: torch.Tensor | None, out: torch.Tensor, rounds: bool) -> None:
-    sums = product(x.reshape(-1, x.shape[-1]), weight, 0, rounds)
-    out.view(-1, weight.outputs).copy_(sums if bias is None else sums + bias)
+def linear(call: LinearCall, out: torch.Tensor) -> None:
+    sums = product(call.x, call.weight, 0, call.rounds)
+    out.copy_(sums if call.bias is None else sums + call.bias)
 
 
 def moe(call: MoeCall, out: torch.Tensor) -> None:
     sums = torch.zeros_like(call.x, dtype=torch.float32)
     for expert in call.topk_ids.unique().tolist():
-        if 0 <= expert < len(call.w1.words):
+        if 0 <= expert < call.w1.format.experts:
             tokens, choices = torch.where(call.topk_ids == expert)
             gate, up = product(call.x[tokens], call.w1, expert, call.rounds).chunk(2, 1)
             down = product(F.silu(gate) * up, call.w2, expert, call.rounds)

@@ -1,7 +1,6 @@
-"""Calls without their tensors: what the tuner, its cache and a file of shapes know of them.
+"""An attention call without its tensors: what the tuner, its cache and a file of shapes know of it.
 
-Fields are stored by name, and left out at their defaults. So names and defaults are fixed, and a new field needs a
-default that means what its absence meant. docs/tuning.md describes each.
+Files store these fields by name: see `written` in autotune/_ops.py. docs/tuning.md describes each.
 """
 
 from __future__ import annotations
@@ -10,19 +9,11 @@ from typing import NamedTuple
 
 import torch
 
-from tritonark.common._checks import FLOATS
+from tritonark.common._checks import DTYPE_NAMES
 from tritonark.common._sizes import ceil_div, power_of_two
-from tritonark.kernels._calls import DECODE_QUERIES, AttentionCall, MoeCall, head_dim
-from tritonark.weights._panels import Panels
+from tritonark.kernels._calls import DECODE_QUERIES, AttentionCall, head_dim
 
-DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, torch.bool)}
-_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 _QK_DTYPES = {0: None, 8: "int8", 4: "int4", torch.int8: "int8", torch.uint8: "int4"}
-
-
-def bucket_ends(length: int) -> tuple[int, int]:
-    """The least and the most that share a config with `length`."""
-    return power_of_two(length) // 2 + 1, power_of_two(length)
 
 
 class AttentionShape(NamedTuple):
@@ -47,6 +38,7 @@ class AttentionShape(NamedTuple):
 
     @classmethod
     def of(cls, call: AttentionCall) -> AttentionShape:
+        """`call` is canonical."""
         batch, heads, seq, _ = call.q.shape
         _, kv_heads, kv_seq, value_dim = call.v.shape
         if call.offsets is not None:  # as many of the longest sequences as fill the rows
@@ -55,14 +47,14 @@ class AttentionShape(NamedTuple):
         prepacked = call.q_scale is not None
         return cls(
             *(batch, heads, kv_heads, seq, kv_seq, head_dim(call.q), value_dim),
-            dtype=_NAMES[call.v.dtype],
+            dtype=DTYPE_NAMES[call.v.dtype],
             qk_dtype=_QK_DTYPES[call.q.dtype if prepacked else call.bits],
             pv_dtype="fp8" if call.fp8 else None,
             causal=call.right == 0,
             window=call.left if call.left < max(seq, kv_seq) else None,
             causal_align=call.align or "bottom_right",
-            mask=None if call.mask is None else _mask_kind(call.mask, (*call.q.shape[:3], call.k.shape[2])),
-            mask_dtype="bool" if call.mask is None else _NAMES[call.mask.dtype],
+            mask=None if call.mask is None else _mask_axes(call.mask, (*call.q.shape[:3], call.k.shape[2])),
+            mask_dtype="bool" if call.mask is None else DTYPE_NAMES[call.mask.dtype],
             varlen=call.offsets is not None,
             smooth_k=call.smooth_k or prepacked,
             block_size=min(call.block_size, max(seq, kv_seq)) if prepacked else None,
@@ -102,83 +94,9 @@ class AttentionShape(NamedTuple):
         )
 
 
-def _mask_kind(mask: torch.Tensor, scores: tuple[int, ...]) -> str:
+def _mask_axes(mask: torch.Tensor, scores: tuple[int, ...]) -> str:
     strides = mask.expand(scores).stride()
     over_heads, over_queries = (scores[axis] > 1 and strides[axis] != 0 for axis in (1, 2))
     if over_heads and (over_queries or scores[2] <= DECODE_QUERIES):
         return "heads"
     return "queries" if over_queries else "keys"
-
-
-class LinearShape(NamedTuple):
-    tokens: int
-    in_features: int
-    out_features: int
-    group_size: int  # at most 128: kernels take a longer group in blocks
-    dtype: str
-    scale_dtype: str
-    act_dtype: str | None = None
-    act_order: bool = False
-
-    @classmethod
-    def of(cls, x: torch.Tensor, weight: Panels, rounds: bool) -> LinearShape:
-        return cls(x.shape[:-1].numel(), weight.inputs, weight.outputs, *_numerics(x, weight, rounds))
-
-    @property
-    def op(self) -> str:
-        return "linear"
-
-    @property
-    def is_empty(self) -> bool:
-        return not self.tokens
-
-    @property
-    def rows(self) -> int:
-        """That one matrix multiplies."""
-        return self.tokens
-
-    def bucket(self) -> LinearShape:
-        return self._replace(tokens=power_of_two(self.tokens))
-
-
-class MoeShape(NamedTuple):
-    tokens: int
-    experts: int
-    top_k: int
-    hidden: int
-    intermediate: int
-    group_size: int
-    dtype: str
-    scale_dtype: str
-    act_dtype: str | None = None
-    act_order: bool = False
-
-    @classmethod
-    def of(cls, call: MoeCall) -> MoeShape:
-        """`call` is flattened."""
-        (tokens, top_k), (experts, *_) = call.topk_ids.shape, call.w1.words.shape
-        return cls(tokens, experts, top_k, call.w1.inputs, call.w2.inputs, *_numerics(call.x, call.w1, call.rounds))
-
-    @property
-    def op(self) -> str:
-        return "moe"
-
-    @property
-    def is_empty(self) -> bool:
-        return not (self.tokens and self.top_k)
-
-    @property
-    def rows(self) -> int:
-        """That one expert multiplies, on average."""
-        return ceil_div(self.tokens * self.top_k, self.experts)
-
-    def bucket(self) -> MoeShape:
-        return self._replace(tokens=power_of_two(self.tokens))
-
-
-def _numerics(x: torch.Tensor, weight: Panels, rounds: bool) -> tuple[int, str, str, str | None, bool]:
-    act_dtype = "int8" if rounds else None
-    return weight.block, _NAMES[x.dtype], _NAMES[weight.scales.dtype], act_dtype, weight.order is not None
-
-
-Shape = AttentionShape | LinearShape | MoeShape

@@ -1,0 +1,1 @@
+from tests.autotune.conftest import cache, searches  # noqa: F401

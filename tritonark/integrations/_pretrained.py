@@ -1,0 +1,53 @@
+"""What the root package offers for transformers' models. transformers is imported only when one of them is met."""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from tritonark.linear import _validation
+from tritonark.models._quantize import around_conversion
+
+
+def from_pretrained(
+    name_or_dir: str | os.PathLike[str], *, act_dtype: str | None = None, **transformers_kwargs: Any
+) -> Any:
+    """Loads a transformers model whose 4-bit layers become `Int4Linear` and `Int4Experts`, without unpacking them.
+
+    Args:
+        name_or_dir: a name on the Hugging Face hub, or a folder. It holds an AWQ, GPTQ, AutoRound or
+            compressed-tensors checkpoint, or one that a model from here or from `quantize_model` saved.
+        act_dtype: None for W4A16, or "int8" for W4A8.
+        transformers_kwargs: as for transformers' `from_pretrained`, such as `dtype`, `device_map` or `revision`.
+    """
+    _validation.rounds(act_dtype)
+    if not isinstance(name_or_dir, (str, os.PathLike)):
+        raise TypeError(f"name_or_dir is a {type(name_or_dir).__name__}; it must be a name on the hub or a folder")
+    from tritonark.integrations.transformers._loading import load
+
+    return load(os.fspath(name_or_dir), act_dtype, transformers_kwargs)
+
+
+@around_conversion
+@contextlib.contextmanager
+def _kept_savable(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Iterator[None]:
+    """Lets each transformers model that contains some of `layers` save them at 4 bits."""
+    library = sys.modules.get("transformers.modeling_utils")
+    found = library and [
+        x for x in model.modules() if isinstance(x, library.PreTrainedModel) and layers & set(x.modules())
+    ]
+    if not found:
+        yield
+        return
+    from tritonark.integrations.transformers._quantizer import check_not_foreign, make_savable
+
+    for each in found:
+        check_not_foreign(each)
+    yield
+    for each in found:
+        make_savable(each)

@@ -1,0 +1,66 @@
+"""What a backend provides, and which one serves a device."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from typing import Protocol
+
+import torch
+
+from tritonark.backends import Backend, _usable_gpu, backend_for
+from tritonark.backends._isa import LEVELS
+from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall
+from tritonark.kernels._plan import Plan
+from tritonark.kernels._space import Settings, Space
+from tritonark.kernels.reference._backend import TorchKernels
+
+
+class Kernels(Protocol):
+    """Each op's method adds to `plan` the steps that fill the buffers that it is given last."""
+
+    layout: int  # of the weights that it takes
+    fp8: bool  # for P.V
+    waits: bool  # the host may read a tensor's values to check them
+
+    @property
+    def space(self) -> Space | None:
+        """For the tuner. The fallback has none."""
+
+    def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None: ...
+
+    def quantize_blocks(self, plan: Plan, x: Buffer, block_size: int, integers: Buffer, scales: Buffer) -> None: ...
+
+    def convert_nibbles(self, plan: Plan, source: Buffer, target: Buffer) -> None: ...
+
+    def linear(self, plan: Plan, call: LinearCall, settings: Settings, out: Buffer) -> None: ...
+
+    def moe(self, plan: Plan, call: MoeCall, settings: Settings, out: Buffer) -> None: ...
+
+    def moe_tokens(self, call: MoeCall) -> int:
+        """The most that `moe` may be given at once, which bounds its intermediate results."""
+
+
+@functools.cache
+def _kernels_of(backend: Backend) -> Kernels:
+    if backend.isa is None:
+        warnings.warn(f"tritonark is using its slow PyTorch fallback: {backend.reason}", RuntimeWarning, stacklevel=2)
+        return TorchKernels()
+    from tritonark.kernels.cpu._backend import CpuKernels  # imports Triton
+
+    return CpuKernels(LEVELS[backend.isa])
+
+
+@functools.cache
+def _gpu_kernels(device: torch.device) -> Kernels:
+    if isinstance(gpu := _usable_gpu(device), str):
+        return _kernels_of(backend_for(device))
+    from tritonark.kernels.gpu._backend import GpuKernels  # imports Triton
+
+    return GpuKernels(gpu)
+
+
+def kernels_on(device: torch.device) -> Kernels:
+    """A GPU must have its index."""
+    return _kernels_of(backend_for(device)) if device.type == "cpu" else _gpu_kernels(device)
