@@ -86,4 +86,5 @@ def separate_scratch():
 
 def fill_kept_scratch(byte=0xFF):
     """What this thread's next CPU calls will find there. The default is NaN in every float dtype."""
-    _run.kept_scratch(torch.empty(0, device="cpu")).fill_(byte)
+    if _run._KEPT_BYTES > 0:
+        _run.kept_scratch(torch.empty(0, device="cpu")).fill_(byte)
