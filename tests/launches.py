@@ -43,7 +43,7 @@ def launched(*names):
         steps = [step for step in sized.plan.steps if step.runner is not IN_TORCH]
         if steps := [step for step in steps if not names or name_of(step) in names]:
             first, sizes = sized.plan.first_scratch, evaluated(tuple(sized.plan.scratch), sized.values)
-            copies = [x[:nbytes].clone() for x, nbytes in zip(memories[first:], sizes, strict=True)]
+            copies = [x.view(torch.uint8)[:nbytes].clone() for x, nbytes in zip(memories[first:], sizes, strict=True)]
         for step in steps:
             arguments = with_tensors(evaluated(step.arguments, sized.values), memories[:first] + copies)
             if variant := getattr(step.function, "variant", None):  # a runner may add arguments of Triton's own

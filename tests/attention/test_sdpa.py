@@ -174,3 +174,16 @@ def test_compiled_calls_follow_the_crossover_and_serve_unknown_lengths(crossover
     q = torch.randn(1, 4, 50, 64)
     torch._dynamo.decorators.mark_unbacked(k := torch.randn(1, 4, 8, 64), 2)
     assert is_served(torch.compile(lambda q, k: drop_in(q, k, k), backend="eager", fullgraph=True), q, k)
+
+
+@pytest.mark.size_rules
+@pytest.mark.hardware
+def test_an_exported_graph_takes_lengths_on_both_sides_of_the_crossover(crossover):
+    class Attend(torch.nn.Module):
+        def forward(self, x):
+            return drop_in(x, x, x)
+
+    sizes = {"x": {2: torch.export.Dim("length", min=2, max=999)}}
+    graph = torch.export.export(Attend(), (torch.randn(1, 4, 50, 64),), dynamic_shapes=sizes, strict=True).module()
+    for x in (torch.randn(1, 4, 8, 64), torch.randn(1, 4, 70, 64)):
+        oracle.assert_within_budget(graph(x), torch_sdpa(x, x, x), "int8")

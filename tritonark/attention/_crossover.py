@@ -21,7 +21,7 @@ class Crossover(NamedTuple):
 
     scores_per_row: int  # of Q and K together: each row costs something to prepare
     scores: int  # in the whole call, to pay for its Python
-    decode_scores: int  # the same for a few queries, where no row is prepared
+    decode_scores: int  # the same for a few queries, where no row is prepared but each length may be new
     masks: tuple[torch.dtype, ...]  # the kinds under which they still win
 
     def is_reached(self, q: torch.Size, keys: int, mask: torch.Tensor | None) -> bool:
@@ -45,12 +45,12 @@ def _on_cpu(isa: str | None, is_float32: bool, threads: int) -> Crossover:
         return NEVER
     if is_float32:
         return Crossover(64 if isa == "avx2" else 512, threads << 16, threads << 15, (torch.bool,))
-    return Crossover(24 if isa == "avx2" else 512, threads << 16, threads << 9, _ANY_MASK)
+    return Crossover(24 if isa == "avx2" else 512, threads << 16, threads << 11, _ANY_MASK)
 
 
 def _on_gpu(is_float32: bool) -> Crossover:
     """As timed on Hopper. PyTorch's float32 kernel is many times slower than its others."""
-    return Crossover(64, 1 << 23, 1 << 14, _ANY_MASK) if is_float32 else Crossover(8192, 1 << 30, NEVER.scores, ())
+    return Crossover(64, 1 << 23, 1 << 15, _ANY_MASK) if is_float32 else Crossover(8192, 1 << 30, NEVER.scores, ())
 
 
 @functools.cache
@@ -66,5 +66,10 @@ def crossover_on(device: torch.device, is_float32: bool) -> Crossover | None:
     return _remembered(device, is_float32, torch.get_num_threads())
 
 
+def is_exporting() -> bool:
+    """Called directly from compiled code, torch's says yes in 2.11."""
+    return torch.compiler.is_exporting()
+
+
 # As `torch.compiler.assume_constant_result` does, which would import Triton.
-crossover_on._dynamo_marked_constant = True  # type: ignore[attr-defined]
+crossover_on._dynamo_marked_constant = is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]

@@ -8,11 +8,10 @@ from typing import Any, cast
 import torch
 import torch.nn.functional as F
 from torch import is_grad_enabled
-from torch.compiler import is_exporting
 from torch.jit._trace import is_tracing
 
 from tritonark.attention import _validation
-from tritonark.attention._crossover import crossover_on
+from tritonark.attention._crossover import crossover_on, is_exporting
 from tritonark.attention._op import attention
 from tritonark.common import _checks
 from tritonark.kernels._calls import MAX_HEAD_DIM, AttentionCall

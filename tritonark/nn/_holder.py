@@ -54,9 +54,7 @@ class WeightHolder(torch.nn.Module):
             and fields[2] is originals[2]()
             and fields[3] is originals[3]()
         ):
-            return tuple.__new__(
-                PackedWeight, fields
-            )  # a third of the constructor's time, on every call of every layer
+            return tuple.__new__(PackedWeight, fields)  # a third of the constructor's time
         return _layouts.checked(PackedWeight(*fields))
 
     def _weight(self, name: str) -> Int4Weight:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import operator
 import threading
@@ -19,9 +18,11 @@ _KEPT_BYTES = 1 << 22
 _this_thread = threading.local()
 
 
-def new_scratch(nbytes: int, like: torch.Tensor) -> torch.Tensor:
+def _scratch_maker(nbytes: int, like: torch.Tensor) -> Maker:
     """On a GPU, torch's allocator orders its reuse with the stream, and with any graph that is being captured."""
-    return like.new_empty(nbytes, dtype=torch.uint8)
+    if like.is_cpu and nbytes <= _KEPT_BYTES:
+        return kept_scratch
+    return operator.methodcaller("new_empty", -(-nbytes // like.itemsize))
 
 
 def kept_scratch(like: torch.Tensor) -> torch.Tensor:
@@ -29,7 +30,7 @@ def kept_scratch(like: torch.Tensor) -> torch.Tensor:
     try:
         memory: torch.Tensor = _this_thread.memory
     except AttributeError:
-        memory = _this_thread.memory = new_scratch(_KEPT_BYTES, like)
+        memory = _this_thread.memory = like.new_empty(_KEPT_BYTES, dtype=torch.uint8)
     return memory
 
 
@@ -45,9 +46,7 @@ class Sized:
         self.plan, self.values, self._tensors_of = bound.plan, values, bound.tensors_of
         self._stages = [stage(values) for stage in bound.stages]
         self._makers = [_maker_of(x, like) for x in results]
-        for nbytes in map(values.__getitem__, bound.scratch):
-            is_kept = like.is_cpu and nbytes <= _KEPT_BYTES
-            self._makers.append(kept_scratch if is_kept else functools.partial(new_scratch, nbytes))
+        self._makers += [_scratch_maker(values[place], like) for place in bound.scratch]
         self._results = slice(bound.plan.first_scratch - len(results), bound.plan.first_scratch)
 
     def run(self, call: Any, addresses: list[int], results: Sequence[torch.Tensor] = ()) -> list[torch.Tensor]:
