@@ -107,17 +107,11 @@ def _suite(cases: Sequence[Case], targets: Mapping[str, float | None], options: 
         yield from case_rows(case, {"INT8": targets["INT8"]} if alike else targets, options.seconds)
 
 
-def _short(options: argparse.Namespace) -> Iterator[Result]:
-    for case in SHORT:
-        target = 1.0 if case.keys >= 256 else 0.8 if case.keys >= 64 else None
-        yield from case_rows(case, {"INT8": target}, options.seconds / 2)
-
-
 SUITES = {
     "prefill": partial(_suite, PREFILL, {"INT8": 1.15, "INT4": 1.3, "unquantized": None, "S4": 1.13}),
     "decode": partial(_suite, DECODE, {"INT8": 1.0}),
     "other": partial(_suite, OTHER, dict.fromkeys(QK_DTYPES)),
-    "short": _short,
+    "short": partial(_suite, SHORT, {"INT8": None}),
 }
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ from bench.measure import Call, checked_errors, median_seconds
 from bench.results import Entrant, Result, Row, rows_of
 
 BUDGET = 0.02  # the most that a call may differ from float32 SDPA on Gaussian inputs
-ALLOWED_SHARE, ALLOWED_SECONDS = 0.1, 15e-6  # the drop-in may cost the greater of these
+ALLOWED_SHARE, ALLOWED_SECONDS = 0.1, 15e-6  # the manual promises that it costs at most the greater
 MOST_CPU_OPERATIONS = 1e11
 CHECKED_ROWS = 64
 
@@ -127,17 +127,20 @@ def case_row(case: Case, dtype: torch.dtype, options: argparse.Namespace) -> Row
     else:
         turns = {contender: [call] * (1 if case.operations > 1e12 else 10) for contender, call in calls.items()}
         times = gpu_seconds(turns, argparse.Namespace(device=options.device, eager=True, seconds=options.seconds / 10))
-    allowed = max(ALLOWED_SHARE, ALLOWED_SECONDS / times["SDPA"])
-    entrant = Entrant("drop-in", ["SDPA"], {}, round(1 / (1 + allowed), 2), others=["sageattn"])
+    entrant = Entrant("drop-in", ["SDPA"], {}, others=["sageattn"])
     return next(rows_of(name, [entrant], times, errors, {}))
 
 
 def model_rows(cases: Sequence[Case], options: argparse.Namespace) -> Iterator[Result]:
-    yield "Calls are launched from Python. The target allows the drop-in to cost 10% or 15 µs, whichever is more."
-    on_cpu = options.device == "cpu"
+    costly = []
     for dtype in dict.fromkeys((options.dtype, torch.float32)):
-        most = MOST_CPU_OPERATIONS * (1 if on_cpu else 10 if dtype == torch.float32 else 1000)
-        yield from (case_row(case, dtype, options) for case in cases if case.operations <= most)
+        most = MOST_CPU_OPERATIONS * (1 if options.device == "cpu" else 10 if dtype == torch.float32 else 1000)
+        for case in (case for case in cases if case.operations <= most):
+            yield (row := case_row(case, dtype, options))
+            if row.seconds - row.peers["SDPA"] > max(ALLOWED_SHARE * row.peers["SDPA"], ALLOWED_SECONDS):
+                costly.append(row.case)
+    listed = "; ".join(costly) or "none"
+    yield f"Calls are launched from Python. Cases in which the drop-in costs more than both 10% and 15 µs: {listed}."
 
 
 SUITES = {"drop-in": partial(model_rows, MODELS)}

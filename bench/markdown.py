@@ -35,7 +35,9 @@ def _cells(row: Row, peers: Sequence[str]) -> list[str]:
 def _rows_table(rows: Sequence[Row]) -> str:
     peers = list(dict.fromkeys(peer for row in rows for peer in row.peers))
     columns = ["Case", "tritonark", "Time", "Speed-up", "Target", "Error", "Share", *peers]
-    return table(columns, [_cells(row, peers) for row in rows])
+    cells = [_cells(row, peers) for row in rows]
+    used = [place for place in range(len(columns)) if any(line[place] for line in cells)]
+    return table([columns[place] for place in used], [[line[place] for place in used] for line in cells])
 
 
 def _growth_table(growths: Sequence[Growth]) -> str:

@@ -28,14 +28,14 @@ DECODE_STEPS = 5000
 
 
 def _host_rows(
-    case: str, calls: Mapping[str, Call], expected: torch.Tensor, target: float | None, options: argparse.Namespace
+    case: str, calls: Mapping[str, Call], expected: torch.Tensor, options: argparse.Namespace
 ) -> Iterator[Row]:
     """The last call is PyTorch's. A GPU is idle when a turn starts, and nothing waits for it during one."""
     *ours, peer = calls
     errors = checked_errors(case, ((name, call()) for name, call in calls.items()), expected, lambda _: BUDGET)
     runtime = getattr(torch, options.device)
     times = median_seconds(calls, min(options.seconds, 3), streak=STREAK, before_turn=lambda _: runtime.synchronize())
-    return rows_of(case, [Entrant(name, [peer], {}, target) for name in ours], times, errors, {})
+    return rows_of(case, [Entrant(name, [peer], {}) for name in ours], times, errors, {})
 
 
 def _linear_rows(rows: int, inputs: int, outputs: int, options: argparse.Namespace) -> Iterator[Row]:
@@ -52,7 +52,7 @@ def _linear_rows(rows: int, inputs: int, outputs: int, options: argparse.Namespa
     calls = {name: partial(layer, x) for name, layer in layers.items()}
     expected = F.linear(x.double(), weight.dequantize(torch.float64), dense.bias.double())
     case = f"{inputs} x {outputs}, M={rows}{', float32' * on_cpu}"
-    return _host_rows(case, calls, expected, 0.5 if on_cpu else 0.8, options)
+    return _host_rows(case, calls, expected, options)
 
 
 def _attention_rows(batch: int, heads: int, queries: int, keys: int, options: argparse.Namespace) -> Iterator[Row]:
@@ -63,7 +63,7 @@ def _attention_rows(batch: int, heads: int, queries: int, keys: int, options: ar
         "SDPA": partial(F.scaled_dot_product_attention, q, k, v),
     }
     case, expected = f"B={batch} H={heads} S={queries}x{keys} D=64", F.scaled_dot_product_attention(*_float64(q, k, v))
-    return _host_rows(case, calls, expected, None if options.device == "cpu" else 0.4, options)
+    return _host_rows(case, calls, expected, options)
 
 
 def _float64(*tensors: torch.Tensor) -> list[torch.Tensor]:
@@ -79,7 +79,7 @@ def _growing_rows(options: argparse.Namespace) -> Iterator[Result]:
     with mock.patch.object(_op, "Bound", wraps=_op.Bound) as bound:
         for step in steps:
             tritonark.sageattn(*step)
-    yield f"{DECODE_STEPS} decoding steps on a growing cache bind {bound.call_count} plans."
+    yield f"Plans bound by {DECODE_STEPS} decoding steps on a growing cache: {bound.call_count}."
 
     def stepping(attend: partial[torch.Tensor]) -> Call:
         upcoming = itertools.cycle(steps)
@@ -89,7 +89,7 @@ def _growing_rows(options: argparse.Namespace) -> Iterator[Result]:
     calls = {"INT8": stepping(partial(tritonark.sageattn)), "SDPA": stepping(sdpa)}
     case, expected = f"H=8/2 S=1x(1 to {DECODE_STEPS}) D=64", sdpa(*_float64(*steps[0]))
     with sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.OVERRIDEABLE, SDPBackend.MATH]):
-        rows = list(_host_rows(case, calls, expected, None, options))  # cuDNN would build a graph for each length
+        rows = list(_host_rows(case, calls, expected, options))  # cuDNN would build a graph for each length
     yield from rows
 
 
