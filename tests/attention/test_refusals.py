@@ -114,3 +114,9 @@ def test_an_unknown_cap_lists_the_levels(monkeypatch):
 def test_a_cap_never_raises_the_level(cpu, cap, chosen, monkeypatch):
     monkeypatch.setenv("TRITONARK_CPU_ISA", cap)
     assert _isa.usable_levels(_isa.LEVELS[cpu].features, _isa.requested_cap())[-1].name == chosen
+
+
+def test_a_wrong_shape_is_not_blamed_on_the_offsets():
+    x, offsets = floats(40, 2, 32), torch.tensor([0, 10, 40])
+    with pytest.raises(ValueError, match="v has batch size, heads and length"):
+        tritonark.sageattn_varlen(x, x[:5], x, offsets, offsets, 30, 30)

@@ -1,5 +1,6 @@
 """The drop-in serves what it can, and otherwise behaves exactly as PyTorch's function."""
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -187,3 +188,15 @@ def test_an_exported_graph_takes_lengths_on_both_sides_of_the_crossover(crossove
     graph = torch.export.export(Attend(), (torch.randn(1, 4, 50, 64),), dynamic_shapes=sizes, strict=True).module()
     for x in (torch.randn(1, 4, 8, 64), torch.randn(1, 4, 70, 64)):
         oracle.assert_within_budget(graph(x), torch_sdpa(x, x, x), "int8")
+
+
+@pytest.mark.size_rules
+@pytest.mark.parametrize(
+    ("is_causal", "scale", "enable_gqa"),
+    [(1, None, None), (np.True_, None, 1), (True, 0.0, False), (True, -0.1, False)],
+)
+def test_options_mean_the_same_on_both_sides_of_the_crossover(crossover, is_causal, scale, enable_gqa):
+    for length in (8, 70):
+        qkv = oracle.random_qkv(length, length)
+        out = drop_in(*qkv, is_causal=is_causal, scale=scale, enable_gqa=enable_gqa)
+        oracle.assert_within_budget(out, oracle.attention(*qkv, is_causal=True, sm_scale=scale).out, "int8")

@@ -65,6 +65,7 @@ class Attention(Op[AttentionCall]):
         """Where reading them costs no wait, a packed call's offsets are checked here. A GPU has a kernel for that."""
         if call.offsets is None or not kernels_on(call.q.device).waits:
             return Op.run(self, call)
+        self.check(call)  # first, so that a wrong shape is not blamed on the offsets
         out, lse = Op.run(self, _validation.with_true_lengths(call))
         starts = call.offsets[0].tolist()
         first, end = starts[0], starts[-1]

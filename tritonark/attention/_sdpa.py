@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, cast
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import is_grad_enabled
@@ -53,7 +54,11 @@ def as_pytorch(
     qk_dtype: str | None = "int8",
     only_if_faster: bool = False,
 ) -> torch.Tensor:
-    bits = _checks.bits_of(qk_dtype)
+    bits, enable_gqa = _checks.bits_of(qk_dtype), bool(enable_gqa)
+    if type(is_causal) in (int, np.bool_):  # the kernels take these, and PyTorch does not
+        is_causal = _checks.flag("is_causal", is_causal)
+    if is_causal and isinstance(scale, (float, int)) and scale <= 0:
+        only_if_faster = False  # some of PyTorch's kernels give NaN
     if (
         type(query) in _PLAIN
         and type(key) in _PLAIN
