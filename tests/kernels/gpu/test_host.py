@@ -1,6 +1,7 @@
 """The host's side of the GPU path, with torch's and Triton's runtimes mocked. No Intel GPU has run it."""
 
 import contextlib
+import threading
 from types import SimpleNamespace
 from unittest import mock
 
@@ -34,7 +35,11 @@ B60 = {"name": "Arc Pro B60", "gpu_subslice_count": 20, "local_mem_size": 131072
 @pytest.fixture
 def xpu(monkeypatch):
     """Two Intel GPUs, of which the second is current."""
-    state = SimpleNamespace(current=1, properties=SimpleNamespace(**B60, has_subgroup_matrix_multiply_accumulate=True))
+
+    class State(threading.local):
+        current, properties = 1, SimpleNamespace(**B60, has_subgroup_matrix_multiply_accumulate=True)
+
+    state = State()
 
     @contextlib.contextmanager
     def device(index):
@@ -119,6 +124,20 @@ def test_launches_take_intels_options_and_the_tensors_device(xpu, compiler):
             set(options) <= {"num_warps", "num_stages", "enable_fp_fusion", "grf_mode"} and options["num_warps"] <= 32
         )
         assert options.get("grf_mode") == "256" or name not in ("prefill", "_decode", "gemm")
+
+
+def test_a_calls_kernels_compile_side_by_side_and_a_failure_is_still_raised(compiler, monkeypatch):
+    together, met = threading.Barrier(2, timeout=30), []
+
+    def compile_kernel(source, options):
+        if threading.current_thread() is threading.main_thread():
+            raise OSError("the disk is full")
+        met.append(together.wait())
+
+    monkeypatch.setattr(triton, "compile", compile_kernel)
+    with pytest.raises(OSError, match="the disk is full"):
+        tritonark.sageattn(*oracle.random_qkv(1, 70, dtype=torch.float16))
+    assert sorted(met) == [0, 1]
 
 
 def test_a_config_that_does_not_fit_is_refused(compiler):

@@ -7,6 +7,7 @@ from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
+from tritonark.kernels.gpu._launch import compiling_together
 from tritonark.kernels.gpu._space import GpuSpace
 from tritonark.kernels.gpu.attention._block_quantize import launch_convert, launch_quantize_blocks
 from tritonark.kernels.gpu.attention._steps import launch_attention
@@ -26,7 +27,7 @@ class GpuKernels:
         self.space = GpuSpace(gpu)
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
-        launch_attention(plan, call, settings, out, lse, self._gpu)
+        compiling_together(launch_attention, plan, call, settings, out, lse, self._gpu)
 
     def quantize_blocks(self, plan: Plan, x: Buffer, block_size: int, integers: Buffer, scales: Buffer) -> None:
         launch_quantize_blocks(plan, x, block_size, integers, scales, self._gpu)
@@ -35,10 +36,10 @@ class GpuKernels:
         launch_convert(plan, source, target, self._gpu)
 
     def linear(self, plan: Plan, call: LinearCall, settings: Settings, out: Buffer) -> None:
-        launch_linear(plan, call, settings, out, self._gpu)
+        compiling_together(launch_linear, plan, call, settings, out, self._gpu)
 
     def moe(self, plan: Plan, call: MoeCall, settings: Settings, out: Buffer) -> None:
-        launch_moe(plan, call, settings, out, self._gpu)
+        compiling_together(launch_moe, plan, call, settings, out, self._gpu)
 
     def moe_tokens(self, call: MoeCall) -> int:
         return moe_tokens(call)

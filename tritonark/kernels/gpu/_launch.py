@@ -8,7 +8,8 @@ arrives as int64. A field called `pitch` must be a multiple of 16 bytes of its t
 from __future__ import annotations
 
 import functools
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import torch
@@ -118,6 +119,27 @@ def shared_to_spread(programs: int, gpu: Gpu) -> int:
     return smallest(too_much, _UNASKED_SHARED)
 
 
+class _Rehearsal(Plan):
+    """A plan that is filled only to learn which variants it needs."""
+
+    def __init__(self, plan: Plan) -> None:
+        super().__init__(plan.formulas, plan.first_scratch)
+        self.missing: dict[Hashable, Callable[[], object]] = {}
+
+
+def compiling_together(add_steps: Callable[..., None], plan: Plan, *arguments: Any) -> None:
+    """`add_steps(plan, *arguments)`, once its kernels have compiled side by side into Triton's cache.
+
+    A compile that fails there fails again in its turn, and raises then.
+    """
+    add_steps(rehearsal := _Rehearsal(plan), *arguments)
+    if len(rehearsal.missing) > 1:
+        with ThreadPoolExecutor(len(rehearsal.missing)) as pool:
+            for compile_variant in rehearsal.missing.values():
+                pool.submit(compile_variant)
+    add_steps(plan, *arguments)
+
+
 class Variant:
     """A kernel with its constants and options, on one GPU."""
 
@@ -131,7 +153,12 @@ class Variant:
             return
         if programs >= 1 << 31:
             raise ValueError(f"this call needs {programs} programs, more than a GPU can launch; split its batch")
-        if (key := (mapped(_type_of, arguments), *_divisors(arguments))) not in self._loaded:
+        key = (mapped(_type_of, arguments), *_divisors(arguments))
+        if isinstance(plan, _Rehearsal):
+            if key not in self._loaded:
+                plan.missing[self, key] = functools.partial(self._compile, self.source(arguments))
+            return
+        if key not in self._loaded:
             self._loaded[key] = self._load(arguments)
         compiled, runner = self._loaded[key]
         shared = compiled.metadata.shared
@@ -143,9 +170,13 @@ class Variant:
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in _divisors(arguments)}
         return triton.compiler.ASTSource(self.function, types, {"META": self.meta}, attributes)
 
-    def _load(self, arguments: tuple[Any, ...]) -> tuple[Any, TritonRunner | CudaRunner]:
+    def _compile(self, source: Any) -> Any:
         with getattr(torch, self.gpu.device_type).device(self.gpu.number):
-            compiled = triton.compile(self.source(arguments), options=self.options.for_compiler(self.gpu))
+            return triton.compile(source, options=self.options.for_compiler(self.gpu))
+
+    def _load(self, arguments: tuple[Any, ...]) -> tuple[Any, TritonRunner | CudaRunner]:
+        compiled = self._compile(self.source(arguments))
+        with getattr(torch, self.gpu.device_type).device(self.gpu.number):
             if compiled.metadata.shared > self.gpu.shared_bytes:
                 raise UnfitConfigError(
                     f"this config needs {compiled.metadata.shared} bytes of shared memory and the GPU has "
