@@ -57,6 +57,11 @@ def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
             assert row["dots"] and row["block reads"] and row["prefetches"] and row["stages"] == 2, row
 
 
+def test_a_later_process_finds_its_kernels_in_whatever_order_it_meets_them():
+    forwards, backwards = (run_with("oldest", "tests.kernels.gpu.hashes", order).split() for order in ("1", "-1"))
+    assert len(forwards) >= len(KERNELS) and forwards == backwards
+
+
 @pytest.mark.parametrize(("name", "vendor"), [("interpreter", "nvidia"), ("interpreter-xpu", "intel")])
 def test_the_kernels_are_right_in_the_interpreter(name, vendor):
     """It is slow, so it runs the tests that cover most for their time."""
