@@ -68,11 +68,11 @@ def emulating(name):
     _library()
     level, host = _isa.LEVELS[name], _isa.usable_levels(_cpu.host_features(), name)[-1]
     confine, features = _compiler.confine, _compiler.lowering_features(host)
-    digest = hashlib.sha256(_compiler._source_digest().encode() + Path(__file__).read_bytes()).hexdigest()
+    digest = hashlib.sha256(_compiler._toolchain().encode() + Path(__file__).read_bytes()).hexdigest()
     patches = {
         "lowering_features": lambda isa: features,
         "confine": lambda llvm_ir, isa: confine(_without_intrinsics(llvm_ir), host),
-        "_source_digest": lambda: f"{digest}-{host.name}",
+        "_toolchain": lambda: f"{digest}-{host.name}",
     }
     backends._cpu_backend.cache_clear()
     try:

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import ctypes
 import functools
-import hashlib
 import platform
 import re
 import tempfile
@@ -28,7 +27,6 @@ from tritonark.backends._install import fbtriton_identity
 from tritonark.backends._isa import LEVELS, Isa
 from tritonark.kernels._native import cached_library
 from tritonark.kernels._plan import leaves
-from tritonark.kernels._space import source_digest
 from tritonark.kernels.cpu._instructions import DEFINITIONS, ORDERED
 
 _ENTRY = "tritonark_entry"
@@ -37,11 +35,9 @@ _IS_X86 = platform.machine() == "x86_64"
 
 
 @functools.cache
-def _source_digest() -> str:
-    """Covers what a kernel's own hash cannot see: Triton, instruction definitions, tuple layouts, level features."""
-    levels = repr([(level.lanes, sorted(level.features)) for level in LEVELS.values()])
-    machine = "x86_64" if _IS_X86 else f"{host_name()}-{sorted(host_features())}"
-    return hashlib.sha256(f"{fbtriton_identity()} {source_digest('cpu')} {levels} {machine}".encode()).hexdigest()
+def _toolchain() -> str:
+    """What a kernel's own hash cannot see. On x86 the code depends on the level, and not on the host."""
+    return f"{fbtriton_identity()} " + ("x86_64" if _IS_X86 else f"{host_name()}-{sorted(host_features())}")
 
 
 def _declare_ordered(module: ir.module) -> ir.module:
@@ -135,7 +131,7 @@ def _math_library() -> ctypes.CDLL:
 
 
 def cache_key(source: ASTSource, isa: Isa) -> str:
-    return f"{_source_digest()} {isa.name} {source.hash()} {sorted(get_cache_invalidating_env_vars().items())}"
+    return f"{_toolchain()} {isa.name} {source.hash()} {sorted(get_cache_invalidating_env_vars().items())}"
 
 
 def entry_of(source: ASTSource, isa: Isa) -> int:

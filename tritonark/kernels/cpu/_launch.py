@@ -21,6 +21,7 @@ from triton.compiler import ASTSource
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import largest, round_up, smallest
 from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._hashing import with_stable_hash
 from tritonark.kernels._native import NativeRunner, Pack, library_from
 from tritonark.kernels._plan import Plan, Step, mapped
 from tritonark.kernels.cpu._compiler import entry_of
@@ -123,7 +124,7 @@ class Kernel:
     """
 
     def __init__(self, function: triton.JITFunction) -> None:
-        self._function = function
+        self._function = with_stable_hash(function)
         self._entries: dict[Hashable, int] = {}
 
     def launch(

@@ -19,9 +19,9 @@ import triton.language as tl
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, largest, smallest
 from tritonark.kernels._buffers import ALIGNMENT, Buffer
+from tritonark.kernels._hashing import with_stable_hash
 from tritonark.kernels._plan import Plan, mapped
 from tritonark.kernels._space import UnfitConfigError
-from tritonark.kernels.gpu._hashing import hash_callees_first
 from tritonark.kernels.gpu._runners import CudaRunner, Loaded, TritonRunner, runner_for
 
 # NVIDIA's shared memory: what each program holds besides its own, its granule, and the most that needs no opting in.
@@ -169,7 +169,6 @@ class Variant:
     def source(self, arguments: tuple[Any, ...]) -> Any:
         types = dict(zip(self.function.arg_names, (*mapped(_type_of, arguments), "constexpr"), strict=True))
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in _divisors(arguments)}
-        hash_callees_first(self.function)
         return triton.compiler.ASTSource(self.function, types, {"META": self.meta}, attributes)
 
     def _compile(self, source: Any) -> Any:
@@ -198,7 +197,7 @@ class Kernel:
     """Marks a jitted function as one that the host launches."""
 
     def __init__(self, function: Any) -> None:
-        self.function = function
+        self.function = with_stable_hash(function)
 
     def on(self, gpu: Gpu, meta: Hashable, options: Options = Options()) -> Variant:  # noqa: B008
         return _variant(self, gpu, meta, options)
