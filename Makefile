@@ -39,7 +39,7 @@ accuracy: $(VENV)/.demo
 	$(RUN) -m bench.accuracy
 
 xpu-report: setup $(VENV)/tritons/xpu
-	PYTHONPATH=$(VENV)/tritons/xpu TRITON_DISABLE_LINE_INFO=1 $(RUN) -m tests.kernels.gpu.offline bmg --all
+	PYTHONPATH=$(VENV)/tritons/xpu TRITON_DISABLE_LINE_INFO=1 $(RUN) -m tests.kernels.gpu.offline bmg --all $(if $(DUMP),--dump '$(DUMP)')
 
 setup: $(VENV)/.dev
 

@@ -12,6 +12,7 @@ from tritonark.autotune import _cache, _policy
 from tritonark.autotune._cache import Entry
 from tritonark.autotune._ops import written
 from tritonark.autotune._tune import searching, tune
+from tritonark.backends._gpus import is_capturing
 from tritonark.kernels._interface import Kernels
 from tritonark.kernels._space import DEFAULT, Settings, Shape, Space, UnfitConfigError
 
@@ -94,11 +95,7 @@ def _is_captured(device: torch.device) -> bool:
     """By a graph or by a tracer, either of which would take in the search as well."""
     if torch.compiler.is_compiling() or torch.fx._symbolic_trace.is_fx_symbolic_tracing() or torch._C._is_tracing():
         return True
-    runtime = getattr(torch, device.type)
-    if not hasattr(runtime, "is_current_stream_capturing"):
-        return False
-    with runtime.device(device):
-        return bool(runtime.is_current_stream_capturing())
+    return is_capturing(device)
 
 
 def _explain_miss(shape: Shape, space: Space) -> str:

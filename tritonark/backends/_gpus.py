@@ -17,6 +17,11 @@ class Gpu(NamedTuple):
     processors: int  # multiprocessors, or Xe cores
     shared_bytes: int  # the most shared memory that a program may use
     name: str = ""
+    matrix_units: bool = True  # that Triton uses
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device(self.device_type, self.number)
 
     @property
     def nvidia(self) -> bool:
@@ -31,9 +36,23 @@ class Gpu(NamedTuple):
         return self.capability >= 89
 
     @property
+    def int4_mma(self) -> bool:
+        """Whether its matrix units multiply nibbles. From Hopper on, NVIDIA's do not."""
+        return self.matrix_units if self.intel else self.nvidia and self.capability < 90
+
+    @property
     def launches_early(self) -> bool:
         """Whether a kernel may start while the one before it finishes."""
         return self.nvidia and self.capability >= 90
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether work on the device's current stream goes into a graph."""
+    runtime = getattr(torch, device.type)
+    if not hasattr(runtime, "is_current_stream_capturing"):
+        return False
+    with runtime.device(device):
+        return bool(runtime.is_current_stream_capturing())
 
 
 def gpu_names() -> list[str]:

@@ -6,6 +6,7 @@ A backend fills one in by running its launching code once, on buffers and symbol
 from __future__ import annotations
 
 import contextlib
+import itertools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -90,12 +91,19 @@ IN_TORCH = _InTorch()
 
 
 class Plan:
+    is_rehearsal = False  # one that will never run
+
     def __init__(self, formulas: Formulas, memories: int) -> None:
         """`memories` counts those that come before scratch."""
         self.formulas, self.first_scratch = formulas, memories
         self.steps: list[Step] = []
         self.scratch: list[int] = []  # the bytes of each allocation
         self._used = 0
+
+    def stages(self) -> list[Callable[[list[int]], Stage]]:
+        """Gathers the steps into runs that one runner takes at once. Each wants the values of the formulas."""
+        runs = itertools.groupby(self.steps, lambda step: step.runner)
+        return [runner.bind(list(steps), self) for runner, steps in runs]
 
     def in_torch(self, function: Callable[..., object], *arguments: Any) -> None:
         """Adds a step that calls `function` with tensors for buffers. It must write its results into some of them."""

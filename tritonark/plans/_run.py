@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import operator
 import threading
 from collections.abc import Callable, Sequence
@@ -69,8 +68,7 @@ class Bound:
 
     def __init__(self, plan: Plan, tensors_of: Callable[[Any], Sequence[Any]]) -> None:
         self.plan, self.tensors_of = plan, tensors_of
-        runs = itertools.groupby(plan.steps, lambda step: step.runner)
-        self.stages = [runner.bind(list(steps), plan) for runner, steps in runs]
+        self.stages = plan.stages()
         self.scratch = [plan.formulas.place_of(nbytes) for nbytes in plan.scratch]
 
     def sized(self, sizes: Sequence[int], like: torch.Tensor, results: Sequence[torch.Tensor]) -> Sized | None:

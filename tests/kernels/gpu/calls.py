@@ -12,6 +12,7 @@ from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
 
 half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
+PADDING = torch.ones(256, dtype=torch.bool)
 
 
 def attention(dtype=half, queries=256, dim=128, **options):
@@ -24,10 +25,15 @@ def varlen():
     tritonark.sageattn_varlen(x, x, x, offsets, offsets, 256, 256, qk_dtype=None)
 
 
-def prepacked():
-    q, k, v = random_qkv(256, 256, 128, dtype=half)
-    q, k, *scales = tritonark.quantize_qk(q, k, "int4")
-    tritonark.sage_s4(tritonark.pack_int4(tritonark.unpack_int4(q)), k, v, *scales)
+def prepacked(qk_dtype, queries=256, dim=128, **options):
+    def call():
+        q, k, v = random_qkv(queries, 256, dim, dtype=half)
+        q, k, *scales = tritonark.quantize_qk(q, k, qk_dtype)
+        if qk_dtype == "int8":
+            return tritonark.sage_s8(q, k, v, *scales, **options)
+        return tritonark.sage_s4(tritonark.pack_int4(tritonark.unpack_int4(q)), k, v, *scales, **options)
+
+    return call
 
 
 def linear(op, rows, dtype=half, group_size=128):
@@ -60,7 +66,7 @@ def moe():
 CALLS = {
     "INT8": attention(),
     "INT4": attention(qk_dtype="int4"),
-    "S4": prepacked,
+    "S4": prepacked("int4"),
     "FP8": attention(pv_dtype="fp8"),
     "Decode": attention(queries=1),
     "Varlen, unquantized, D=64": varlen,
@@ -79,12 +85,19 @@ MORE_CALLS = {
         single, dim=256, qk_dtype=None, attn_mask=torch.zeros(256, 256)
     ),
     "Unquantized, D=256": attention(dim=256, qk_dtype=None),
-    "INT8, padding mask": attention(attn_mask=torch.ones(256, dtype=torch.bool)),
-    **{
-        f"{qk_dtype.upper()}, {rows}x32": attention(qk_dtype=qk_dtype, config={"block_m": rows, "block_n": 32})
-        for qk_dtype in ("int8", "int4")
-        for rows in (256, 128)
-    },
+    "S8": prepacked("int8"),
+    "S4 unpacking": prepacked("int4", config={"int4_mma": 0}),
+    "INT4 unpacking": attention(qk_dtype="int4", config={"int4_mma": 0}),
+    "INT8, padding mask": attention(attn_mask=PADDING),
+    "INT4, padding mask": attention(qk_dtype="int4", attn_mask=PADDING),
+    "S4 decode": prepacked("int4", queries=1),
+    "INT8, D=64": attention(dim=64),
+    "INT4, D=64": attention(dim=64, qk_dtype="int4"),
+    "S8, D=64": prepacked("int8", dim=64),
+    "S4, D=64": prepacked("int4", dim=64),
+    "INT8, D=64, padding mask": attention(dim=64, attn_mask=PADDING),
+    "Decode, D=64": attention(queries=1, dim=64),
+    "W4A16, M=1024": linear(tritonark.w4a16_linear, 1024),
 }
 CANDIDATES = {
     **{

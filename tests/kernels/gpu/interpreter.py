@@ -2,6 +2,7 @@
 
 import sys
 import warnings
+from types import SimpleNamespace
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from tritonark.kernels.gpu import _arithmetic
 
 NARROW = {tl.bfloat16: (torch.bfloat16, np.uint16), tl.float8e4nv: (torch.float8_e4m3fn, np.uint8)}
 EXTENTS = []
+RUNNING = SimpleNamespace(int4_mma=False)
 
 
 def widened(handle):
@@ -35,7 +37,10 @@ def converted(_builder, handle, target, *_):
 
 def dot(_builder, a, b, sums, *_):
     """Integer products fit in float64 too, and numpy has a fast product only for floats."""
-    products = widened(a).data.astype(np.float64) @ widened(b).data.astype(np.float64)
+    left, right = widened(a).data, widened(b).data
+    if RUNNING.int4_mma and left.dtype == np.int8:  # as the renamed instruction would
+        left, right = np.hstack([left << 4 >> 4, left >> 4]), np.vstack([right << 4 >> 4, right >> 4])
+    products = left.astype(np.float64) @ right.astype(np.float64)
     return interpreter.TensorHandle((products + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
 
 
@@ -105,6 +110,7 @@ def as_launched(value):
 
 def launch(variant, programs, buffers, memories):
     EXTENTS.clear()
+    RUNNING.int4_mma = variant.options.int4_mma
     with np.errstate(all="ignore"), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All-NaN")
         variant.function[(programs,)](*map(as_launched, with_tensors(buffers, memories)), variant.meta)

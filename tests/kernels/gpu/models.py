@@ -5,6 +5,8 @@ from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
+import torch
+
 from tests.launches import new_plans
 from tritonark.backends._gpus import Gpu
 from tritonark.kernels import _interface
@@ -35,10 +37,14 @@ class Pretender:
 
 
 @contextmanager
-def pretending(gpu, launch=None):
-    """CPU tensors take the GPU path: all of it, or as far as `launch(variant, programs, buffers, memories)`."""
+def pretending(gpu, launch=None, *, computes=False):
+    """CPU tensors take the GPU path: all of it, or as far as `launch(variant, programs, buffers, memories)`.
+
+    Unless that `computes` what the kernels would, their 4-bit form is taken on trust.
+    """
     from tritonark.kernels.gpu._backend import GpuKernels
     from tritonark.kernels.gpu._launch import Variant
+    from tritonark.kernels.gpu.attention import _int4_check
 
     kernels, runner = GpuKernels(gpu), Pretender(launch)
 
@@ -50,5 +56,8 @@ def pretending(gpu, launch=None):
         new_plans(),
         mock.patch.multiple(_interface, _kernels_of=lambda _: kernels, backend_for=lambda _: None),
         mock.patch.object(Variant, "launch", add if launch else Variant.launch),
+        mock.patch.object(Gpu, "device", torch.device("cpu")),
+        mock.patch.multiple(_int4_check, refusals={}, _passed=set()),
+        mock.patch.object(_int4_check, "_check", _int4_check._check if computes else lambda *_: None),
     ):
         yield

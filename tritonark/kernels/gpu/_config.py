@@ -33,6 +33,7 @@ _ATTENTION_SETTINGS = {
     "quick": _FLAG,  # another name for fixed_max
     "splits": tuple(range(1, MOST_PREFILL_SPLITS + 1)),
     "bfloat16_pv": _FLAG,
+    "int4_mma": _FLAG,
     "decode_block_n": (16, 32, 64, 128),
     "decode_warps": _COMMON_SETTINGS["warps"],
     "decode_stages": _COMMON_SETTINGS["stages"],
@@ -57,6 +58,7 @@ class AttentionConfig(NamedTuple):
     registers: int = 0
     descriptors: int = 0
     fixed_max: int = 1  # 0 tracks each row's maximum through all its keys
+    int4_mma: int = 1  # 0 unpacks nibbles even for matrix units that take them
     programs: int = 2  # decoding splits the keys until each processor has this many
 
     @property
@@ -94,7 +96,8 @@ def may_split(gpu: Gpu) -> bool:
 
 
 def attention_settings(gpu: Gpu) -> Mapping[str, tuple[int, ...]]:
-    return _ATTENTION_SETTINGS if may_split(gpu) else {**_ATTENTION_SETTINGS, "splits": (1,)}
+    lacking = {"splits": (1,)} if not may_split(gpu) else {}
+    return {**_ATTENTION_SETTINGS, **lacking, **({} if gpu.int4_mma else {"int4_mma": (0,)})}
 
 
 def check_settings(settings: Mapping[str, int], known: Mapping[str, tuple[int, ...]]) -> None:

@@ -22,6 +22,7 @@ from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._hashing import with_stable_hash
 from tritonark.kernels._plan import Plan, mapped
 from tritonark.kernels._space import UnfitConfigError
+from tritonark.kernels.gpu._int4_mma import use_int4_mma
 from tritonark.kernels.gpu._runners import CudaRunner, Loaded, TritonRunner, runner_for
 
 # NVIDIA's shared memory: what each program holds besides its own, its granule, and the most that needs no opting in.
@@ -47,6 +48,7 @@ class Options(NamedTuple):
     registers: int = 0  # NVIDIA: the most for each thread. Intel: 256 asks for the large register file
     early: bool = False  # see `await_earlier_kernels`
     spread: bool = False  # see `shared_to_spread`
+    int4_mma: bool = False  # its int8 dots are of packed nibbles: see _int4_mma.py
 
     @classmethod
     def for_tile(cls, elements: int, per_thread: int, gpu: Gpu) -> Options:
@@ -82,6 +84,11 @@ def _divisors(values: tuple[Any, ...]) -> Iterator[tuple[tuple[int, ...], int]]:
             yield (position,), ALIGNMENT
     if "pitch" in (fields := getattr(values, "_fields", ())):
         yield (fields.index("pitch"),), ALIGNMENT // values[0].itemsize
+
+
+def signature_of(arguments: tuple[Any, ...]) -> Hashable:
+    """All that a compile depends on, of a kernel's arguments."""
+    return tuple(mapped(_type_of, arguments)), *_divisors(arguments)
 
 
 class _Constants:
@@ -123,6 +130,8 @@ def shared_to_spread(programs: int, gpu: Gpu) -> int:
 class _Rehearsal(Plan):
     """A plan that is filled only to learn which variants it needs."""
 
+    is_rehearsal = True
+
     def __init__(self, plan: Plan) -> None:
         super().__init__(plan.formulas, plan.first_scratch)
         self.missing: dict[Hashable, Callable[[], object]] = {}
@@ -154,7 +163,7 @@ class Variant:
             return
         if programs >= 1 << 31:
             raise ValueError(f"this call needs {programs} programs, more than a GPU can launch; split its batch")
-        key = (mapped(_type_of, arguments), *_divisors(arguments))
+        key = signature_of(arguments)
         if isinstance(plan, _Rehearsal):
             if key not in self._loaded:
                 plan.missing[self, key] = functools.partial(self._compile, self.source(arguments))
@@ -171,9 +180,17 @@ class Variant:
         attributes = {path: [["tt.divisibility", divisor]] for path, divisor in _divisors(arguments)}
         return triton.compiler.ASTSource(self.function, types, {"META": self.meta}, attributes)
 
+    def compile(self, source: Any, target: Any = None) -> Any:
+        """For the current device, unless a `target` is given."""
+        options = self.options.for_compiler(self.gpu)
+        compiled = triton.compile(source, target, options)
+        if self.options.int4_mma:
+            use_int4_mma(compiled, options)
+        return compiled
+
     def _compile(self, source: Any) -> Any:
         with getattr(torch, self.gpu.device_type).device(self.gpu.number):
-            return triton.compile(source, options=self.options.for_compiler(self.gpu))
+            return self.compile(source)
 
     def _load(self, arguments: tuple[Any, ...]) -> tuple[Any, TritonRunner | CudaRunner]:
         compiled = self._compile(self.source(arguments))

@@ -55,7 +55,7 @@ def _decode(sequences: Sequences, operands: Operands, parts: Parts, META: tl.con
         mask_offsets = query_offset(mask, sequence, 0)
     else:
         mask_offsets = query_offset(mask, sequence, heads) + positions * mask.row_stride
-    low, high = signed_halves(tile_of_q, META.nvidia) if META.nibbles else (tile_of_q, tile_of_q)
+    low, high = signed_halves(tile_of_q, META.nvidia) if META.unpacks else (tile_of_q, tile_of_q)
     queries = make_queries(operands, low, high, scales, positions, mask_offsets, scales, META)
     keys = open_keys(operands, sequence, 0, kv_head, 0, 0, 0, META)
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import triton
 import triton.language as tl
 
@@ -38,6 +40,20 @@ from tritonark.kernels.gpu.attention._split_k import Parts, store_part
 from tritonark.kernels.gpu.attention._values import fp8_scales
 
 
+class Arguments(NamedTuple):
+    """Of `prefill`."""
+
+    sequences: Sequences
+    operands: Operands
+    first_query: int
+    tiling: Tiling
+    out: Rows
+    scratch: Rows
+    lse: Rows
+    parts: Parts
+    split_keys: int
+
+
 @triton.jit
 def _query_terms(
     operands: Operands, sequence: Sequence, head: tl.tensor, positions: tl.tensor, TERM: tl.constexpr
@@ -71,7 +87,7 @@ def _load_queries(
     """Rows past the end take the last one's position."""
     low = _load_own(query_matrix(operands.q, sequence, head), first, META)
     high = low
-    if META.nibbles:
+    if META.unpacks:
         low, high = signed_halves(low, META.nvidia)
         if META.nvidia:
             own = query_matrix(scratch, sequence, head)

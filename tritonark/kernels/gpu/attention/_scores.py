@@ -30,6 +30,7 @@ class Meta(NamedTuple):
     value_dim: int  # likewise
     scaled: bool  # q and k are integers
     nibbles: bool
+    unpacks: bool  # those, to int8. Else the matrix units take them: see _int4_mma.py
     smoothed: bool  # they come from `quantize`
     corrected: bool  # and are INT4
     fp8: bool
@@ -63,7 +64,7 @@ class Operands(NamedTuple):
 class Queries(NamedTuple):
     """A tile's rows."""
 
-    low: tl.tensor  # the tile, or its low nibbles
+    low: tl.tensor  # the tile, or its low nibbles unpacked
     high: tl.tensor
     factors: tl.tensor  # from a product with a key to a score
     gain: tl.tensor  # the same, less the row's scale
@@ -99,7 +100,7 @@ def make_queries(
 ) -> Queries:
     gain = operands.scale if META.additive else operands.scale * LOG2_E
     factors = scales * gain
-    if META.nibbles and META.nvidia:
+    if META.unpacks and META.nvidia:
         factors *= 1.0 / (PTX_GAIN * PTX_GAIN)
     return Queries(low, high, factors, gain, positions, mask_offsets, exact_scores)
 
@@ -136,6 +137,8 @@ def _load(
     tiles: Tiles, first: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
     if TRANSPOSED:
+        if not META.nvidia:  # Intel's compiler makes a block read only if it sees that the column is a product
+            first = (first >> 4) * 16
         return load_tile(tiles, 0, first, WIDTH, META.block_n, META.described)
     else:
         return load_tile(tiles, first, 0, META.block_n, WIDTH, META.described)
@@ -159,9 +162,11 @@ def _columns(k: tl.tensor, META: tl.constexpr) -> tl.tensor:
 def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """int32 or float32 [block_m, block_n], before any scale."""
     k = _load(keys.k, first, META.width, META.keys_transposed, META)
-    if META.nibbles:
+    if META.unpacks:
         low, high = signed_halves(k, META.nvidia)
         products = multiply(queries.high, _columns(high, META), multiply(queries.low, _columns(low, META), None))
+    elif META.nibbles:
+        products = multiply(queries.low.to(tl.int8), _columns(k, META).to(tl.int8), None)
     else:
         products = multiply(queries.low, _columns(k, META), None)
     return products

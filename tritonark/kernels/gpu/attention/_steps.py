@@ -26,13 +26,15 @@ from tritonark.kernels.gpu._config import (
     prefill_config,
     prefill_splits,
 )
+from tritonark.kernels.gpu._launch import Variant
 from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
 from tritonark.kernels.gpu.attention._corrections import CHUNK_QUERIES, correct_chunk, new_corrections
 from tritonark.kernels.gpu.attention._decode import decode_rows, launch_decode
+from tritonark.kernels.gpu.attention._int4_check import is_trusted
 from tritonark.kernels.gpu.attention._offsets import check_offsets
-from tritonark.kernels.gpu.attention._prefill import prefill
+from tritonark.kernels.gpu.attention._prefill import Arguments, prefill
 from tritonark.kernels.gpu.attention._prepacked import key_scales, transposed_keys
-from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, rows_of, sequences_of, tiling_of
+from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, Tiling, rows_of, sequences_of, tiling_of
 from tritonark.kernels.gpu.attention._quantize import quantize
 from tritonark.kernels.gpu.attention._scores import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Meta, Operands
 from tritonark.kernels.gpu.attention._smoothing import measure_statistics, seen_keys
@@ -116,6 +118,7 @@ def _meta(call: AttentionCall, operands: Operands, width: int, mask: int, config
         value_dim=_padded(v.width),
         scaled=not q.data.dtype.is_floating_point,
         nibbles=nibbles,
+        unpacks=nibbles,
         smoothed=smoothed,
         corrected=smoothed and nibbles,
         fp8=fp8,
@@ -156,7 +159,7 @@ def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Settings) 
 
 
 def _scratch(plan: Plan, out: Rows, meta: Meta) -> Rows:
-    if not (meta.nibbles and meta.nvidia):
+    if not (meta.unpacks and meta.nvidia):
         return out
     rows = out.data.view(torch.int8)
     return rows_of(
@@ -173,6 +176,18 @@ def _parts(plan: Plan, sequences: Sequences, meta: Meta, settings: Settings, lse
         return Parts(lse.data, lse.data, lse.data, 0, 1), sequences.max_keys
     parts = new_parts(plan, sequences, sequences.group * sequences.max_queries, splits, meta)
     return parts, round_up(ceil_div(keys, splits), meta.block_n * meta.steps)
+
+
+def _prefill_kernel(
+    plan: Plan, arguments: Arguments, meta: Meta, config: AttentionConfig, gpu: Gpu
+) -> tuple[Variant, Arguments]:
+    """Nibbles go to the matrix units as they are, if that is possible and proves right."""
+    if meta.nibbles and config.int4_mma and gpu.int4_mma:
+        packed = meta._replace(unpacks=False)
+        kernel = prefill.on(gpu, packed, config.options._replace(int4_mma=True))
+        if is_trusted(plan, kernel, arguments, packed):
+            return kernel, arguments
+    return prefill.on(gpu, meta, config.options), arguments._replace(scratch=_scratch(plan, arguments.out, meta))
 
 
 def _prefill(
@@ -204,8 +219,9 @@ def _prefill(
     mask = _mask_mode(call, sequences, operands.mask, False, gpu)
     config = prefill_config(_shape(call, operands, width, mask), settings, gpu)
     meta = _meta(call, operands, width, mask, config, gpu)
-    kernel, scratch = prefill.on(gpu, meta, config.options), _scratch(plan, out, meta)
     parts, split_keys = _parts(plan, sequences, meta, settings, lse, gpu)
+    arguments = Arguments(sequences, operands, 0, Tiling(0, 0), out, out, lse, parts, split_keys)
+    kernel, arguments = _prefill_kernel(plan, arguments, meta, config, gpu)
     chunk = CHUNK_QUERIES.value if meta.corrected else sequences.max_queries
     for index in range(ceil_div(sequences.max_queries, chunk)):
         first = index * chunk
@@ -214,6 +230,6 @@ def _prefill(
         longest = sequences.max_queries if sequences.packed else smallest(chunk, sequences.max_queries - first)
         tiling = tiling_of(sequences, call.q.shape[2], longest, config.block_m)
         programs = call.q.shape[1] * tiling.total * parts.splits
-        kernel.launch(plan, programs, sequences, operands, first, tiling, out, scratch, lse, parts, split_keys)
+        kernel.launch(plan, programs, *arguments._replace(first_query=first, tiling=tiling))
     if parts.splits > 1:
         combine_splits(plan, sequences, parts, out, lse, meta, gpu, prefilled=True)

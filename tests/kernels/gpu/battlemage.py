@@ -1,9 +1,10 @@
-"""Compiles for Battlemage with triton-xpu 3.3, the last release on PyPI, and with no device.
+"""Lets Intel's Triton compile for Battlemage with no device.
 
-It lacks tensor descriptors and some of the language. Block pointers stand in for the first. Made outside a loop and
-advanced inside it, they are pipelined.
+CI has triton-xpu 3.3, the last release on PyPI. It lacks tensor descriptors and some of the language. Block pointers
+stand in for the first. Made outside a loop and advanced inside it, they are pipelined.
 """
 
+import os
 import types
 
 import triton
@@ -11,13 +12,17 @@ import triton.language as tl
 from triton.backends.compiler import GPUTarget
 from triton.language import core
 
+IS_OLD = triton.__version__.startswith("3.3.")
 FEATURES = {
-    "has_subgroup_2d_block_io": True,
     "has_subgroup_matrix_multiply_accumulate": True,
+    "has_subgroup_2d_block_io": True,  # as 3.3 names these two
     "has_bfloat16_conversions": True,
+    "has_2d_block_io": True,
+    "has_bfloat16_conversion": True,
+    "__intel_already_queried_extensions__": True,
 }
-TARGET = GPUTarget("xpu", {"sub_group_sizes": [16, 32], **FEATURES}, 16)
-
+LIMITS = {"sub_group_sizes": [16, 32], "max_num_sub_groups": 64, "driver_version": "1.14.39122"}
+TARGET = GPUTarget("xpu", FEATURES | LIMITS, 16 if IS_OLD else 32)
 
 _trans = tl.trans
 
@@ -54,13 +59,23 @@ def trans(x, _builder=None):
 
 
 def install():
-    # The backend builds a SYCL module only to name the chip.
-    scope = triton.backends.backends["intel"].compiler.__init__.__globals__
-    scope["compile_module_from_src"] = lambda *_: types.SimpleNamespace(parse_device_arch=lambda _: "")
+    """Either backend would build a SYCL module only to name the chip."""
+    if IS_OLD:
+        add_what_is_missing(triton.backends.backends["intel"].compiler)
+    else:
+        os.environ["TRITON_INTEL_DEVICE_ARCH"] = "bmg"
+
+
+def add_what_is_missing(backend):
+    parse_options, add_stages = backend.parse_options, backend.add_stages
+
+    def parse_later_options(self, options):
+        return parse_options(self, options | {"grf_mode": "large"} if options.get("grf_mode") == "256" else options)
+
+    nameless = types.SimpleNamespace(parse_device_arch=lambda _: "")
+    backend.__init__.__globals__["compile_module_from_src"] = lambda *_: nameless
+    backend.parse_options, triton.compiler.ASTSource.language = parse_later_options, None
+    backend.add_stages = lambda self, stages, options, _language=None: add_stages(self, stages, options)
     tl.make_tensor_descriptor, tl.load_tensor_descriptor = make_tensor_descriptor, load_tensor_descriptor
     tl.store_tensor_descriptor, tl.trans = store_tensor_descriptor, trans
     core.constexpr.__getattr__ = lambda self, name: getattr(self.__dict__["value"], name)
-
-
-def translated(options):
-    return {**options, "grf_mode": "large"} if options.get("grf_mode") == "256" else options
