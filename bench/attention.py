@@ -15,8 +15,8 @@ import tritonark
 from bench import runner
 from bench.measure import checked_errors, median_seconds
 from bench.results import Entrant, Result, rows_of
-from bench.s4_s8 import prepacked_calls
 from tritonark.backends._isa import LEVELS
+from tritonark.cli._s4_s8 import prepacked_calls
 from tritonark.kernels._calls import DECODE_QUERIES
 from tritonark.kernels.cpu._config import is_small
 

@@ -18,7 +18,7 @@ from bench import gpu_limits
 from bench.gpu_timing import gpu_seconds, is_hopper, serves
 from bench.measure import Call, checked_errors
 from bench.results import Entrant, Result, rows_of
-from bench.s4_s8 import prepacked_calls
+from tritonark.cli._s4_s8 import prepacked_calls
 from tritonark.kernels._calls import DECODE_QUERIES
 
 # The most that each call may differ from float32 SDPA on Gaussian inputs. S8 is given S4's integers.

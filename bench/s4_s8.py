@@ -3,50 +3,13 @@
 from __future__ import annotations
 
 import argparse
-import random
-import statistics
-import time
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any
+from collections.abc import Sequence
 
 import torch
-import torch.nn.functional as F
 
-import tritonark
 from bench.gpu_timing import require_gpu
-from bench.measure import Call, at_least, checked_errors, require_native
-
-BUDGET = 0.01  # against float32 attention on the same integers
-CHECKED_ROWS = 64
-
-
-def prepacked_calls(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, block_size: int = 64, **options: Any
-) -> dict[str, partial[torch.Tensor]]:
-    q4, k4, *scales = tritonark.quantize_qk(q, k, "int4", block_size=block_size)
-    q8, k8 = tritonark.unpack_int4(q4), tritonark.unpack_int4(k4)
-    return {
-        "S8": partial(tritonark.sage_s8, q8, k8, v, *scales, block_size=block_size, **options),
-        "S4": partial(tritonark.sage_s4, q4, k4, v, *scales, block_size=block_size, **options),
-    }
-
-
-def _expected(arguments: Sequence[torch.Tensor], block_size: int, rows: torch.Tensor) -> torch.Tensor:
-    q8, k8, v, *scales = arguments
-    q, k = (
-        x * scale.flatten(2).repeat_interleave(block_size, 2)[:, :, : x.shape[2], None]
-        for x, scale in zip((q8, k8), scales, strict=True)
-    )
-    return F.scaled_dot_product_attention(q[:, :, rows], k, v.float())
-
-
-def _seconds(call: Call, wait: Callable[[], None]) -> float:
-    wait()
-    start = time.perf_counter()
-    call()
-    wait()
-    return time.perf_counter() - start
+from bench.measure import at_least, require_native
+from tritonark.cli._s4_s8 import BUDGET, dequantized, error_of, median_seconds, prepacked_calls
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -78,16 +41,12 @@ def main(argv: Sequence[str] | None = None) -> None:
         outputs = {name: call() for name, call in calls.items()}
     except ValueError as error:
         parser.error(str(error))
-    rows = torch.linspace(0, options.seq - 1, min(CHECKED_ROWS, options.seq), device=device).long()
-    results = ((name, out[:, :, rows]) for name, out in outputs.items())
-    checked_errors("pre-packed", results, _expected(calls["S8"].args, options.block_size, rows), lambda _: BUDGET)
+    exact = dequantized(calls["S8"])
+    for name, out in outputs.items():
+        if not (wrong := error_of(out, exact)) <= BUDGET:
+            raise SystemExit(f"{name} is wrong: its error is {wrong:.3g}, and the budget {BUDGET}")
 
-    samples: dict[str, list[float]] = {name: [] for name in calls}
-    order = random.Random(0)
-    for _ in range(options.warmup + options.iterations):
-        for name in order.sample(list(calls), 2):
-            samples[name].append(_seconds(calls[name], getattr(torch, device).synchronize))
-    s8, s4 = (statistics.median(samples[name][options.warmup :]) for name in ("S8", "S4"))
+    s8, s4 = median_seconds(calls, torch.device(device), options.warmup, options.iterations).values()
     difference = (outputs["S4"].float() - outputs["S8"].float()).abs()
     print("B={} H={} S={} D={}".format(*shape), f"block={options.block_size} {options.dtype}, medians of whole calls")
     print(f"S8: {s8 * 1e3:.2f} ms\nS4: {s4 * 1e3:.2f} ms\nSpeed-up: {s8 / s4:.3f}x")

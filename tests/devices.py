@@ -41,7 +41,10 @@ def chosen():
     if is_interpreted():
         from tests.kernels.gpu import interpreter
 
-        with pretending(GPUS["bmg" if is_intel() else "portable"], interpreter.launch, computes=True), separate_scratch():
+        with (
+            pretending(GPUS["bmg" if is_intel() else "portable"], interpreter.launch, computes=True),
+            separate_scratch(),
+        ):
             yield "cpu"
     else:
         torch.set_default_device(NAME if is_gpu() else None)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tritonark.backends import backend_for
+from tritonark.backends import _usable_gpu, backend_for
 from tritonark.common._checks import FLOATS
 
 _DECODE_QUERIES = 4  # with more, PyTorch's matrix products catch up
@@ -55,10 +55,11 @@ def _on_gpu(is_float32: bool) -> Crossover:
 
 @functools.cache
 def _remembered(device: torch.device, is_float32: bool, threads: int) -> Crossover | None:
-    backend = backend_for(device)
     if device.type == "cpu":
-        return _on_cpu(backend.isa, is_float32, threads)
-    return None if backend.reason else _on_gpu(is_float32)
+        return _on_cpu(backend_for(device).isa, is_float32, threads)
+    if isinstance(gpu := _usable_gpu(device), str):
+        return None
+    return _on_gpu(is_float32) if gpu.matrix_units else NEVER
 
 
 def crossover_on(device: torch.device, is_float32: bool) -> Crossover | None:

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import functools
 import os
+import re
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -14,7 +16,7 @@ from tritonark.common import _checks
 __all__ = ["Backend", "backend_for"]
 
 
-_OLDEST_GPU_TRITON = (3, 6)
+_OLDEST_TRITONS = {"cuda": ("Triton", "3.6"), "xpu": ("triton-xpu", "3.7.2")}
 _TRITON_BACKENDS = {"cuda": "nvidia", "xpu": "intel"}
 
 
@@ -43,7 +45,10 @@ def _usable_gpu(device: torch.device) -> _gpus.Gpu | str:
     runtime = getattr(torch, device.type)
     if not runtime.is_available() or (device.index or 0) >= runtime.device_count():
         return f"torch finds no {device} device. Check the driver, and that torch is a build for {device.type}."
-    gpu = _gpus.describe(device.type, runtime.current_device() if device.index is None else device.index)
+    index = runtime.current_device() if device.index is None else device.index
+    if device.type == "xpu":  # only Triton can describe it
+        return _gpu_obstacle(device.type) or _gpus.describe(device.type, index)
+    gpu = _gpus.describe(device.type, index)
     return gpu if isinstance(gpu, str) else _gpu_obstacle(device.type) or gpu
 
 
@@ -57,29 +62,51 @@ def _gpu_obstacle(device_type: str) -> str | None:
     try:
         import triton
 
-        if tuple(map(int, triton.__version__.split(".")[:2])) < _OLDEST_GPU_TRITON:
-            return f"Triton is {triton.__version__}, and the GPU kernels need 3.6 or later. {fix}"
         if _TRITON_BACKENDS[device_type] not in triton.backends.backends:
             return f"this Triton has no backend for {device_type} devices. {fix}"
-        if obstacle := os.name == "posix" and _toolchain.obstacle(gpu=True):
+        name, oldest = _OLDEST_TRITONS[device_type]
+        if _release(triton.__version__) < _release(oldest):
+            remedy = "Install torch 2.13 or later, which brings it." if device_type == "xpu" else fix
+            return f"{name} is {triton.__version__}, and the GPU kernels need {oldest} or later. {remedy}"
+        if obstacle := _toolchain.windows_obstacle(device_type) if os.name == "nt" else _toolchain.obstacle(gpu=True):
             return obstacle
     except Exception as error:  # a damaged Triton can fail in any way
         return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
     return _driver_obstacle(device_type)
 
 
+def _release(version: str) -> tuple[int, ...]:
+    return tuple(map(int, re.findall(r"\d+", version)[:3]))
+
+
 def _driver_obstacle(device_type: str) -> str | None:
     """Triton builds its driver's bindings on first use."""
-    import triton
-
     try:
-        _ = triton.runtime.driver.active.utils
+        driver = _active_driver(_TRITON_BACKENDS[device_type])
+        _ = driver.utils
+        serves = driver.get_current_target().backend
     except Exception as error:
         needs = (
             "a C++ compiler and Level Zero's headers and loader" if device_type == "xpu" else "a C compiler and libcuda"
         )
         return f"Triton could not start its driver ({type(error).__name__}: {error}). It needs {needs}."
+    if serves != device_type:
+        return f"Triton is set to drive {serves} devices. Set TRITON_DEFAULT_BACKEND={_TRITON_BACKENDS[device_type]}."
     return None
+
+
+def _active_driver(backend: str) -> Any:
+    """With two vendors' GPUs in one machine, Triton raises and takes neither. Then this chooses for it."""
+    import triton
+
+    drivers = triton.runtime.driver
+    try:
+        return drivers.active
+    except RuntimeError:
+        if os.environ.get("TRITON_DEFAULT_BACKEND"):
+            raise
+        drivers.set_active(triton.backends.backends[backend].driver())
+        return drivers.active
 
 
 def _is_interpreting() -> bool:

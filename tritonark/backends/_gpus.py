@@ -1,4 +1,4 @@
-"""What the kernels need to know about a GPU. Imports no Triton."""
+"""What the kernels need to know about a GPU. Importing this imports no Triton."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 
 GPU_TYPES = ("cuda", "xpu")
+_DPAS_LANES = 16  # Triton emits none for the A-series and Arrow Lake, whose units are 8 wide
 
 
 class Gpu(NamedTuple):
@@ -65,14 +66,9 @@ def gpu_names() -> list[str]:
 
 @functools.cache
 def describe(device_type: str, index: int) -> Gpu | str:
-    """The GPU, or why the kernels cannot run on it."""
+    """The GPU, or why the kernels cannot run on it. Triton's driver must be known to work."""
     if device_type == "xpu":
-        intel = torch.xpu.get_device_properties(index)
-        if not intel.has_subgroup_matrix_multiply_accumulate:
-            return f"{intel.name} has no XMX matrix units, which the kernels need."
-        # Older releases of torch do not tell the shared memory.
-        cores, shared_bytes = intel.gpu_subslice_count, getattr(intel, "local_mem_size", 64 << 10)
-        return Gpu(device_type, index, 0, cores, shared_bytes, f"{intel.name}, {cores} Xe cores")  # models share names
+        return _describe_intel(index)
     if torch.version.hip:
         return "it has no kernels for AMD GPUs."
     nvidia: Any = torch.cuda.get_device_properties(index)
@@ -82,3 +78,18 @@ def describe(device_type: str, index: int) -> Gpu | str:
     return Gpu(
         device_type, index, capability, nvidia.multi_processor_count, nvidia.shared_memory_per_block_optin, nvidia.name
     )
+
+
+def _describe_intel(index: int) -> Gpu | str:
+    """Triton's target asks the driver. Without `ocloc`, torch's own flags can deny matrix units that a card has."""
+    import triton
+
+    intel = torch.xpu.get_device_properties(index)
+    with torch.xpu.device(index):
+        target = triton.runtime.driver.active.get_current_target().arch
+    if not target.get("has_subgroup_matrix_multiply_accumulate"):
+        return f"{intel.name} has no XMX matrix units, which the kernels need."
+    # Older releases of torch do not tell the shared memory.
+    cores, shared_bytes = intel.gpu_subslice_count, getattr(intel, "local_mem_size", 64 << 10)
+    name = f"{intel.name}, {cores} Xe cores"  # models share names
+    return Gpu("xpu", index, 0, cores, shared_bytes, name, min(target["sub_group_sizes"]) == _DPAS_LANES)

@@ -39,6 +39,26 @@ def obstacle(gpu: bool = False) -> str | None:
     return None
 
 
+def windows_obstacle(device_type: str) -> str | None:
+    """The same for an Intel GPU on Windows, looking where its Triton does."""
+    if device_type != "xpu":
+        return None
+    sdk = os.environ.get("LEVEL_ZERO_V1_SDK_PATH", os.environ.get("ZE_PATH", ""))
+    folders = [os.path.join(sdk, "include"), *os.environ.get("INCLUDE", "").split(os.pathsep)]
+    has_headers = os.path.exists(os.path.join(sysconfig.get_path("include"), "Python.h"))
+    needs = {
+        "MSVC (install Visual Studio's C++ build tools, and start from its x64 Native Tools prompt)": any(
+            map(shutil.which, filter(None, (os.environ.get("CXX"), "icpx", "cl")))
+        ),
+        "Python's headers (use a full Python, not the embeddable one)": has_headers,
+        "the Level Zero SDK (unpack it, and point LEVEL_ZERO_V1_SDK_PATH at it)": any(
+            os.path.exists(os.path.join(folder, "level_zero", "ze_api.h")) for folder in folders
+        ),
+    }
+    missing = [need for need, found in needs.items() if not found]
+    return f"Triton needs {'; '.join(missing)}." if missing else None
+
+
 def _has_openmp(compiler: str) -> bool:
     command = [compiler, "-x", "c", "-fopenmp", "-E", "-"]
     try:

@@ -43,6 +43,10 @@ def words(fields: Mapping[str, Any]) -> str:
     return " ".join(f"{name}={value}" for name, value in fields.items()).encode("unicode_escape").decode()
 
 
+def failure_words(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {str(failure).strip():.600}"
+
+
 def shape_words(shape: Mapping[str, Any]) -> str:
     """Without what goes without saying."""
     repeats = {"kv_heads": "heads", "kv_seq": "seq", "value_dim": "head_dim", "scale_dtype": "dtype"}

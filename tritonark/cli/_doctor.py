@@ -3,24 +3,28 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import importlib.metadata
+import json
 import math
 import platform
 import sys
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm import tqdm
 
 import tritonark
-from tritonark.autotune import _cache, _policy
-from tritonark.backends import _install
-from tritonark.backends._gpus import gpu_names
-from tritonark.cli import _common
+from tritonark.autotune import _cache, _files, _policy
+from tritonark.backends import _install, _usable_gpu
+from tritonark.backends._gpus import Gpu, gpu_names
+from tritonark.cli import _common, _s4_s8
 from tritonark.cli import _parity as parity
 from tritonark.kernels._interface import kernels_on
 
+_FORMAT = "tritonark-doctor-report"
 _Say = Callable[[str, object], None]
 
 
@@ -34,6 +38,12 @@ def add_to(commands: _common.Commands) -> None:
         "--fix", action="store_true", help="reinstall fbtriton if another Triton build is mixed into it"
     )
     parser.add_argument("--no-parity", action="store_true", help="run no op")
+    parser.add_argument(
+        "--report",
+        type=Path,
+        metavar="FILE",
+        help="also time pre-packed S4, S8 and PyTorch's attention on each device, and write everything to a JSON file",
+    )
 
 
 def _run(arguments: argparse.Namespace) -> int:
@@ -42,6 +52,8 @@ def _run(arguments: argparse.Namespace) -> int:
         tqdm.write(f"{label:<10} {text}", sys.stderr if arguments.json else sys.stdout)
         sys.stdout.flush()
 
+    if arguments.report:
+        _claim(arguments.report, arguments.no_parity)
     install = _install.inspect_triton()
     if arguments.fix and install.mixed and install.folder and install.version:
         say("fix", f"reinstalling fbtriton {install.version}: another Triton build is mixed into it")
@@ -60,21 +72,64 @@ def _run(arguments: argparse.Namespace) -> int:
         _policy.current()
     except ValueError as error:
         problems.append(str(error))
-    for device in devices:
-        device["parity"] = [] if arguments.no_parity or device["reason"] or problems else _parity(device["device"], say)
-    for device in devices:
-        if failed := [check["op"] for check in device["parity"] if not check["ok"]]:
-            problems.append(
-                f"{device['device']} failed {'; '.join(failed)}. Do not rely on those. If `tritonark cache clear` does "
-                "not help, please report it with this output."
-            )
+    report: dict[str, Any] = {
+        "tritonark": tritonark.__version__,
+        **versions,
+        "tritons": builds,
+        "cache": str(_cache.folder()),
+    }
+    report |= {"devices": devices, "problems": problems}
+
+    def save() -> None:
+        """After each stage, for the same reason. Only a finished report has "ok"."""
+        if arguments.report:
+            _files.write_atomically(arguments.report, json.dumps({"format": _FORMAT, **report}, indent=2) + "\n")
+
+    usable = [device for device in devices if not (device["reason"] or problems)]
+    for device in usable:
+        save()
+        device["parity"] = [] if arguments.no_parity else _parity(device["device"], say)
+        device["int4"] = kernels_on(torch.device(device["device"])).int4_form()
+        say(device["device"], f"INT4 Q.K: {device['int4']}")
+        if arguments.report:
+            save()
+            device["timings"] = _timings(device["device"], say)
+        problems += _failures(device)
+    report["ok"] = not problems
+    save()
 
     if arguments.json:
-        report = {"tritonark": tritonark.__version__, **versions, "tritons": builds, "cache": str(_cache.folder())}
-        _common.print_json({**report, "devices": devices, "problems": problems, "ok": not problems})
+        _common.print_json(report)
     else:
         print("\n".join(f"problem    {problem}" for problem in problems) or "No problems found.")
+    if arguments.report:
+        say("report", f"written to {arguments.report}")
     return int(bool(problems))
+
+
+def _claim(path: Path, no_parity: bool) -> None:
+    """Fails now, and not after minutes of checks, if the report cannot go there. It replaces only an earlier report."""
+    if no_parity:
+        raise ValueError("--report checks and times the ops, so it cannot go with --no-parity")
+    if _files.has_content(path):
+        earlier = None
+        with contextlib.suppress(ValueError):
+            earlier = _files.read_json(path)
+        if not isinstance(earlier, dict) or earlier.get("format") != _FORMAT:
+            raise ValueError(f"{path} exists and is not an earlier report; choose another name")
+    else:
+        _files.write_atomically(path, "")
+
+
+def _failures(device: dict[str, Any]) -> Iterator[str]:
+    failed = [check["op"] for check in device["parity"] if not check["ok"]]
+    timed = device.get("timings", {}).get("calls", [])
+    failed += [f"{row['call']} at full size" for row in timed if row["note"] and row["call"] != "SDPA"]
+    if failed:
+        yield (
+            f"{device['device']} failed {'; '.join(failed)}. Do not rely on those. If `tritonark cache clear` does "
+            "not help, please report it with this output."
+        )
 
 
 def _triton_builds() -> dict[str, str]:
@@ -85,7 +140,7 @@ def _triton_builds() -> dict[str, str]:
 
 def _describe(name: str, say: _Say) -> dict[str, Any]:
     backend = tritonark.backend_for(name)
-    facts: dict[str, Any] = {"device": name, "backend": backend.name, "reason": backend.reason}
+    facts: dict[str, Any] = {"device": name, "backend": backend.name, "reason": backend.reason, "parity": []}
     details = [backend.name]
     if name == "cpu":
         facts.update(isa=backend.isa, threads=torch.get_num_threads())
@@ -96,8 +151,16 @@ def _describe(name: str, say: _Say) -> dict[str, Any]:
     if name.startswith("xpu"):
         facts["driver"] = getattr(torch.xpu.get_device_properties(name), "driver_version", None)
         details.append(f"driver {facts['driver']}")
+        if (gpu := _gpu_of(name)) and not gpu.matrix_units:
+            details.append("no matrix units: Triton uses them only from Xe2 on, so expect PyTorch's attention to win")
+        facts["matrix_units"] = bool(gpu and gpu.matrix_units)
     say(name, ", ".join(details))
     return facts
+
+
+def _gpu_of(name: str) -> Gpu | None:
+    gpu = _usable_gpu(torch.device(name))
+    return gpu if isinstance(gpu, Gpu) else None
 
 
 def _install_problems(
@@ -127,8 +190,21 @@ def _parity(name: str, say: _Say) -> list[dict[str, Any]]:
                 error = check.error(device)
                 ok, note = error <= check.budget, f"error {error:.1e}, budget {check.budget:.1e}"
             except Exception as failure:  # whatever a compiler or a driver raises belongs in the report
-                error, ok, note = math.nan, False, f"{type(failure).__name__}: {str(failure).strip():.600}"
+                error, ok, note = math.nan, False, _common.failure_words(failure)
             say(name, f"{'ok' if ok else 'FAILED':<7}{check.name:<33}{note}")
             shown = error if math.isfinite(error) else None
             results.append({"op": check.name, "ok": ok, "error": shown, "budget": check.budget, "note": note})
     return results
+
+
+def _timings(name: str, say: _Say) -> dict[str, Any]:
+    gpu = _gpu_of(name)
+    try:
+        with _policy.overridden(_policy.Policy("off")):
+            timed = _s4_s8.timings(torch.device(name), bool(gpu and gpu.int4_mma))
+    except Exception as failure:  # such as a GPU with no room for the inputs
+        timed = {"calls": [{"call": "timing", "ms": None, "note": _common.failure_words(failure)}]}
+    for row in timed["calls"]:
+        result = row["note"] or f"{row['ms']:.2f} ms at {_common.words(timed['shape'])} in {timed['dtype']}"
+        say(name, f"{'FAILED' if row['note'] else 'time':<7}{row['call']:<33}{result}")
+    return timed

@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 import torch
 
 ALIGNMENT = 16  # bytes; GPU kernels are compiled for whether each address is a multiple of this
+LINE = 64  # what Intel GPUs want in its place: see gpu/_tiles.py
 
 
 def dense_strides(shape: tuple[int, ...]) -> tuple[int, ...]:

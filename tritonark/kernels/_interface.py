@@ -22,11 +22,15 @@ class Kernels(Protocol):
 
     layout: int  # of the weights that it takes
     fp8: bool  # for P.V
+    alignment: int  # bytes; a buffer counts as aligned if its address is a multiple of this
     waits: bool  # the host may read a tensor's values to check them
 
     @property
     def space(self) -> Space | None:
         """For the tuner. The fallback has none."""
+
+    def int4_form(self) -> str:
+        """How it multiplies INT4 Q and K, for the doctor."""
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None: ...
 

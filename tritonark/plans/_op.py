@@ -15,7 +15,7 @@ from tritonark.autotune._lookup import with_tuned
 from tritonark.backends import _isa
 from tritonark.common._environment import getenv
 from tritonark.common._formulas import Formulas
-from tritonark.kernels._buffers import ALIGNMENT, Buffer
+from tritonark.kernels._buffers import LINE, Buffer
 from tritonark.kernels._calls import Length, OptionalTensor, Tensor
 from tritonark.kernels._interface import Kernels, kernels_on
 from tritonark.kernels._plan import Plan
@@ -135,13 +135,13 @@ class Op(Generic[Call]):
                     key.append(None)
                 else:
                     addresses.append(address := x.data_ptr())
-                    key += x.dtype, x.device, x.shape, x.stride(), address % ALIGNMENT
+                    key += x.dtype, x.device, x.shape, x.stride(), address % LINE
             for words, scales, zeros, order, _ in self._weights_of(call):  # a weight's format tells the rest
                 first, second, third = words.data_ptr(), scales.data_ptr(), zeros.data_ptr()
                 addresses += first, second, third, (fourth := 0 if order is None else order.data_ptr())
                 key += words.device, scales.dtype, order is None
-                if (first | second | third | fourth) % ALIGNMENT:
-                    key.append((first % ALIGNMENT, second % ALIGNMENT, third % ALIGNMENT, fourth % ALIGNMENT))
+                if (first | second | third | fourth) % LINE:
+                    key.append((first % LINE, second % LINE, third % LINE, fourth % LINE))
         except _UNREADABLE:
             self.check(call)
             raise
@@ -184,7 +184,7 @@ class Op(Generic[Call]):
             if axes := lengths.get(name):
                 sizes += *shape, *strides
                 shape, strides = tuple([None if axis in axes else size for axis, size in enumerate(shape)]), None
-            forms.append(Form(x.dtype, x.device, tuple(shape), strides, x.data_ptr() % ALIGNMENT == 0))
+            forms.append(Form(x.dtype, x.device, tuple(shape), strides, x.data_ptr() % kernels.alignment == 0))
         items, threads = frozenset(settings.items()), torch.get_num_threads()
         return Description(self, self._options_of(call), tuple(forms), items, kernels, threads), sizes
 

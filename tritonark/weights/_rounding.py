@@ -19,12 +19,14 @@ def _round_up_to(x: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
 def _quantize_rows(rows: torch.Tensor, size: int, symmetric: bool) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
     inputs = rows.shape[1]
     groups = F.pad(rows.float(), (0, -inputs % size)).unflatten(1, (-1, size))
-    low, high = groups.amin(2).clamp(max=0).double(), groups.amax(2).clamp(min=0).double()
+    # Scales are found in float64, and so on the CPU: some Intel GPUs have none.
+    low, high = groups.amin(2).clamp(max=0).cpu().double(), groups.amax(2).clamp(min=0).cpu().double()
     if not (high - low).isfinite().all():
         raise ValueError("weight holds NaN or infinity; it must be finite")
     scales = _round_up_to((2 * torch.maximum(high, -low) if symmetric else high - low) / 15, rows.dtype)
+    scales, low = scales.to(rows.device), low.float().to(rows.device)
     divisors = torch.where(scales == 0, 1, scales.float())
-    zeros = torch.full_like(divisors, SYMMETRIC_ZERO) if symmetric else (-low.float() / divisors).round()
+    zeros = torch.full_like(divisors, SYMMETRIC_ZERO) if symmetric else (-low / divisors).round()
     values = (groups / divisors[..., None]).round_().add_(zeros[..., None]).clamp_(0, 15)
     return pack(values.flatten(1)[:, :inputs].to(torch.uint8)), scales, zeros
 

@@ -18,6 +18,7 @@ GPUS = {
     "sm_90": Gpu("cuda", 0, 90, 132, 232448),
     "sm_120": Gpu("cuda", 0, 120, 170, 101376),
     "bmg": Gpu("xpu", 0, 0, 20, 131072, "Arc Pro B60, 20 Xe cores"),
+    "dg2": Gpu("xpu", 0, 0, 32, 65536, "Arc A770, 32 Xe cores", matrix_units=False),
     "portable": Gpu("portable", 0, 90, 4, 232448),  # Hopper's plans, without its instructions
 }
 
@@ -57,7 +58,7 @@ def pretending(gpu, launch=None, *, computes=False):
         mock.patch.multiple(_interface, _kernels_of=lambda _: kernels, backend_for=lambda _: None),
         mock.patch.object(Variant, "launch", add if launch else Variant.launch),
         mock.patch.object(Gpu, "device", torch.device("cpu")),
-        mock.patch.multiple(_int4_check, refusals={}, _passed=set()),
+        mock.patch.multiple(_int4_check, _refusals={}, _passed=set()),
         mock.patch.object(_int4_check, "_check", _int4_check._check if computes else lambda *_: None),
     ):
         yield

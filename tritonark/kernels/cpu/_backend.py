@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tritonark.backends._isa import Isa
-from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
@@ -19,11 +19,15 @@ class CpuKernels:
 
     layout = LAYOUT
     fp8 = False
+    alignment = ALIGNMENT
     waits = True
 
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
         self.space = CpuSpace(isa)
+
+    def int4_form(self) -> str:
+        return "unpacked to bytes, since no CPU multiplies nibbles"
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         launch_attention(plan, call, settings, out, lse, self._isa)

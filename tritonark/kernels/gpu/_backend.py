@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 from tritonark.backends._gpus import Gpu
-from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._buffers import ALIGNMENT, LINE, Buffer
 from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
 from tritonark.kernels.gpu._launch import compiling_together
 from tritonark.kernels.gpu._space import GpuSpace
 from tritonark.kernels.gpu.attention._block_quantize import launch_convert, launch_quantize_blocks
+from tritonark.kernels.gpu.attention._int4_check import int4_form
 from tritonark.kernels.gpu.attention._steps import launch_attention
 from tritonark.kernels.gpu.linear._steps import launch_linear, launch_moe, moe_tokens
 from tritonark.weights._k_tiles import LAYOUT
@@ -23,8 +24,11 @@ class GpuKernels:
 
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
-        self.fp8 = gpu.fp8
+        self.fp8, self.alignment = gpu.fp8, LINE if gpu.intel else ALIGNMENT
         self.space = GpuSpace(gpu)
+
+    def int4_form(self) -> str:
+        return int4_form(self._gpu)
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         compiling_together(launch_attention, plan, call, settings, out, lse, self._gpu)

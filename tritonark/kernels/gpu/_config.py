@@ -16,7 +16,9 @@ from tritonark.weights._packed import PackedWeight
 
 MOST_SPLITS, MOST_PREFILL_SPLITS, MOST_DECODE_SPLITS = 8, 16, 64
 PRESCALES_ABOVE = 96  # rows
+UNPACKS_ONCE_FROM = 256  # rows
 _FULL = 0.7  # programs for each processor
+_INTEL_THREADS = 32  # warps that an Xe core holds, with the large register file
 _FLAG = (0, 1)
 _COMMON_SETTINGS = {
     "warps": (1, 2, 4, 8, 16, 32),
@@ -33,11 +35,10 @@ _ATTENTION_SETTINGS = {
     "quick": _FLAG,  # another name for fixed_max
     "splits": tuple(range(1, MOST_PREFILL_SPLITS + 1)),
     "bfloat16_pv": _FLAG,
-    "int4_mma": _FLAG,
     "decode_block_n": (16, 32, 64, 128),
     "decode_warps": _COMMON_SETTINGS["warps"],
     "decode_stages": _COMMON_SETTINGS["stages"],
-    "decode_programs": tuple(range(1, 9)),
+    "decode_programs": tuple(range(1, _INTEL_THREADS + 1)),
 }
 LINEAR_SETTINGS = {
     "block_m": (16, 32, 64, 128, 256),
@@ -46,6 +47,8 @@ LINEAR_SETTINGS = {
     "splits": tuple(range(1, MOST_SPLITS + 1)),
     **_COMMON_SETTINGS,
     "prescale": _FLAG,
+    "gemv": _FLAG,
+    "unpack_once": _FLAG,
 }
 
 
@@ -66,6 +69,10 @@ class AttentionConfig(NamedTuple):
         return Options(self.warps, self.stages, self.registers)
 
 
+# Triton unrolls a dot into multiply-adds there, and has no block reads.
+_WITHOUT_MATRIX_UNITS = AttentionConfig(32, 16, 8, 1, registers=256, fixed_max=0)
+
+
 class LinearConfig(NamedTuple):
     block_m: int  # rows in a tile
     block_n: int  # outputs in a tile
@@ -76,6 +83,8 @@ class LinearConfig(NamedTuple):
     registers: int = 0
     descriptors: int = 0
     prescale: int = 0  # 1 rounds scaled weights to x's dtype, if that is the scales' own
+    gemv: int = 0  # 1 takes one row through linear/_gemv.py
+    unpack_once: int = 0  # 1 takes a linear layer through linear/_dense.py
 
 
 class Shape(NamedTuple):
@@ -96,8 +105,8 @@ def may_split(gpu: Gpu) -> bool:
 
 
 def attention_settings(gpu: Gpu) -> Mapping[str, tuple[int, ...]]:
-    lacking = {"splits": (1,)} if not may_split(gpu) else {}
-    return {**_ATTENTION_SETTINGS, **lacking, **({} if gpu.int4_mma else {"int4_mma": (0,)})}
+    own = {"splits": (1,), "step": (16, *_ATTENTION_SETTINGS["step"])} if gpu.intel else {}
+    return {**_ATTENTION_SETTINGS, **own, "int4_mma": _FLAG if gpu.int4_mma else (0,)}
 
 
 def check_settings(settings: Mapping[str, int], known: Mapping[str, tuple[int, ...]]) -> None:
@@ -130,12 +139,15 @@ def prefill_splits(tiles: int, keys: int, settings: Mapping[str, int], gpu: Gpu)
 
 
 def _intel_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
-    """The reference tile, in two halves. With more than 8 queries, a warp's sums and operands pass its registers."""
-    large = shape.float32 or shape.value_dim > 128 or shape.key_bytes > 128 or shape.masked
-    block_m, block_n = (128, 32) if large else (256, 64)
+    """The reference tile, in halves or quarters. A warp has registers for 8 queries, and for 32 keys at the most."""
+    if not gpu.matrix_units:
+        return _WITHOUT_MATRIX_UNITS
+    wide = shape.float32 or shape.value_dim > 128 or shape.key_bytes > 256
+    block_m, block_n = (128, 32) if wide or shape.key_bytes > 128 or shape.mask_bytes else (256, 64)
     block_m = min(block_m, gpu.shared_bytes // 2 // shape.out_bytes)  # the output may pass through shared memory
     block_m = power_of_two(block_m + 1) // 2
-    return AttentionConfig(block_m, block_n, block_m // 8, 2, step=32, registers=256, descriptors=1)
+    step = 16 if wide or (shape.masked and shape.value_dim > 64) else 32
+    return AttentionConfig(block_m, block_n, block_m // 8, 2, step=step, registers=256, descriptors=1)
 
 
 def _nvidia_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
@@ -160,11 +172,20 @@ def decode_config(shape: Shape, rows: int, settings: Mapping[str, int], gpu: Gpu
     return _default_decode(shape, rows, gpu)._replace(**own)
 
 
+def _intel_decode(shape: Shape, rows: int) -> AttentionConfig:
+    """A warp takes 8 rows, and any further warp would repeat its work. So splits of the keys fill a core's threads."""
+    warps = 1 if rows <= 8 else 2 if rows <= 16 or shape.float32 or shape.value_dim > 128 else 8
+    programs = _INTEL_THREADS // warps
+    return AttentionConfig(8 * warps, 16, warps, 2, registers=256, descriptors=1, fixed_max=0, programs=programs)
+
+
 def _default_decode(shape: Shape, rows: int, gpu: Gpu) -> AttentionConfig:
     row_bytes = shape.key_bytes + shape.value_bytes
     block_m = 16 if rows <= 16 or shape.float32 or row_bytes > 512 else 64
     if gpu.intel:
-        return AttentionConfig(block_m, 32, 8, 2, registers=256, descriptors=1, fixed_max=0)
+        return (
+            _intel_decode(shape, rows) if gpu.matrix_units else _WITHOUT_MATRIX_UNITS._replace(block_m=16, programs=4)
+        )
     if shape.float32:
         return AttentionConfig(block_m, 32 if row_bytes <= 1024 else 16, 4, 2, fixed_max=0)
     return AttentionConfig(block_m, 64 if row_bytes <= 512 else 32, 4, 3 if is_like_hopper(gpu) else 2, fixed_max=0)
@@ -184,17 +205,43 @@ def linear_config(
     def fills(config: LinearConfig) -> bool:
         return tiles(config) >= math.ceil(_FULL * gpu.processors)
 
-    *larger, least = [_intel_linear(rows, dtype)] if gpu.intel else _nvidia_linear(rows, dtype, prescales, gpu)
+    *larger, least = [_intel_linear(rows, dtype, gpu)] if gpu.intel else _nvidia_linear(rows, dtype, prescales, gpu)
     config = next(filter(fills, larger), least)._replace(**settings)
     if "splits" in settings or (config.prescale and fills(config)):
         return config
-    wanted = gpu.processors * (32 if gpu.intel else 8) // config.warps  # programs
+    return _filling(config, tiles(config), weight, gpu)
+
+
+def _filling(config: LinearConfig, tiles: int, weight: PackedWeight, gpu: Gpu) -> LinearConfig:
+    """With K split until there are programs enough."""
+    wanted = gpu.processors * (_INTEL_THREADS if gpu.intel else 8) // config.warps
     most = min(MOST_SPLITS, weight.format.slots // ((8 if config.prescale else 4) * K_TILE))
-    return config._replace(splits=largest(1, smallest(wanted // tiles(config), most)))
+    return config._replace(splits=largest(1, smallest(wanted // tiles, most)))
 
 
-def _intel_linear(rows: int, dtype: torch.dtype) -> LinearConfig:
+def gemv_config(weight: PackedWeight, settings: Mapping[str, int], gpu: Gpu) -> LinearConfig | None:
+    """For one row, if it is to skip the matrix units."""
+    if not settings.get("gemv", gpu.intel and "block_m" not in settings):
+        return None
+    config = LinearConfig(1, 64, 4, 1, registers=256 * gpu.intel)._replace(**settings)._replace(block_m=1)
+    tiles = ceil_div(weight.format.outputs, config.block_n)
+    return config if "splits" in settings else _filling(config, tiles, weight, gpu)
+
+
+def dense_config(rows: int, dtype: torch.dtype, settings: Mapping[str, int], gpu: Gpu) -> LinearConfig | None:
+    """For a linear layer, if its weights are to be unpacked once. An Intel warp takes 32 outputs of 32 rows, or 16."""
+    usual = gpu.intel and gpu.matrix_units and rows >= UNPACKS_ONCE_FROM and not settings.keys() & {"splits", "depth"}
+    if dtype == torch.float32 or not settings.get("unpack_once", usual):
+        return None
+    block_m = 128 if dtype == torch.int8 else 256  # rows have scales too, which take registers
+    tile = LinearConfig(block_m, 128, 32, 2, registers=256, descriptors=1) if gpu.intel else LinearConfig(64, 64, 4, 2)
+    return tile._replace(**settings)._replace(splits=1)
+
+
+def _intel_linear(rows: int, dtype: torch.dtype, gpu: Gpu) -> LinearConfig:
     """Warps lie along the outputs, so that none unpacks another's weights."""
+    if not gpu.matrix_units:
+        return LinearConfig(16 if rows <= 16 else 32, 32, 8, 1, depth=UNITS, registers=256)
     block_m = 16 if rows <= 16 or dtype == torch.float32 else 32 if rows <= 32 else 64
     return LinearConfig(block_m, 128, 16, 2, depth=UNITS, registers=256, descriptors=1)
 

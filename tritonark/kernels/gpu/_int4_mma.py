@@ -48,7 +48,9 @@ VENDORS = {
             # Later ones use SPV_INTEL_subgroup_matrix_multiply_accumulate: K, A, B, C, and flags for signs and widths.
             Renaming(r"(MatrixMultiplyAccumulateINTEL\w*\(i32) 32(, .*, i32) 51\)", r"\1 64\2 195)"),
             # Or, for long-term-support drivers, IGC's own intrinsic. Its precisions are 4 for int8 and 5 for int4.
-            Renaming(r"(GenISA\.sub\.group\.dpas[\w.]*\(.*), i32 4, i32 4(, i32 8, i32 8, i1 false\))", r"\1, i32 5, i32 5\2"),
+            Renaming(
+                r"(GenISA\.sub\.group\.dpas[\w.]*\(.*), i32 4, i32 4(, i32 8, i32 8, i1 false\))", r"\1, i32 5, i32 5\2"
+            ),
         ),
         r"\bcall\b",
     ),
@@ -64,7 +66,9 @@ VENDORS = {
 def expected_instructions(ttgir: str, vendor: Vendor) -> int:
     """How many a warp needs for all the integer dots of a kernel, going by their shapes and layouts."""
     total = 0
-    for depth, *shape, layout in re.findall(r" tensor<\d+x(\d+)xi8, .* \* .* -> tensor<(\d+)x(\d+)xi32, (#\w+)>", ttgir):
+    for depth, *shape, layout in re.findall(
+        r" tensor<\d+x(\d+)xi8, .* \* .* -> tensor<(\d+)x(\d+)xi32, (#\w+)>", ttgir
+    ):
         warps = re.search(rf"(?m)^{layout} = .*warpsPerCTA = \[(\d+), (\d+)\]", ttgir)
         if not warps:
             raise Int4MmaError(f"Triton gave an integer dot the layout {layout}, which names no warps")
@@ -81,7 +85,9 @@ def renamed(text: str, expected: int, vendor: Vendor) -> str:
         lines = [rename(replacement, line) for line in lines]
     found = sum(old != new and bool(re.search(vendor.instruction, new)) for old, new in zip(before, lines, strict=True))
     if found != expected or not found:
-        raise Int4MmaError(f"Triton {triton.__version__} wrote {found} known int8 instructions where {expected} were due")
+        raise Int4MmaError(
+            f"Triton {triton.__version__} wrote {found} known int8 instructions where {expected} were due"
+        )
     return "\n".join(lines)
 
 

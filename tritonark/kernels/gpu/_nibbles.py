@@ -6,7 +6,8 @@ import triton
 import triton.language as tl
 
 PTX_GAIN = tl.constexpr(16)  # see `signed_halves`
-WIDE_GAIN = tl.constexpr(2.0**-11)  # see `weight_floats`
+WIDE_EXPONENT = tl.constexpr(-11)
+WIDE_GAIN = tl.constexpr(2.0**WIDE_EXPONENT.value)  # see `weight_floats`
 
 
 @triton.jit
@@ -59,6 +60,17 @@ def weight_floats(
     else:
         values = (((units >> (4 * NIBBLE)) & 15) - zeros.to(tl.int16)).to(tl.float32)
         return (values if DTYPE == tl.float16 else values * WIDE_GAIN).to(DTYPE)
+
+
+@triton.jit
+def nibble_less_zero(units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, EXPONENT: tl.constexpr) -> tl.tensor:
+    """As `weight_floats`, in float32 and times 2 ** EXPONENT.
+
+    The nibble stays where it is, as bits of a power of two that is so large that they count from 2 ** EXPONENT.
+    """
+    POWER: tl.constexpr = (127 + 23 + EXPONENT - 4 * NIBBLE) << 23
+    values = (units.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * NIBBLE)) | POWER
+    return values.to(tl.float32, bitcast=True) - (zeros << 4 * NIBBLE | POWER).to(tl.float32, bitcast=True)
 
 
 @triton.jit

@@ -20,6 +20,7 @@ from tritonark.kernels._space import (
 from tritonark.kernels.gpu._config import (
     LINEAR_SETTINGS,
     PRESCALES_ABOVE,
+    UNPACKS_ONCE_FROM,
     attention_settings,
     check_settings,
     is_like_hopper,
@@ -47,12 +48,15 @@ class GpuSpace:
         return shape
 
     def candidates(self, shape: Shape) -> list[Settings]:
+        if not self._gpu.matrix_units:
+            return distinct([DEFAULT, *_without_matrix_units(shape)])
         if shape.op != "attention":
             return distinct([DEFAULT, *(_intel_linear(shape) if self._gpu.intel else _nvidia_linear(shape, self._gpu))])
         if shape.decodes:
             return distinct([DEFAULT, *_decode(self._gpu)])
         reference, *others = _intel_prefill() if self._gpu.intel else _nvidia_prefill(self._gpu)
-        return distinct([reference, DEFAULT, *others])
+        unpacking = [{"int4_mma": 0}] * (shape.qk_dtype == "int4" and self._gpu.int4_mma)
+        return distinct([reference, DEFAULT, *unpacking, *others])
 
 
 def _tiles(keys: str, *rows: tuple[int, ...], **shared: int) -> list[Settings]:
@@ -61,7 +65,7 @@ def _tiles(keys: str, *rows: tuple[int, ...], **shared: int) -> list[Settings]:
 
 def _decode(gpu: Gpu) -> list[Settings]:
     if gpu.intel:
-        return grid(decode_block_n=(32, 16, 64), decode_warps=(8, 4, 16), decode_programs=(2, 4, 8))
+        return [*grid(decode_programs=(32, 16, 8, 4)), *grid(decode_block_n=(32, 16), decode_warps=(1, 2, 4))]
     sizes = [(64, 4, 3), (64, 8, 3), (128, 8, 3), (32, 2, 2), (128, 4, 2), (64, 4, 2), (32, 4, 3), (64, 4, 4)]
     tiles = _tiles("decode_block_n decode_warps decode_stages", *sizes)
     return [{**tile, "decode_programs": count} for count in (2, 1, 3, 4, 8) for tile in tiles]
@@ -73,6 +77,7 @@ def _intel_prefill() -> list[Settings]:
     changes = [
         *_tiles("block_m block_n warps", (256, 32, 32), (128, 32, 16), (128, 64, 16), (64, 32, 8), (64, 64, 8)),
         *_tiles("block_m warps step", (256, 32, 64), (256, 16, 32), (256, 16, 64), (128, 16, 64), (128, 8, 64)),
+        {"step": 16},
         *grid(stages=(3, 1)),
         {"fixed_max": 0},
         {"descriptors": 0},
@@ -91,11 +96,33 @@ def _nvidia_prefill(gpu: Gpu) -> list[Settings]:
     return [{**REFERENCE_TILE, "warps": 16, "stages": 2}, *tiles[:6], *pointers, *tiles[6:]]
 
 
+def _without_matrix_units(shape: Shape) -> list[Settings]:
+    if shape.op != "attention":
+        return [*grid(warps=(4, 16)), *grid(splits=(1, 2, 4, 8)), {"block_n": 64, "warps": 16}]
+    if shape.decodes:
+        return grid(decode_warps=(8, 4, 16), decode_programs=(4, 8))
+    return _tiles("block_m warps", (64, 16), (64, 8), (128, 32))
+
+
 def _intel_linear(shape: Shape) -> list[Settings]:
+    """A linear layer has a choice of kernels, so the others' tiles come before those of `gemm`."""
+    others: list[Settings] = []
+    if shape.op == "linear" and shape.rows == 1:
+        others = [*_tiles("block_n warps", (32, 2), (32, 4), (128, 8), (64, 8)), {"gemv": 0}]
+    elif (
+        shape.op == "linear" and shape.rows >= UNPACKS_ONCE_FROM // 2 and (shape.act_dtype or shape.dtype != "float32")
+    ):
+        sizes = [(128, 128, 32), (128, 256, 32), (128, 128, 16), (64, 256, 32), (64, 128, 16)]
+        others = [{"unpack_once": 0}, *_tiles("block_m block_n warps", *sizes, unpack_once=1)]
+    return [*others, *_intel_gemm(shape)]
+
+
+def _intel_gemm(shape: Shape) -> list[Settings]:
     tallest = min(max(power_of_two(shape.rows), 16), 256)
     heights = [height for height in (64, 128, 32, 256, 16) if min(tallest // 2, 32) <= height <= tallest]
     widths = _tiles("block_n warps", (128, 16), (256, 32), (64, 8), (256, 16), (128, 8), (64, 4))
-    tiles = [{"block_m": height, **width} for width in widths for height in heights]
+    fused = {"unpack_once": 0} if shape.op == "linear" and shape.rows >= UNPACKS_ONCE_FROM else {}
+    tiles = [{"block_m": height, **width, **fused} for width in widths for height in heights]
     depths = grid(depth=(128,) if shape.act_dtype else (128, 64))  # triton-xpu 3.3 cannot join two pieces of int8
     changes = [*depths, *grid(stages=(3, 1)), {"descriptors": 0}, {"registers": 128}]
     return [*grid(splits=(1, 2, 4, 8)), *tiles[: len(heights)], *changes, *tiles]

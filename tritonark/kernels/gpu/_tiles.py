@@ -2,6 +2,9 @@
 
 A descriptor gives 2D block reads on Intel GPUs and TMA on Hopper. Masked pointers are its portable twin, and start
 sooner. For either, the matrix's start, width and pitch and each tile's first column are multiples of 16 bytes.
+
+A block read also needs a matrix that is not empty, and no wider than its pitch. Triton moves its start down to a
+multiple of 64 bytes and widens it by as much. So each row either starts at such a multiple, or has room for that.
 """
 
 from __future__ import annotations
@@ -16,10 +19,10 @@ import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import largest, round_up
-from tritonark.kernels._buffers import ALIGNMENT, Buffer
+from tritonark.kernels._buffers import ALIGNMENT, LINE, Buffer
 from tritonark.kernels._plan import Plan
 
-_INTEL_LEAST_WIDTH = 64  # bytes
+LEAST_WIDTH = tl.constexpr(LINE)  # of a block read's matrix, in bytes
 _INTEL_LIMIT = 1 << 24  # of a block read's pitch in bytes, and of its height
 
 
@@ -34,8 +37,8 @@ Tiles: TypeAlias = tl.tensor  # really a descriptor or a Matrix, but Triton comp
 
 
 def padded_width(width: int, itemsize: int, gpu: Gpu) -> int:
-    """The least width from `width` on that tiles can be read from."""
-    return largest(round_up(width * itemsize, ALIGNMENT), _INTEL_LEAST_WIDTH * gpu.intel) // itemsize
+    """The least width from `width` on that makes a contiguous tensor readable."""
+    return round_up(width * itemsize, LINE if gpu.intel else ALIGNMENT) // itemsize
 
 
 def describable(height: int, pitch_bytes: int, gpu: Gpu) -> bool:
@@ -45,20 +48,21 @@ def describable(height: int, pitch_bytes: int, gpu: Gpu) -> bool:
 def is_readable(x: Buffer, gpu: Gpu) -> bool:
     """Whether each matrix in the last two axes of `x` can be read in tiles where it lies."""
     *strides, pitch, last = x.strides
-    width, itemsize = x.shape[-1], x.itemsize
-    return bool(
-        x.aligned
-        and last == 1
-        and pitch >= width == padded_width(width, itemsize, gpu)
-        and describable(0, pitch * itemsize, gpu)
-        and functools.reduce(operator.or_, strides, pitch) % (ALIGNMENT // itemsize) == 0
-    )
+    width, itemsize, steps = x.shape[-1], x.itemsize, functools.reduce(operator.or_, strides, pitch)
+    if not (x.aligned and last == 1 and pitch >= width and (steps | width) % (ALIGNMENT // itemsize) == 0):
+        return False
+    if not gpu.intel:
+        return True
+    has_room = (steps % (LINE // itemsize) == 0) | ((pitch - width) * itemsize >= LINE - ALIGNMENT)
+    return bool(width * itemsize >= LINE and has_room and describable(0, pitch * itemsize, gpu))
 
 
 def readable(plan: Plan, x: Buffer, gpu: Gpu) -> Buffer:
-    """`x`, or a copy whose rows are padded with zeros."""
-    if is_readable(x, gpu):
-        return x
+    return x if is_readable(x, gpu) else padded_copy(plan, x, gpu)
+
+
+def padded_copy(plan: Plan, x: Buffer, gpu: Gpu) -> Buffer:
+    """Contiguous and readable, with zeros after each row."""
     copy = plan.empty(*x.shape[:-1], padded_width(x.shape[-1], x.itemsize, gpu), dtype=x.dtype)
     plan.in_torch(_copy_padded, copy, x)
     return copy
@@ -73,6 +77,19 @@ def aligned(count: tl.tensor, data: tl.tensor) -> tl.tensor:
     """`count`, which is 16 bytes of `data` times a whole number. Intel's compiler must see the product to know it."""
     STEP: tl.constexpr = 128 // data.dtype.element_ty.primitive_bitwidth
     return count // STEP * STEP
+
+
+@triton.jit
+def never_empty(matrix: Matrix, spare: tl.tensor) -> Matrix:
+    """A loop prefetches its first tiles even if it takes none. So an empty matrix becomes one row of `spare`."""
+    empty, start = (matrix.height == 0) | (matrix.width == 0), matrix.start
+    least_width: tl.constexpr = 8 * LEAST_WIDTH // start.dtype.element_ty.primitive_bitwidth
+    return Matrix(
+        tl.where(empty, spare.to(start.dtype), start),
+        tl.where(empty, 1, matrix.height),
+        tl.where(empty, least_width, matrix.width),
+        matrix.pitch,
+    )
 
 
 @triton.jit

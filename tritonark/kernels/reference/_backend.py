@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._calls import UNLIMITED, AttentionCall, LinearCall, MoeCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
@@ -14,8 +14,12 @@ from tritonark.weights._panels import LAYOUT
 class TorchKernels:
     layout = LAYOUT
     fp8 = False
+    alignment = ALIGNMENT
     waits = True
     space = None
+
+    def int4_form(self) -> str:
+        return "unpacked to floats"
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""

@@ -11,24 +11,40 @@ from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, AttentionConfig
 from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import signed_halves
+from tritonark.kernels.gpu._tiles import LEAST_WIDTH, Matrix, load_tile, open_tiles, store_tile
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, load_rows, locate, query_offset
 from tritonark.kernels.gpu.attention._scores import KEY_MASK, Meta, Operands, make_queries, open_keys
 from tritonark.kernels.gpu.attention._softmax import attend, new_state
-from tritonark.kernels.gpu.attention._split_k import Parts, combine_splits, new_parts, store_part
+from tritonark.kernels.gpu.attention._split_k import Parts, combine_splits, new_parts, store_part, store_part_as_block
 
 _LEAST_SPLIT_KEYS = 256
 
 
+@triton.jit
+def _as_block_read(x: tl.tensor, gathered: tl.tensor) -> tl.tensor:
+    """`x`, by way of memory. Intel's compiler would fetch gathered rows from shared memory in every step, and spill."""
+    ROWS: tl.constexpr = x.shape[0]
+    PITCH: tl.constexpr = x.shape[1] + LEAST_WIDTH
+    pitch, start = tl.full([], PITCH, tl.int64), gathered + tl.program_id(0).to(tl.int64) * (ROWS * PITCH)
+    own = Matrix(start, tl.full([], ROWS, tl.int32), pitch, pitch)
+    store_tile(own, 0, x, False)
+    tl.debug_barrier()
+    return load_tile(open_tiles(own, ROWS, x.shape[1], True), 0, 0, ROWS, x.shape[1], True)
+
+
 @Kernel
 @triton.jit
-def _decode(sequences: Sequences, operands: Operands, parts: Parts, META: tl.constexpr) -> None:
+def _decode(sequences: Sequences, operands: Operands, parts: Parts, gathered: tl.tensor, META: tl.constexpr) -> None:
     """Flash-Decoding (Dao et al., 2023): online softmax with split-K over the keys.
 
         q: [batch, head, query, dim]; k, v: [batch, key head, key, dim or value dim]
 
     A program takes one split of a key head's keys. Its tile's rows are the queries of all the heads that share that
     head. It leaves its part of their softmax in `parts`, for `_combine_splits`.
+
+        gathered: for Intel GPUs, room for each program's tile of queries
     """
+    BLOCK_IO: tl.constexpr = META.described and not META.nvidia
     tiles, splits = tl.cdiv(parts.rows, META.block_m), parts.splits
     item, split, tile = (
         tl.program_id(0) // tiles // splits,
@@ -44,6 +60,8 @@ def _decode(sequences: Sequences, operands: Operands, parts: Parts, META: tl.con
     heads, positions = kv_head * sequences.group + tl.where(wanted, row // sequence.queries, 0), row % sequence.queries
     q, q_scales, mask = operands.q, operands.q_scales, operands.mask
     tile_of_q = load_rows(q, query_offset(q, sequence, heads) + positions * q.row_stride, wanted, META.width)
+    if BLOCK_IO:
+        tile_of_q = _as_block_read(tile_of_q, gathered)
     scales = tl.full([META.block_m], 1.0, tl.float32)
     if META.scaled:
         scales = tl.load(
@@ -62,7 +80,11 @@ def _decode(sequences: Sequences, operands: Operands, parts: Parts, META: tl.con
     state, steps = new_state(META), tl.cdiv(sequence.keys, META.block_n)
     for step in range((split * steps // splits).to(tl.int32), ((split + 1) * steps // splits).to(tl.int32)):
         state = attend(state, queries, keys, step * META.block_n, True, META)
-    store_part(parts, item, row, split, wanted, state)
+    if BLOCK_IO:
+        first = tile * META.block_m
+        store_part_as_block(parts, item, first, split, sequences.group * sequence.queries - first, state)
+    else:
+        store_part(parts, item, row, split, wanted, state)
 
 
 def decode_rows(sequences: Sequences) -> int:
@@ -85,5 +107,8 @@ def launch_decode(
     keys = smallest(sequences.max_keys, sequences.left + sequences.right + DECODE_QUERIES.value)
     splits = smallest(config.programs * gpu.processors // tiles, keys // _LEAST_SPLIT_KEYS, MOST_DECODE_SPLITS)
     parts = new_parts(plan, sequences, rows, largest(splits, 1), meta)
-    _decode.on(gpu, meta, config.options).launch(plan, tiles * parts.splits, sequences, operands, parts)
+    programs, gathered = tiles * parts.splits, operands.q.data
+    if meta.described and not meta.nvidia:
+        gathered = plan.empty(programs, meta.block_m, meta.width + LEAST_WIDTH.value, dtype=gathered.dtype)
+    _decode.on(gpu, meta, config.options).launch(plan, programs, sequences, operands, parts, gathered)
     combine_splits(plan, sequences, parts, out, lse, meta, gpu, prefilled=False)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import warnings
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -20,12 +21,13 @@ from tritonark.kernels.gpu._tiles import padded_width
 from tritonark.kernels.gpu.attention._prefill import Arguments
 from tritonark.kernels.gpu.attention._problem import ROW_TILE, Rows, Sequences, Tiling, rows_of
 from tritonark.kernels.gpu.attention._scores import Meta, Operands
+from tritonark.kernels.gpu.attention._split_k import Parts
 
 _INNER_TILES = 3  # then comes a part-filled one, so that every loop over keys runs
 _TOLERANCE = 1e-4  # of a log-sum-exp. Taking nibbles for bytes moves it by tens
 
-_passed: set[object] = set()
-refusals: dict[Gpu, str] = {}  # why each GPU has gone back to unpacking
+_passed: set[tuple[Variant, Hashable]] = set()
+_refusals: dict[Gpu, str] = {}  # why each GPU has gone back to unpacking
 
 
 class _Tensors:
@@ -94,7 +96,7 @@ def _arguments_for(known: _Known, like: Arguments, tensors: _Tensors, meta: Meta
     offsets, everything = tensors.buffer(like.sequences.offsets, torch.zeros(4)), queries + keys
     sequences = Sequences(offsets, 0, 1, queries, known.keys, everything, everything, 0, 1, 1)
     out, scratch = (rows(x, torch.zeros(queries, channels)) for x in (like.out, like.scratch))
-    parts = type(like.parts)(*(tensors.buffer(x, torch.zeros(1)) for x in like.parts[:3]), 0, 1)
+    parts = Parts._make([*(tensors.buffer(x, torch.zeros(1)) for x in like.parts[:3]), 0, 1])
     lse = rows(like.lse, torch.full((queries, 1), torch.nan))
     return Arguments(sequences, operands, 0, Tiling(1, 1), out, scratch, lse, parts, known.keys)
 
@@ -119,7 +121,7 @@ def is_trusted(plan: Plan, kernel: Variant, arguments: Arguments, meta: Meta) ->
     The first time, this waits for the GPU. It cannot while a graph is captured, and then says no.
     """
     gpu, key = kernel.gpu, (kernel, signature_of(arguments))
-    if gpu in refusals:
+    if gpu in _refusals:
         return False
     if key in _passed or plan.is_rehearsal:
         return True
@@ -128,9 +130,18 @@ def is_trusted(plan: Plan, kernel: Variant, arguments: Arguments, meta: Meta) ->
     try:
         _check(kernel, arguments, meta)
     except Int4MmaError as error:
-        refusals[gpu] = str(error)
+        _refusals[gpu] = str(error)
         message = f"tritonark is unpacking INT4 on {gpu.device}, which is slower. The 4-bit kernel failed a check"
         warnings.warn(f"{message}: {error}.", RuntimeWarning, stacklevel=2)
         return False
     _passed.add(key)
     return True
+
+
+def int4_form(gpu: Gpu) -> str:
+    if not gpu.int4_mma:
+        return "unpacked to int8, since it has no 4-bit matrix instruction"
+    if gpu in _refusals:
+        return f"unpacked to int8, since the 4-bit kernel failed a check: {_refusals[gpu]}"
+    checked = any(kernel.gpu == gpu for kernel, _ in _passed)
+    return f"on the 4-bit matrix instruction, {'checked' if checked else 'to be checked'} on known integers"

@@ -11,6 +11,7 @@ from tritonark.kernels.gpu.attention._softmax import (
     State,
     attend,
     attend_at_fixed_max,
+    in_key_sums,
     in_rows,
     in_thread_sums,
     new_state,
@@ -34,12 +35,17 @@ def _unmasked_loop(
 ) -> State:
     """Takes the `left` keys that `_masked_loop` left out."""
     for place in range(order.inner_end - left, order.inner_end, META.block_n * META.steps):
+        before = state
+        if META.sums_once:
+            state = in_key_sums(before, META)
         for step in tl.static_range(META.steps):
             first = inner_at(order, place) + step * META.block_n
             if META.fixed_max:
                 state = attend_at_fixed_max(state, products_of(queries, keys, first, META), queries, keys, first, META)
             else:
                 state = attend(state, queries, keys, first, False, META)
+        if META.sums_once:
+            state = in_rows(state, before, META)
     return state
 
 
@@ -72,12 +78,17 @@ def attend_all(queries: Queries, keys: Keys, order: Order, META: tl.constexpr) -
         state = _pipelined_loop(_masked_loop(queries, keys, order, inner, META), queries, keys, order, META)
         if (inner > 0) & ~stayed_in_range(state, queries, META):
             state = _masked_loop(queries, keys, order, 0, META)
-    elif META.fixed_max:  # while a second copy of the masked loop makes Intel's compiler spill
+    elif META.fixed_max:  # the first inner tile goes with the edges, to set the maximum
         state, again = new_state(META), order.start < order.end
         left = tl.maximum(inner - META.block_n * META.steps, 0)
-        while again:
+        if META.nvidia:
+            while again:
+                state = _unmasked_loop(_masked_loop(queries, keys, order, left, META), queries, keys, order, left, META)
+                again, left = (left > 0) & ~stayed_in_range(state, queries, META), tl.zeros([], tl.int32)
+        else:  # inside a `while`, Intel's compiler fuses no transpose into a block read
             state = _unmasked_loop(_masked_loop(queries, keys, order, left, META), queries, keys, order, left, META)
-            again, left = (left > 0) & ~stayed_in_range(state, queries, META), tl.zeros([], tl.int32)
+            if (left > 0) & ~stayed_in_range(state, queries, META):
+                state = _masked_loop(queries, keys, order, 0, META)
     elif META.mask == NO_MASK:
         state = _unmasked_loop(_masked_loop(queries, keys, order, inner, META), queries, keys, order, inner, META)
     else:

@@ -15,7 +15,7 @@ import triton.language as tl
 
 from tritonark.kernels.gpu.attention._problem import Sequence
 
-_LEAST_STEP = tl.constexpr(32)
+_LEAST_TILE = tl.constexpr(32)
 
 
 class Order(NamedTuple):
@@ -54,7 +54,7 @@ def order_of(sequence: Sequence, first: tl.tensor, share: tl.tensor, size: tl.te
 def inner_at(order: Order, place: tl.tensor) -> tl.tensor:
     """The inner tile at `place`, once the opening one has swapped with the first."""
     swapped = tl.where(place == order.opening, order.inner_start, place)
-    return tl.multiple_of(tl.where(place == order.inner_start, order.opening, swapped), _LEAST_STEP)
+    return tl.multiple_of(tl.where(place == order.inner_start, order.opening, swapped), _LEAST_TILE)
 
 
 @triton.jit
@@ -64,4 +64,4 @@ def masked_step_at(order: Order, place: tl.tensor, META: tl.constexpr) -> tl.ten
     step = past % (META.block_n * META.steps)
     edge = tl.where(place < order.inner_start, place, order.end + past)
     inner = inner_at(order, order.inner_start + past - step) + step
-    return tl.multiple_of(tl.where(past < 0, edge, inner), _LEAST_STEP)
+    return tl.multiple_of(tl.where(past < 0, edge, inner), _LEAST_TILE if META.block_n > 16 else 16)

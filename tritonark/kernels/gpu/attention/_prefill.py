@@ -64,6 +64,19 @@ def _query_terms(
 
 
 @triton.jit
+def _lse_shifts(
+    operands: Operands, sequence: Sequence, head: tl.tensor, queries: Queries, META: tl.constexpr
+) -> tl.tensor:
+    """For the epilogue. Intel's compiler would keep the prologue's addresses through all the loops, and spill."""
+    if META.nvidia:
+        return _query_terms(operands, sequence, head, queries.positions, LSE_SHIFT)
+    else:
+        terms, query = operands.q_scales, queries.positions
+        start = terms.data + (query_offset(terms, sequence, head) + LSE_SHIFT)
+        return tl.load(start + query * terms.row_stride, query < sequence.queries, 0.0)
+
+
+@triton.jit
 def _load_own(matrix: Matrix, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     DESCRIBED: tl.constexpr = META.described and not META.nvidia  # there, one tile does not repay a descriptor
     return load_tile(
@@ -99,6 +112,8 @@ def _load_queries(
     mask_offsets = query_offset(operands.mask, sequence, head)
     if META.mask != KEY_MASK:
         mask_offsets = mask_offsets + positions * operands.mask.row_stride
+    if not META.nvidia:  # the epilogue needs these too, and an Intel warp has no room for both
+        positions = first + tl.arange(0, META.block_m)
     return make_queries(operands, low, high, scales, positions, mask_offsets, exact_scores, META)
 
 
@@ -150,7 +165,7 @@ def prefill(
     if META.fp8:
         sums *= fp8_scales(operands.value_peaks, item, META.value_dim)[None, :]
     if META.smoothed:
-        lses = _query_terms(operands, sequence, head, queries.positions, LSE_SHIFT) * operands.scale
+        lses = _lse_shifts(operands, sequence, head, queries, META) * operands.scale
     query = first + tl.arange(0, META.block_m)
     if splits > 1 if META.may_split else False:
         row = head % group * sequence.queries + query

@@ -42,10 +42,10 @@ def key_scales(plan: Plan, k: Buffer, scales: Buffer, block_size: int, sequences
     return result
 
 
-def transposed_keys(plan: Plan, k: Buffer, sequences: Sequences) -> Rows:
-    """K as the quantizer lays it out for Intel GPUs, still packed."""
+def transposed_keys(plan: Plan, k: Buffer, width: int, sequences: Sequences) -> Rows:
+    """Up to `width` channels of K, as the quantizer lays them out for Intel GPUs. Nibbles stay packed."""
     cut = largest((sequences.max_keys - sequences.max_queries) * sequences.bottom_right - sequences.left, 0)
-    k = k.narrow(2, cut, k.shape[2] - cut)
+    k = k.narrow(2, cut, k.shape[2] - cut).narrow(3, 0, min(width, k.shape[3]))
     batch, heads, keys = padded_shape(k, sequences)
     copy = plan.empty(batch, heads, k.shape[3], keys, dtype=k.dtype).mT
     plan.in_torch(torch.Tensor.copy_, copy.narrow(2, 0, k.shape[2]), k)

@@ -14,12 +14,13 @@ import triton.language as tl
 from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._nibbles import PTX_GAIN, signed_halves
-from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, open_tiles
+from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, never_empty, open_tiles
 from tritonark.kernels.gpu.attention._problem import ROW_TILE, Rows, Sequence, key_matrix, key_offset
 
 NO_MASK, KEY_MASK, ANY_MASK, READABLE_MASK = map(tl.constexpr, range(4))  # a KEY_MASK is the same for every query
 LOG2_E = tl.constexpr(math.log2(math.e))
 HIDDEN = tl.constexpr(-math.inf)
+_PAST_THE_END = tl.constexpr(1 << 30)  # of any tile of queries
 
 
 class Meta(NamedTuple):
@@ -41,6 +42,7 @@ class Meta(NamedTuple):
     nvidia: bool
     fixed_max: bool  # see `_softmax.attend_at_fixed_max`
     pipelined: bool  # see `_loops._pipelined_loop`
+    sums_once: bool  # see `_softmax.in_key_sums`
     may_split: bool
     narrow: bool  # weights are float16
 
@@ -116,8 +118,11 @@ def open_keys(
     exact_key: tl.tensor,
     META: tl.constexpr,
 ) -> Keys:
-    k = _open(key_matrix(operands.k, sequence, kv_head, META.keys_transposed), META.width, META.keys_transposed, META)
-    v = _open(key_matrix(operands.v, sequence, kv_head, META.fp8), META.value_dim, META.fp8, META)
+    spare = operands.q.data
+    k = _open(
+        key_matrix(operands.k, sequence, kv_head, META.keys_transposed), spare, META.width, META.keys_transposed, META
+    )
+    v = _open(key_matrix(operands.v, sequence, kv_head, META.fp8), spare, META.value_dim, META.fp8, META)
     scales = operands.k_scales.data + aligned(key_offset(operands.k_scales, sequence, kv_head), operands.k_scales.data)
     lines = operands.corrections
     corrections = lines.data + aligned(key_offset(lines, sequence, head), lines.data) + first_block * lines.pitch
@@ -125,7 +130,9 @@ def open_keys(
 
 
 @triton.jit
-def _open(matrix: Matrix, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, META: tl.constexpr) -> Tiles:
+def _open(matrix: Matrix, spare: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, META: tl.constexpr) -> Tiles:
+    if META.described and not META.nvidia:
+        matrix = never_empty(matrix, spare)
     if TRANSPOSED:
         return open_tiles(matrix, WIDTH, META.block_n, META.described)
     else:
@@ -176,7 +183,9 @@ def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constex
 def of_keys(start: tl.tensor, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """[1, block_n] of a padded tensor with a value for each key."""
     key = first + tl.arange(0, META.block_n)
-    if META.block_n * META.steps <= ROW_TILE:
+    if META.block_n * META.steps <= ROW_TILE and not META.nvidia:
+        return tl.load(start + first + tl.arange(0, META.block_n))[None, :]
+    elif META.block_n * META.steps <= ROW_TILE:
         return tl.load(start + key)[None, :]
     else:
         return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, ROW_TILE) * ROW_TILE, 0.0)[None, :]
@@ -212,15 +221,33 @@ def _mask_tile(queries: Queries, keys: Keys, key: tl.tensor, META: tl.constexpr)
         return tl.load(mask.data + offsets, key[None, :] < aligned(mask.width, mask.data), 0)
     else:
         columns, inside = (sequence.first_key + key) * mask.channel_stride, key < sequence.keys
-        if META.mask == KEY_MASK:
+        if META.mask == KEY_MASK and not META.nvidia:  # there, a masked load is a branch that splits the loop in two
+            columns = (sequence.first_key + tl.minimum(key, sequence.keys - 1)) * mask.channel_stride
+            return tl.load(mask.data + queries.mask_offsets + columns)[None, :]
+        elif META.mask == KEY_MASK:
             return tl.load(mask.data + queries.mask_offsets + columns, inside, 0)[None, :]
         else:
             return tl.load(mask.data + queries.mask_offsets[:, None] + columns[None, :], inside[None, :], 0)
 
 
 @triton.jit
+def _in_band(queries: Queries, sequence: Sequence, key: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """Which keys each query sees. An NVIDIA thread has few queries, and an Intel one few keys."""
+    if META.nvidia:
+        lowest = queries.positions + sequence.lowest
+        highest = tl.minimum(queries.positions + sequence.highest, sequence.keys - 1)
+        return (key[None, :] >= lowest[:, None]) & (key[None, :] <= highest[:, None])
+    else:
+        first_query = tl.where(key < sequence.keys, key - sequence.highest, _PAST_THE_END)
+        last_query = key - sequence.lowest
+        last_query = tl.where(last_query >= sequence.queries - 1, _PAST_THE_END, last_query)  # so no row is empty
+        positions = queries.positions[:, None]
+        return (positions >= first_query[None, :]) & (positions <= last_query[None, :])
+
+
+@triton.jit
 def visible(scores: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    key, sequence = first + tl.arange(0, META.block_n), keys.sequence
+    key = first + tl.arange(0, META.block_n)
     if META.corrected:
         scores = tl.where(key[None, :] == keys.exact_key, (queries.exact_scores * queries.gain)[:, None], scores)
     if META.mask != NO_MASK:
@@ -230,6 +257,4 @@ def visible(scores: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, M
             scores = tl.where(bias == HIDDEN, HIDDEN, scores + bias)
         else:
             scores = tl.where(mask != 0, scores, HIDDEN)
-    lowest = queries.positions + sequence.lowest
-    highest = tl.minimum(queries.positions + sequence.highest, sequence.keys - 1)
-    return tl.where((key[None, :] >= lowest[:, None]) & (key[None, :] <= highest[:, None]), scores, HIDDEN)
+    return tl.where(_in_band(queries, keys.sequence, key, META), scores, HIDDEN)

@@ -72,8 +72,14 @@ def in_thread_sums(state: State) -> State:
 
 
 @triton.jit
+def in_key_sums(state: State, META: tl.constexpr) -> State:
+    """Likewise as one for each key of a step, so that the steps of a tile share one sum across an Intel warp."""
+    return State(state.row_max, tl.full([META.block_m, META.block_n], -0.0, tl.float32), state.sums)
+
+
+@triton.jit
 def in_rows(state: State, before: State, META: tl.constexpr) -> State:
-    """Undoes `in_thread_sums(before)`."""
+    """Undoes `in_thread_sums(before)` or `in_key_sums(before)`."""
     earlier = before.total * power(before.row_max - finite_max(state.row_max), META) if META.fp8 else before.total
     return State(state.row_max, earlier + tl.sum(state.total, 1), state.sums)
 
@@ -83,6 +89,8 @@ def _added(total: tl.tensor, decay: tl.tensor, weights: tl.tensor) -> tl.tensor:
     """`decay` may be None."""
     if len(total.shape) == 1:
         return total + tl.sum(weights, 1) if decay is None else tl.fma(total, decay, tl.sum(weights, 1))
+    elif total.shape[1] == weights.shape[1]:  # see `in_key_sums`
+        return total + weights
     else:
         thread_sums = tl.sum(tl.sum(_by_thread(weights), 3), 1)
         return total + thread_sums if decay is None else tl.fma(total, decay[:, None], thread_sums)
@@ -91,7 +99,7 @@ def _added(total: tl.tensor, decay: tl.tensor, weights: tl.tensor) -> tl.tensor:
 @triton.jit
 def _after(total: tl.tensor, weights: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """`weights`, none of which exceeds its total. Seeming to need that keeps Hopper from adding it up amid P.V."""
-    if len(total.shape) == 2 and (META.block_n >= 128 and not META.nibbles):  # it slows the others
+    if len(total.shape) == 2 and (META.block_n >= 128 and not (META.nibbles or META.sums_once)):  # it slows the others
         pairs = _by_thread(weights)
         first = (tl.arange(0, pairs.shape[1])[None, :, None, None] == 0) & (tl.arange(0, 2)[None, None, None, :] == 0)
         weights = tl.reshape(tl.where(first, tl.minimum(total[:, None, :, None], pairs), pairs), weights.shape)

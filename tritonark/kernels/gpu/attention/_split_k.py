@@ -16,6 +16,7 @@ from tritonark.backends._gpus import Gpu
 from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, MOST_PREFILL_SPLITS
 from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
+from tritonark.kernels.gpu._tiles import Matrix, store_tile
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, locate, query_offset, store_rows
 from tritonark.kernels.gpu.attention._scores import HIDDEN, Meta
 from tritonark.kernels.gpu.attention._softmax import State, finite_max, log_sum_exp, normalized, power
@@ -44,14 +45,32 @@ def new_parts(plan: Plan, sequences: Sequences, rows: int, splits: int, meta: Me
 
 
 @triton.jit
+def _store_totals(parts: Parts, part: tl.tensor, wanted: tl.tensor, state: State) -> None:
+    tl.store(parts.row_max + part, state.row_max, wanted)
+    tl.store(parts.total + part, state.total, wanted)
+
+
+@triton.jit
 def store_part(
     parts: Parts, item: tl.tensor, row: tl.tensor, split: tl.tensor, wanted: tl.tensor, state: State
 ) -> None:
     DIM: tl.constexpr = state.sums.shape[1]
     part = (item * parts.rows + row) * parts.splits + split
-    tl.store(parts.row_max + part, state.row_max, wanted)
-    tl.store(parts.total + part, state.total, wanted)
+    _store_totals(parts, part, wanted, state)
     tl.store(parts.sums + part[:, None] * DIM + tl.arange(0, DIM)[None, :], state.sums, wanted[:, None])
+
+
+@triton.jit
+def store_part_as_block(
+    parts: Parts, item: tl.tensor, first: tl.tensor, split: tl.tensor, rows: tl.tensor, state: State
+) -> None:
+    """`store_part` for `rows` rows from `first`. A block write needs no register for each row's address and mask."""
+    DIM: tl.constexpr = state.sums.shape[1]
+    part, row = (item * parts.rows + first) * parts.splits + split, tl.arange(0, state.sums.shape[0])
+    _store_totals(parts, part + row * parts.splits, row < rows.to(tl.int32), state)
+    store_tile(
+        Matrix(parts.sums + part * DIM, rows, tl.full([], DIM, tl.int32), parts.splits * DIM), 0, state.sums, True
+    )
 
 
 @Kernel

@@ -34,11 +34,20 @@ from tritonark.kernels.gpu.attention._int4_check import is_trusted
 from tritonark.kernels.gpu.attention._offsets import check_offsets
 from tritonark.kernels.gpu.attention._prefill import Arguments, prefill
 from tritonark.kernels.gpu.attention._prepacked import key_scales, transposed_keys
-from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, Tiling, rows_of, sequences_of, tiling_of
+from tritonark.kernels.gpu.attention._problem import (
+    DECODE_QUERIES,
+    Rows,
+    Sequences,
+    Tiling,
+    rows_of,
+    sequences_of,
+    tiling_of,
+)
 from tritonark.kernels.gpu.attention._quantize import quantize
 from tritonark.kernels.gpu.attention._scores import ANY_MASK, KEY_MASK, NO_MASK, READABLE_MASK, Meta, Operands
 from tritonark.kernels.gpu.attention._smoothing import measure_statistics, seen_keys
 from tritonark.kernels.gpu.attention._split_k import Parts, combine_splits, new_parts
+from tritonark.kernels.gpu.attention._unpack import unpacked
 from tritonark.kernels.gpu.attention._values import narrow_values
 
 _MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
@@ -52,16 +61,16 @@ def launch_attention(plan: Plan, call: AttentionCall, settings: Settings, out: B
     dim, written = out.shape[3], out
     if not is_readable(out, gpu):
         written = plan.empty(*out.shape[:3], padded_width(dim, out.itemsize, gpu), dtype=out.dtype)
-    results = rows_of(written), rows_of(lse)
+    results, width = (rows_of(written), rows_of(lse)), _padded(call.q.shape[3])
     call = call._replace(q=readable(plan, call.q, gpu), k=readable(plan, call.k, gpu), v=readable(plan, call.v, gpu))
     if sequences.packed:
         sequences = check_offsets(plan, call, sequences, *results, gpu)
     operands = _operands(plan, call, sequences, gpu)
     if sequences.total and sequences.max_queries:
         if sequences.packed or sequences.max_queries <= DECODE_QUERIES.value:
-            _decode(plan, call, sequences, operands, settings, *results, gpu)
+            _decode(plan, call, sequences, operands, width, settings, *results, gpu)
         if sequences.max_queries > DECODE_QUERIES.value:
-            _prefill(plan, call, sequences, operands, settings, *results, gpu)
+            _prefill(plan, call, sequences, operands, width, settings, *results, gpu)
     if written is not out:
         plan.in_torch(torch.Tensor.copy_, out, written.narrow(3, 0, dim))
 
@@ -129,6 +138,7 @@ def _meta(call: AttentionCall, operands: Operands, width: int, mask: int, config
         nvidia=gpu.nvidia,
         fixed_max=fixed_max,
         pipelined=fixed_max and step == config.block_n and is_like_hopper(gpu) and _padded(v.width) <= 128,
+        sums_once=fixed_max and gpu.intel,
         may_split=may_split(gpu),
         narrow=v.data.dtype == torch.float16,
     )
@@ -139,12 +149,13 @@ def _decode(
     call: AttentionCall,
     sequences: Sequences,
     operands: Operands,
+    width: int,
     settings: Settings,
     out: Rows,
     lse: Rows,
     gpu: Gpu,
 ) -> None:
-    width, mask = _padded(operands.q.width), _mask_mode(call, sequences, operands.mask, True, gpu)
+    mask = _mask_mode(call, sequences, operands.mask, True, gpu)
     config = decode_config(_shape(call, operands, width, mask), decode_rows(sequences), settings, gpu)
     launch_decode(plan, sequences, operands, _meta(call, operands, width, mask, config, gpu), config, out, lse, gpu)
 
@@ -181,12 +192,15 @@ def _parts(plan: Plan, sequences: Sequences, meta: Meta, settings: Settings, lse
 def _prefill_kernel(
     plan: Plan, arguments: Arguments, meta: Meta, config: AttentionConfig, gpu: Gpu
 ) -> tuple[Variant, Arguments]:
-    """Nibbles go to the matrix units as they are, if that is possible and proves right."""
+    """Nibbles go to the matrix units as they are, if that is possible and proves right. Else they are unpacked."""
     if meta.nibbles and config.int4_mma and gpu.int4_mma:
         packed = meta._replace(unpacks=False)
         kernel = prefill.on(gpu, packed, config.options._replace(int4_mma=True))
         if is_trusted(plan, kernel, arguments, packed):
             return kernel, arguments
+    if meta.nibbles and gpu.intel:
+        meta = meta._replace(nibbles=False, unpacks=False, width=2 * meta.width)
+        arguments = arguments._replace(operands=unpacked(plan, arguments.operands, gpu))
     return prefill.on(gpu, meta, config.options), arguments._replace(scratch=_scratch(plan, arguments.out, meta))
 
 
@@ -195,12 +209,13 @@ def _prefill(
     call: AttentionCall,
     sequences: Sequences,
     operands: Operands,
+    width: int,
     settings: Settings,
     out: Rows,
     lse: Rows,
     gpu: Gpu,
 ) -> None:
-    width, value_dtype = _padded(operands.q.width), _value_dtype(call, sequences, settings)
+    value_dtype = _value_dtype(call, sequences, settings)
     seen = seen_keys(plan, call) if call.mask is not None and (call.bits or call.fp8) else operands.v
     if value_dtype != call.v.dtype:
         v, peaks = narrow_values(plan, call, sequences, seen, value_dtype, _padded(operands.v.width), gpu)
@@ -212,7 +227,7 @@ def _prefill(
         operands = operands._replace(q=q, k=k, q_scales=q_scales, k_scales=k_scales, exact_keys=statistics.exact_keys)
         width = dim * call.bits // 8
     elif gpu.intel and call.q_scale is not None:
-        operands = operands._replace(k=transposed_keys(plan, call.k, sequences))
+        operands = operands._replace(k=transposed_keys(plan, call.k, width, sequences))
     if call.bits == 4:
         operands = operands._replace(corrections=new_corrections(plan, call, sequences))
 

@@ -19,7 +19,7 @@ from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, open_tiles
 from tritonark.weights import _k_tiles, _panels
 
 K_TILE = tl.constexpr(_k_tiles.K_TILE)
-_UNITS = tl.constexpr(_k_tiles.UNITS)
+UNITS = tl.constexpr(_k_tiles.UNITS)
 _PANEL = tl.constexpr(_panels.PANEL)
 _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they share weights in the cache
 
@@ -73,6 +73,21 @@ class _Sources(NamedTuple):
 
 
 @triton.jit
+def padded_outputs(weights: Weights) -> tl.tensor:
+    return tl.cdiv(weights.outputs.to(tl.int32), _PANEL) * _PANEL
+
+
+@triton.jit
+def block_terms(zeros: tl.tensor, scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Loads a column of each: words with the zero point in their lowest four bits, and float32 scales."""
+    words = tl.load(zeros)[:, None]
+    if scales.dtype.element_ty == tl.float32:
+        return words, tl.load(scales)[:, None]
+    else:
+        return words, (words & ~15).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _open(
     x: Activations,
     weights: Weights,
@@ -84,7 +99,7 @@ def _open(
     META: tl.constexpr,
 ) -> _Sources:
     BLOCKS: tl.constexpr = K_TILE // META.block
-    k_tiles, padded = weights.k_tiles.to(tl.int32), tl.cdiv(weights.outputs.to(tl.int32), _PANEL) * _PANEL
+    k_tiles, padded = weights.k_tiles.to(tl.int32), padded_outputs(weights)
     row = tl.arange(0, META.block_m)
     wrapped = (first_output + tl.arange(0, META.block_n)) % padded  # outputs past the end are computed and dropped
     output = tl.max_contiguous(tl.multiple_of(wrapped, _PANEL), _PANEL)
@@ -94,12 +109,12 @@ def _open(
         x_tiles = open_tiles(Matrix(x_start, rows, k_tiles * K_TILE, x.pitch), META.block_m, META.depth, True)
     else:
         x_tiles = x_start + (row[:, None] * x.pitch + tl.arange(0, META.depth)[None, :])
-    units = weights.units + first_k_tile * padded * _UNITS
+    units = weights.units + first_k_tile * padded * UNITS
     if META.units_described:
-        pitch = tl.full([], _UNITS, tl.int64)
-        units = open_tiles(Matrix(units, k_tiles * padded, pitch, pitch), META.block_n, _UNITS, True)
+        pitch = tl.full([], UNITS, tl.int64)
+        units = open_tiles(Matrix(units, k_tiles * padded, pitch, pitch), META.block_n, UNITS, True)
     else:
-        units += output.to(tl.int64)[:, None] * _UNITS + tl.arange(0, _UNITS)[None, :]
+        units += output.to(tl.int64)[:, None] * UNITS + tl.arange(0, UNITS)[None, :]
     terms = first_k_tile * BLOCKS * padded + output
     x_scales = x.scales + (first_row + row)
     return _Sources(
@@ -122,7 +137,7 @@ def _unpack(
 ) -> tl.tensor:
     """[outputs, depth]: the slots from FIRST in a K tile."""
     pieces = ()  # type: tuple[tl.tensor, ...]
-    for nibble in tl.static_range(FIRST // _UNITS, (FIRST + META.depth) // _UNITS):
+    for nibble in tl.static_range(FIRST // UNITS, (FIRST + META.depth) // UNITS):
         if DTYPE == tl.int8:
             values = weight_bytes(units, nibble, META.nvidia)
             pieces += (values if META.totaled else less_zeros(values, zeros, META.nvidia),)
@@ -153,15 +168,11 @@ def _add_k_tile(
     if META.units_described:
         units = tl.load_tensor_descriptor(sources.units, [k_tile * outputs + sources.first_output, 0])
     else:
-        units = tl.load(sources.units + k_tile.to(tl.int64) * outputs * _UNITS)
+        units = tl.load(sources.units + k_tile.to(tl.int64) * outputs * UNITS)
 
     for part in tl.static_range(BLOCKS):
         block = k_tile.to(tl.int64) * BLOCKS + part
-        zeros = tl.load(sources.zeros + block * outputs)[:, None]
-        if sources.scales.dtype.element_ty == tl.float32:
-            scales = tl.load(sources.scales + block * outputs)[:, None]
-        else:
-            scales = (zeros & ~15).to(tl.float32, bitcast=True)
+        zeros, scales = block_terms(sources.zeros + block * outputs, sources.scales + block * outputs)
         if DTYPE == tl.bfloat16 or DTYPE == tl.float32:
             scales *= 1.0 / WIDE_GAIN
 
@@ -188,7 +199,7 @@ def _add_k_tile(
 
 
 @triton.jit
-def _own_tiles(row_tiles: tl.tensor, output_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def own_tiles(row_tiles: tl.tensor, output_tiles: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """This program's split, tile of rows and tile of outputs."""
     split, place = tl.program_id(0) // (row_tiles * output_tiles), tl.program_id(0) % (row_tiles * output_tiles)
     first = place // (_TILE_GROUP * output_tiles) * _TILE_GROUP
@@ -221,7 +232,7 @@ def gemm(
     if weights.k_tiles == 0:  # never; but triton-xpu 3.3 cannot pipeline with values from a kernel's first basic block
         return
     outputs = weights.outputs.to(tl.int32)
-    split, row_tile, output_tile = _own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, META.block_n))
+    split, row_tile, output_tile = own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, META.block_n))
     first_row, first_output = row_tile.to(tl.int64) * META.block_m, output_tile * META.block_n
     WAITS_FIRST: tl.constexpr = META.routed or META.x_described
     await_earlier_kernels(META.early and WAITS_FIRST)

@@ -1,6 +1,7 @@
 """The steps of a linear or MoE call.
 
 Linear: `_activations.py` unless x can be read where it lies, `_gemm.py`, and `_reduce.py` if K was split.
+On Intel GPUs, `_gemv.py` takes the place of `_gemm.py` for one row, and `_dense.py` for many.
 MoE: `_routing.py`, then activations and GEMM for gate and up, the same for down, and the reduction.
 """
 
@@ -11,21 +12,22 @@ import math
 import torch
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div
+from tritonark.common._sizes import ceil_div, round_up
 from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._calls import LinearCall, MoeCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
-from tritonark.kernels.gpu._config import LinearConfig, linear_config
+from tritonark.kernels.gpu._config import LinearConfig, dense_config, gemv_config, linear_config
 from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu._tiles import describable, is_readable
-from tritonark.kernels.gpu.linear import _activations, _gemm, _reduce, _routing
+from tritonark.kernels.gpu.linear import _activations, _dense, _gemm, _gemv, _reduce, _routing
 from tritonark.kernels.gpu.linear._gemm import Activations
 from tritonark.kernels.gpu.linear._routing import Routes
-from tritonark.weights._k_tiles import K_TILE
+from tritonark.weights._k_tiles import K_TILE, UNITS
 from tritonark.weights._packed import PackedWeight
 
 _FLOATS_AT_ONCE = 1 << 27  # between an MoE's two products
+_UNPACKED_BYTES = 1 << 26
 _CHOICES_AT_ONCE = 1 << 16  # since each expert's program reads them all
 
 
@@ -40,6 +42,8 @@ def _can_prescale(weight: PackedWeight, dtype: torch.dtype, gated: bool) -> bool
 
 class _Gemm:
     """The launches that multiply `choices` rows by a weight."""
+
+    takes_totals = True  # see `_gemm.Meta.totaled`
 
     def __init__(
         self,
@@ -56,6 +60,7 @@ class _Gemm:
         self._plan, self._weight = plan, weight
         self._gpu, self._choices, self._dtype, self._gated = gpu, choices, dtype, gated
         self._k_tiles = ceil_div(weight.format.slots, K_TILE)
+        self._weights = _gemm.Weights(weight.words, weight.scales, weight.zeros, weight.format.outputs, self._k_tiles)
         self._split_tiles = ceil_div(self._k_tiles, config.splits)
         self.splits = ceil_div(self._k_tiles, self._split_tiles)
         experts, block_m = weight.format.experts, config.block_m
@@ -75,13 +80,13 @@ class _Gemm:
             depth=min(config.depth, weight.format.block),
             scaled=scaled,
             prescaled=prescaled,
-            totaled=dtype == torch.int8 and (4 * block_m <= weight.format.block),
+            totaled=self.takes_totals and dtype == torch.int8 and (4 * block_m <= weight.format.block),
             overlapped=prescaled and gpu.nvidia and gpu.capability == 90 and config.warps >= 4,
             routed=routed,
             biased=False,
             even=weight.format.outputs % (ALIGNMENT // 2) == 0,
             x_described=described,
-            units_described=described and not gpu.nvidia,
+            units_described=described and not gpu.nvidia and weight.words.aligned,
             nvidia=gpu.nvidia,
             early=gpu.launches_early,
         )
@@ -112,11 +117,9 @@ class _Gemm:
         return target
 
     def into(self, out: Buffer, x: Activations, tiles: Buffer, bias: Buffer | None) -> None:
-        weight = self._weight
-        weights = _gemm.Weights(weight.words, weight.scales, weight.zeros, weight.format.outputs, self._k_tiles)
         kernel = _gemm.gemm.on(self._gpu, self.meta._replace(biased=bias is not None), self._options)
         kernel.launch(
-            self._plan, self._programs, x, weights, tiles, self.row_tiles, self._split_tiles, bias or out, out
+            self._plan, self._programs, x, self._weights, tiles, self.row_tiles, self._split_tiles, bias or out, out
         )
 
     def parts(self, x: Activations, tiles: Buffer) -> Buffer:
@@ -125,10 +128,53 @@ class _Gemm:
         return parts
 
 
+class _Gemv(_Gemm):
+    takes_totals = False
+
+    def into(self, out: Buffer, x: Activations, tiles: Buffer, bias: Buffer | None) -> None:
+        meta = _gemv.Meta(self.meta.block_n, self.meta.block, self.meta.scaled, bias is not None)
+        kernel = _gemv.gemv.on(self._gpu, meta, self._options._replace(early=False, spread=False))
+        kernel.launch(self._plan, self._programs, x, self._weights, self._split_tiles, bias or out, out)
+
+
+class _DenseGemm(_Gemm):
+    takes_totals = False
+
+    def into(self, out: Buffer, x: Activations, tiles: Buffer, bias: Buffer | None) -> None:
+        """A run of outputs at a time, through the same scratch."""
+        plan, tile, slots, outputs = self._plan, self.meta, self._k_tiles * K_TILE, self._weight.format.outputs
+        step = max(tile.block_n, _dense.UNPACKED_OUTPUTS.value)
+        runs = ceil_div(outputs, max(_UNPACKED_BYTES // (slots * self._dtype.itemsize) // step, 1) * step)
+        run = round_up(ceil_div(outputs, runs), step)
+        integers, scales = plan.empty(slots, run, dtype=self._dtype), plan.empty(slots // tile.block, run)
+
+        options = Options.for_tile(_dense.UNPACKED_OUTPUTS.value * UNITS, 16, self._gpu)
+        unpack = _dense.unpack_weights.on(self._gpu, _dense.UnpackMeta(tile.block), options)
+        meta = _dense.Meta(
+            tile.block_m, tile.block_n, tile.stages, tile.block, tile.scaled, bias is not None, tile.x_described
+        )
+        multiply = _dense.dense_gemm.on(self._gpu, meta, self._options._replace(early=False, spread=False))
+        for first in range(0, outputs, run):
+            unpacked = _dense.Unpacked(integers, run, scales, first, min(run, outputs - first))
+            unpack.launch(plan, self._k_tiles * run // _dense.UNPACKED_OUTPUTS.value, self._weights, unpacked)
+            programs = self.row_tiles * ceil_div(unpacked.outputs, tile.block_n)
+            multiply.launch(plan, programs, x, unpacked, slots, bias or out, out, outputs)
+
+
+def _linear_product(
+    plan: Plan, weight: PackedWeight, rows: int, dtype: torch.dtype, settings: Settings, gpu: Gpu
+) -> _Gemm:
+    if (config := gemv_config(weight, settings, gpu)) and rows == 1:
+        return _Gemv(plan, weight, rows, dtype, config, gpu)
+    if config := dense_config(rows, dtype, settings, gpu):
+        return _DenseGemm(plan, weight, rows, dtype, config, gpu)
+    return _Gemm(plan, weight, rows, dtype, _config(rows, weight, dtype, settings, gpu), gpu)
+
+
 def launch_linear(plan: Plan, call: LinearCall, settings: Settings, out: Buffer, gpu: Gpu) -> None:
     x, weight, no_routes = call.x, call.weight, Routes(out, out, 1, 1)
     rows, dtype = x.shape[0], torch.int8 if call.rounds else x.dtype
-    product = _Gemm(plan, weight, rows, dtype, _config(rows, weight, dtype, settings, gpu), gpu)
+    product = _linear_product(plan, weight, rows, dtype, settings, gpu)
     if not call.rounds and weight.format.inputs % K_TILE == 0 and weight.order is None and is_readable(x, gpu):
         activations = Activations(x, x.strides[0], x, rows)
     else:
