@@ -35,11 +35,16 @@ def converted(_builder, handle, target, *_):
     return interpreter.TensorHandle(narrow.view(getattr(torch, bits.__name__)).numpy(), target)
 
 
+def as_nibbles(left, right):
+    """A dot's int8 operands, as the 4-bit instruction takes them."""
+    return np.hstack([left << 4 >> 4, left >> 4]), np.vstack([right << 4 >> 4, right >> 4])
+
+
 def dot(_builder, a, b, sums, *_):
     """Integer products fit in float64 too, and numpy has a fast product only for floats."""
     left, right = widened(a).data, widened(b).data
-    if RUNNING.int4_mma and left.dtype == np.int8:  # as the renamed instruction would
-        left, right = np.hstack([left << 4 >> 4, left >> 4]), np.vstack([right << 4 >> 4, right >> 4])
+    if RUNNING.int4_mma and left.dtype == np.int8:
+        left, right = as_nibbles(left, right)
     products = left.astype(np.float64) @ right.astype(np.float64)
     return interpreter.TensorHandle((products + sums.data).astype(sums.data.dtype), sums.dtype.scalar)
 
