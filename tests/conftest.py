@@ -28,10 +28,13 @@ torch.set_num_threads(3)
 def pytest_addoption(parser):
     parser.addoption("--device", choices=EXAMPLES, default="cpu", help="where the ops run; see tests/devices.py")
     parser.addoption("--examples", type=int, help="for each property test")
+    parser.addoption("--as-ampere", action="store_true", help="on a later NVIDIA GPU; see tests/devices.py")
 
 
 def pytest_configure(config):
     devices.NAME = config.getoption("device")
+    if config.getoption("as_ampere"):
+        devices.act_as_ampere()
     os.environ.update(TRITONARK_AUTOTUNE="off", TRITONARK_CACHE_DIR=tempfile.mkdtemp())  # not the developer's own
     atexit.register(shutil.rmtree, os.environ["TRITONARK_CACHE_DIR"], ignore_errors=True)
     settings.register_profile(

@@ -4,6 +4,7 @@
 "interpreter-xpu" with Battlemage's: see tests/kernels/gpu/test_without_hardware.py.
 """
 
+import os
 from contextlib import contextmanager
 
 import pytest
@@ -11,6 +12,7 @@ import torch
 
 from tests.kernels.gpu.models import GPUS, pretending
 from tests.launches import separate_scratch
+from tritonark.backends import _gpus
 from tritonark.kernels._interface import kernels_on
 
 NAME = "cpu"
@@ -34,6 +36,13 @@ def has_fp8():
 
 def is_intel():
     return NAME.endswith("xpu")
+
+
+def act_as_ampere():
+    """Hopper then runs Ampere's plans and `mma.sync`. It emulates the 4-bit one: exactly, but slowly."""
+    describe = _gpus.describe
+    os.environ["DISABLE_MMA_V3"] = "1"
+    _gpus.describe = lambda *device: describe(*device)._replace(capability=80)
 
 
 @contextmanager

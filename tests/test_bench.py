@@ -132,7 +132,7 @@ def test_s4_against_s8(monkeypatch, capsys):
     assert re.search(r"B=2 H=3 S=100 D=64 block=32.*\nS8: [\d.]+ ms\nS4: [\d.]+ ms\nSpeed-up: [\d.]+x", printed)
     assert "Difference: max 0, mean 0" in printed
     monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v)
-    with pytest.raises(SystemExit, match="S4 is off by"):
+    with pytest.raises(SystemExit, match="S4 is wrong"):
         s4_s8.main(flags.split())
 
 

@@ -14,7 +14,7 @@ from tests import devices
 from tests.autotune.calls import SHAPES, call_of
 from tritonark import autotune, cli
 from tritonark.autotune import _cache, _tune
-from tritonark.cli import _model_shapes, _parity
+from tritonark.cli import _model_shapes, _parity, _s4_s8
 
 pytestmark = pytest.mark.hardware
 ROOT = Path(__file__).parents[2]
@@ -212,6 +212,37 @@ def test_the_doctor_fails_on_a_wrong_op_and_goes_on(fault, capsys, monkeypatch):
         and "failed fused_moe, int8; fused" in printed
     )
     assert call_of("linear")().isfinite().all()
+
+
+@pytest.fixture
+def report_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(_parity, "CHECKS", _parity.CHECKS[:1])
+    for shape in ("CPU_SHAPE", "INTELS_SHAPE"):
+        monkeypatch.setattr(_s4_s8, shape, (1, 2, 200, 64))
+    return tmp_path / "my report.json"
+
+
+def test_the_doctors_report_holds_checks_and_timings_and_replaces_an_earlier_one(report_file, capsys):
+    for _ in range(2):
+        printed = run(capsys, "doctor", "--report", report_file)
+        assert json.loads(report_file.read_bytes()) == {"format": "tritonark-doctor-report", **printed}
+    device = printed["devices"][-1]
+    times = {row["call"]: row["ms"] for row in device["timings"]["calls"]}
+    assert printed["ok"] and device["parity"] and device["int4"] and min(times["S4"], times["S8"], times["SDPA"]) > 0
+
+
+def test_the_doctors_report_gives_no_time_for_a_wrong_result(report_file, capsys, monkeypatch):
+    monkeypatch.setattr(tritonark, "sage_s4", lambda q, k, v, *scales, **options: v)
+    report = run(capsys, "doctor", "--report", report_file, status=1)
+    times = {row["call"]: row["ms"] for row in report["devices"][-1]["timings"]["calls"]}
+    assert times["S4"] is None and times["S8"] and "failed S4 at full size" in report["problems"][-1]
+
+
+@pytest.mark.parametrize("content", [b"my notes", b"{}", b"[1]", b"\xff\x00"])
+def test_the_doctors_report_never_replaces_another_file(content, report_file, capsys):
+    report_file.write_bytes(content)
+    assert cli.main(["doctor", "--report", str(report_file)]) != 0
+    assert "is not an earlier report" in capsys.readouterr().err and report_file.read_bytes() == content
 
 
 @pytest.mark.cpu_only

@@ -1,6 +1,7 @@
 """The host's side of the GPU path, with torch's and Triton's runtimes mocked. No Intel GPU has run it."""
 
 import contextlib
+import re
 import threading
 from types import SimpleNamespace
 from unittest import mock
@@ -10,9 +11,10 @@ import torch
 import triton
 from hypothesis import given
 from hypothesis import strategies as st
+from triton.backends.compiler import GPUTarget
 
 import tritonark
-from tests import devices
+from tests import devices, processes
 from tests.attention import oracle
 from tests.kernels.gpu.calls import CALLS
 from tests.kernels.gpu.models import GPUS, pretending
@@ -20,10 +22,12 @@ from tests.launches import bindings
 from tests.linear.oracle import OPS, Truth
 from tests.weights.test_weights import truths
 from tritonark import backends, cli
+from tritonark.attention import _crossover
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
-from tritonark.backends import _gpus
+from tritonark.backends import _gpus, _toolchain
 from tritonark.kernels import _interface
+from tritonark.kernels.gpu import _launch
 from tritonark.kernels.gpu._backend import GpuKernels
 from tritonark.kernels.gpu._launch import shared_to_spread
 from tritonark.weights import _k_tiles, _layouts
@@ -37,7 +41,9 @@ def xpu(monkeypatch):
     """Two Intel GPUs, of which the second is current."""
 
     class State(threading.local):
-        current, properties = 1, SimpleNamespace(**B60, has_subgroup_matrix_multiply_accumulate=True)
+        current = 1
+        properties = SimpleNamespace(**B60, has_subgroup_matrix_multiply_accumulate=False)  # as without ocloc
+        target = GPUTarget("xpu", {"has_subgroup_matrix_multiply_accumulate": True, "sub_group_sizes": [16, 32]}, 32)
 
     state = State()
 
@@ -47,13 +53,11 @@ def xpu(monkeypatch):
         yield
         state.current = before
 
-    monkeypatch.setitem(triton.backends.backends, "intel", None)
-    monkeypatch.setattr(
-        triton.runtime,
-        "driver",
-        SimpleNamespace(active=SimpleNamespace(utils=None, get_current_stream="stream of {}".format)),
-    )
-    caches = (_gpus.describe, backends._gpu_obstacle, _interface._gpu_kernels)
+    driver = SimpleNamespace(utils=None, get_current_stream="stream of {}".format, get_current_target=lambda: state.target)
+    monkeypatch.setitem(triton.backends.backends, "intel", SimpleNamespace(driver=lambda: driver))
+    monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
+    monkeypatch.setattr(triton, "__version__", "3.7.2")
+    caches = (_gpus.describe, backends._gpu_obstacle, _interface._gpu_kernels, _crossover._remembered)
     runtime = {"is_available": lambda: True, "device_count": lambda: 2, "current_device": lambda: state.current}
     with mock.patch.multiple(torch.xpu, **runtime, device=device, get_device_properties=lambda _: state.properties):
         yield state
@@ -70,19 +74,68 @@ def test_an_intel_gpu_gets_the_gpu_kernels(xpu, capsys):
 
 
 def test_each_obstacle_is_named(xpu, monkeypatch):
-    assert "torch finds no xpu:2 device" in tritonark.backend_for("xpu:2").reason
+    def reason(device="xpu:0"):
+        backends._gpu_obstacle.cache_clear()
+        return tritonark.backend_for(device).reason
+
+    assert "torch finds no xpu:2 device" in reason("xpu:2")
+    xpu.target.arch["has_subgroup_matrix_multiply_accumulate"] = False
+    assert reason() == "Arc Pro B60 has no XMX matrix units, which the kernels need."
+    xpu.target = GPUTarget("cuda", 90, 32)
+    assert "drive cuda devices. Set TRITON_DEFAULT_BACKEND=intel" in reason()
     del triton.runtime.driver.active.utils
-    assert "Level Zero's headers" in tritonark.backend_for("xpu:0").reason
-    backends._gpu_obstacle.cache_clear()
+    assert "Level Zero's headers" in reason()
+    monkeypatch.setattr(triton, "__version__", "3.7.1")
+    assert "triton-xpu is 3.7.1, and the GPU kernels need 3.7.2 or later" in reason()
     monkeypatch.delitem(triton.backends.backends, "intel")
-    assert "this Triton has no backend for xpu devices. Reinstall" in tritonark.backend_for("xpu:0").reason
+    assert "this Triton has no backend for xpu devices. Reinstall" in reason()
+
+
+def test_an_a_series_card_is_told_that_its_matrix_units_are_unused(xpu, capsys):
+    xpu.target.arch["sub_group_sizes"] = [8, 16, 32]
+    cli.main(["doctor", "--no-parity"])
+    printed = capsys.readouterr().out
+    assert "no matrix units: Triton uses them only from Xe2 on" in printed and "no 4-bit matrix instruction" in printed
+    assert _crossover.crossover_on(torch.device("xpu:0"), False) is _crossover.NEVER
+
+
+def test_a_driver_is_chosen_among_two_vendors_unless_the_user_did(xpu, monkeypatch):
+    class Undecided:
+        def __getattr__(self, _name):
+            raise RuntimeError("2 active drivers. There should only be one.")
+
+        def set_active(self, driver):
+            self.active = driver
+
+    monkeypatch.setattr(triton.runtime, "driver", Undecided())
+    monkeypatch.setenv("TRITON_DEFAULT_BACKEND", "amd")
+    assert "2 active drivers" in tritonark.backend_for("xpu").reason
     backends._gpu_obstacle.cache_clear()
-    monkeypatch.setattr(triton, "__version__", "3.5.1")
-    assert "need 3.6 or later" in tritonark.backend_for("xpu:0").reason
-    xpu.properties.has_subgroup_matrix_multiply_accumulate = False
-    assert tritonark.backend_for("xpu:1") == backends.Backend(
-        "torch", reason="Arc Pro B60 has no XMX matrix units, which the kernels need."
-    )
+    monkeypatch.delenv("TRITON_DEFAULT_BACKEND")
+    assert tritonark.backend_for("xpu").name == "triton-xpu"
+
+
+def test_windows_is_told_what_it_lacks(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    monkeypatch.setenv("LEVEL_ZERO_V1_SDK_PATH", str(tmp_path))
+    monkeypatch.delenv("CXX", raising=False)
+    assert re.fullmatch("Triton needs MSVC .*; the Level Zero SDK .*", _toolchain.windows_obstacle("xpu"))
+    (tmp_path / "cl").touch(0o755)
+    (tmp_path / "include/level_zero").mkdir(parents=True)
+    (tmp_path / "include/level_zero/ze_api.h").touch()
+    assert _toolchain.windows_obstacle("xpu") is None
+
+
+def test_a_gpu_user_imports_nothing_that_needs_posix():
+    script = """
+import os, sys, torch, triton, tqdm, filelock
+sys.modules.update(dict.fromkeys(["fcntl", "resource", "pwd", "grp", "termios", "posix"]))
+for name in ("fork", "register_at_fork", "sched_getaffinity", "getuid", "uname", "sysconf"):
+    delattr(os, name)
+import tritonark, tritonark.cli, tritonark.kernels.gpu._backend
+print(len([getattr(tritonark, name) for name in tritonark.__all__]), "tritonark.kernels.cpu._launch" in sys.modules)
+"""
+    assert processes.run("-c", script).split() == [str(len(tritonark.__all__)), "False"]
 
 
 class FakeCompiler:
@@ -91,7 +144,7 @@ class FakeCompiler:
     def __init__(self, xpu, shared=0):
         self.xpu, self.shared, self.options, self.devices, self.streams = xpu, shared, [], set(), set()
 
-    def __call__(self, source, options):
+    def __call__(self, source, _target, options):
         self.options.append((source.name, options))
         self.devices.add(self.xpu.current)
         return SimpleNamespace(
@@ -105,10 +158,9 @@ class FakeCompiler:
 
 @pytest.fixture
 def compiler(xpu, monkeypatch):
-    from tritonark.kernels.gpu import _launch
-
     _launch._variant.cache_clear()
     monkeypatch.setattr(triton, "compile", FakeCompiler(xpu))
+    monkeypatch.setattr(_launch, "use_int4_mma", lambda *_: None)
     with pretending(GPUS["bmg"]):
         yield triton.compile
     _launch._variant.cache_clear()
@@ -129,7 +181,7 @@ def test_launches_take_intels_options_and_the_tensors_device(xpu, compiler):
 def test_a_calls_kernels_compile_side_by_side_and_a_failure_is_still_raised(compiler, monkeypatch):
     together, met = threading.Barrier(2, timeout=30), []
 
-    def compile_kernel(source, options):
+    def compile_kernel(*_):
         if threading.current_thread() is threading.main_thread():
             raise OSError("the disk is full")
         met.append(together.wait())
@@ -168,14 +220,17 @@ def test_int4_defaults_to_the_reference_tile_on_intel():
     assert (meta.block_m, meta.block_n * meta.steps, meta.width, variant.options.stages) == (256, 64, 64, 2)
 
 
-@pytest.mark.parametrize("dim", [8, 40, 64])
+@pytest.mark.parametrize("dim", [8, 40, 64, 72, 80])
+@pytest.mark.parametrize("cut", [0, 1, 8, 32])
 @pytest.mark.parametrize("qk_dtype", ["int8", "int4", None])
-def test_operands_meet_the_limits_of_intels_block_reads(dim, qk_dtype):
-    qkv = [x[..., 1:] for x in oracle.random_qkv(70, 70, dim + 1, dtype=torch.float16)]
+def test_operands_meet_the_limits_of_intels_block_reads(dim, cut, qk_dtype):
+    """Triton moves a matrix's start down to a multiple of 64 bytes and widens it, which the pitch must allow for."""
+    qkv = [x[..., cut:] for x in oracle.random_qkv(70, 70, dim + cut, dtype=torch.float16)]
     _, (_, operands, _, _, out, *_) = recorded(GPUS["bmg"], lambda: tritonark.sageattn(*qkv, qk_dtype=qk_dtype))[-1]
     for rows in (*operands[:3], out):
         size, width = rows.data.itemsize, rows.data.shape[3 if rows.channel_stride == 1 else 2]
-        assert 64 <= width * size <= rows.pitch * size <= 1 << 24 and rows.pitch == max(rows.data.strides[2:])
+        widening = max((rows.data.offset + head * rows.head_stride * size) % 64 for head in range(rows.data.shape[1]))
+        assert 64 <= width * size <= rows.pitch * size - widening and rows.pitch == max(rows.data.strides[2:])
         assert rows.data.aligned and rows.data.offset % 16 == rows.pitch * size % 16 == 0
 
 

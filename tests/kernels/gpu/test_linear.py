@@ -5,6 +5,7 @@ import torch
 
 import tritonark
 from tests.attention.oracle import relative_error
+from tests.devices import interpreted
 from tests.launches import launched
 from tests.linear.oracle import OPS, Truth, check_linear, check_moe, random_experts, random_routing, without_ties
 
@@ -36,6 +37,26 @@ def test_prescaling_stays_within_budget_and_can_be_declined(dtype):
             out = tritonark.w4a16_linear(x, weight, config={"prescale": prescale})
             assert relative_error(out, exact) <= 2 * relative_error(x @ weight.dequantize(dtype).T, exact)
     assert [plan.prescaled for plan, _ in launches] == [True, False]
+
+
+@both_modes
+@pytest.mark.parametrize("group_size", [interpreted(32, intel=True), 128])
+@pytest.mark.parametrize("splits", [1, 3])
+def test_gemv(act_dtype, group_size, splits):
+    truth, x = Truth.random(70, 640, group_size=group_size), torch.randn(1, 640).half()
+    with launched("gemv") as launches:
+        check_linear(x, truth, act_dtype, torch.randn(70).half(), {"gemv": 1, "splits": splits})
+    assert len(launches) == 1
+
+
+@both_modes
+@pytest.mark.parametrize("group_size", [interpreted(32, intel=True), 128])
+def test_weights_are_unpacked_once_through_bounded_scratch(act_dtype, group_size, monkeypatch):
+    monkeypatch.setattr("tritonark.kernels.gpu.linear._steps._UNPACKED_BYTES", 1)
+    truth, x = Truth.random(150, 256, group_size=group_size), torch.randn(140, 256).half()
+    with launched("dense_gemm") as launches:
+        check_linear(x, truth, act_dtype, torch.randn(150).half(), {"unpack_once": 1})
+    assert len(launches) > 1
 
 
 @pytest.mark.hardware

@@ -19,6 +19,7 @@ KERNELS = {
     for path in (ROOT / "tritonark/kernels/gpu").rglob("*.py")
     for name in re.findall(r"@Kernel\n@triton.jit\ndef (\w+)", path.read_text(encoding="utf-8"))
 }
+INTELS_OWN = {"gemv", "dense_gemm", "unpack_weights", "_unpack_keys"}  # by default
 
 
 def run_with(triton, *arguments, **variables):
@@ -36,7 +37,10 @@ def run_with(triton, *arguments, **variables):
 
 def compiled(triton, gpu):
     rows = [json.loads(line) for line in run_with(triton, "tests.kernels.gpu.offline", gpu, "--json").splitlines()]
-    assert {row["kernel"] for row in rows} == KERNELS - (set() if GPUS[gpu].fp8 else {"_find_peaks"})
+    unused = (set() if GPUS[gpu].fp8 else {"_find_peaks"}) | (set() if GPUS[gpu].intel else INTELS_OWN)
+    assert {row["kernel"] for row in rows} == KERNELS - unused
+    packed = {(row["call"], row["kernel"]) for row in rows if row["int4"]}
+    assert packed == ({("INT4", "prefill"), ("S4", "prefill")} if GPUS[gpu].int4_mma else set())
     assert [row for row in rows if row["shared"] > GPUS[gpu].shared_bytes] == []
     return rows
 
@@ -53,13 +57,13 @@ def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
 def test_every_kernel_compiles_for_battlemage_with_dpas_and_block_reads():
     for row in compiled("xpu", "bmg"):
         assert row["dots"] == row["on matrix units"] and bool(row["dots"]) == bool(row["dpas"]), row
-        if row["kernel"] in ("prefill", "_decode", "gemm"):
+        if row["kernel"] in ("prefill", "_decode", "gemm", "dense_gemm"):
             assert row["dots"] and row["block reads"] and row["prefetches"] and row["stages"] == 2, row
 
 
 def test_a_later_process_finds_its_kernels_in_whatever_order_it_meets_them():
     forwards, backwards = (run_with("oldest", "tests.kernels.gpu.hashes", order).split() for order in ("1", "-1"))
-    assert len(forwards) >= len(KERNELS) and forwards == backwards
+    assert len(forwards) >= len(KERNELS - INTELS_OWN) and forwards == backwards
 
 
 @pytest.mark.parametrize(("name", "vendor"), [("interpreter", "nvidia"), ("interpreter-xpu", "intel")])
