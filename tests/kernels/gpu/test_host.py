@@ -53,7 +53,9 @@ def xpu(monkeypatch):
         yield
         state.current = before
 
-    driver = SimpleNamespace(utils=None, get_current_stream="stream of {}".format, get_current_target=lambda: state.target)
+    driver = SimpleNamespace(
+        utils=None, get_current_stream="stream of {}".format, get_current_target=lambda: state.target
+    )
     monkeypatch.setitem(triton.backends.backends, "intel", SimpleNamespace(driver=lambda: driver))
     monkeypatch.setattr(triton.runtime, "driver", SimpleNamespace(active=driver))
     monkeypatch.setattr(triton, "__version__", "3.7.2")
