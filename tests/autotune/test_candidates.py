@@ -65,10 +65,12 @@ def product_shapes(draw, most=150):
 
 
 def every_space():
+    """And whether it can take the reference tile, which a GPU would unroll if it had no matrix units."""
     from tritonark.kernels.cpu._space import CpuSpace
     from tritonark.kernels.gpu._space import GpuSpace
 
-    return [*map(CpuSpace, _isa.LEVELS.values()), *map(GpuSpace, GPUS.values())]
+    cpus = [(CpuSpace(isa), True) for isa in _isa.LEVELS.values()]
+    return cpus + [(GpuSpace(gpu), gpu.matrix_units) for gpu in GPUS.values()]
 
 
 def trial_for(shape, kernels):
@@ -78,12 +80,12 @@ def trial_for(shape, kernels):
 @pytest.mark.cpu_only
 @given(st.one_of(attention_shapes(100_000), product_shapes(100_000)))
 def test_every_backend_offers_what_its_kernels_take_and_the_reference_tile_first(shape):
-    for space in every_space():
+    for space, takes_reference in every_space():
         candidates, bucket = space.candidates(shape), space.bucket(shape)
         for settings in candidates:
             space.check(shape.op, settings)
         assert DEFAULT in candidates[:2] or (shape.decodes and not space.compiles_configs)
-        if shape.op == "attention" and not shape.decodes:
+        if shape.op == "attention" and not shape.decodes and takes_reference:
             assert candidates[0].items() >= REFERENCE_TILE.items() and candidates[0].get("stages", 2) == 2
         assert space.bucket(bucket) == bucket == shape_of(written(bucket))
         stand_in = space.stand_in(shape)
@@ -182,7 +184,7 @@ def test_every_candidate_attends_within_budget(queries, kernels):
 @pytest.mark.cpu_only
 def test_shipped_entries_are_buckets_with_valid_configs_and_say_where_they_were_measured():
     assert {entry.machine.backend for entry in TABLES} == {"triton-cpu", "triton-cuda"}
-    spaces = {space.machine().backend: space for space in every_space()}
+    spaces = {space.machine().backend: space for space, _ in every_space()}
     for entry in TABLES:
         space, [shape] = spaces[entry.machine.backend], read_shape(entry.shape, torch.device("cpu"))
         space.check(shape.op, entry.config)
