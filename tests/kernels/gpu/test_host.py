@@ -91,6 +91,9 @@ def test_each_obstacle_is_named(xpu, monkeypatch):
     assert "triton-xpu is 3.7.1, and the GPU kernels need 3.7.2 or later" in reason()
     monkeypatch.delitem(triton.backends.backends, "intel")
     assert "this Triton has no backend for xpu devices. Reinstall" in reason()
+    monkeypatch.setitem(triton.backends.backends, "nvidia", None)
+    monkeypatch.setattr(triton, "__version__", "3.5.1")
+    assert "is 3.5.1, and the GPU kernels need 3.6 or later" in backends._gpu_obstacle("cuda")
 
 
 def test_an_a_series_card_is_told_that_its_matrix_units_are_unused(xpu, capsys):
@@ -232,7 +235,8 @@ def test_operands_meet_the_limits_of_intels_block_reads(dim, cut, qk_dtype):
     for rows in (*operands[:3], out):
         size, width = rows.data.itemsize, rows.data.shape[3 if rows.channel_stride == 1 else 2]
         widening = max((rows.data.offset + head * rows.head_stride * size) % 64 for head in range(rows.data.shape[1]))
-        assert 64 <= width * size <= rows.pitch * size - widening and rows.pitch == max(rows.data.strides[2:])
+        assert 64 <= width * size <= rows.pitch * size - widening
+        assert rows.pitch * size <= 1 << 24 and rows.pitch == max(rows.data.strides[2:])
         assert rows.data.aligned and rows.data.offset % 16 == rows.pitch * size % 16 == 0
 
 

@@ -5,9 +5,9 @@ import torch
 from triton.backends.compiler import GPUTarget
 
 import tritonark
+from tests import devices
 from tests.kernels.gpu.calls import MORE_CALLS
 from tests.kernels.gpu.models import GPUS, pretending
-from tritonark.kernels import _interface
 from tritonark.kernels.gpu._int4_mma import VENDORS, Int4MmaError, Renaming, expected_instructions, renamed
 
 pytestmark = pytest.mark.cpu_only
@@ -122,7 +122,7 @@ def test_a_rewrite_that_misses_an_instruction_unpacks_and_warns_once(monkeypatch
     with pretending(GPUS["sm_80"], launch, computes=True), pytest.warns(RuntimeWarning) as warned:
         MORE_CALLS["S4, D=64"]()
         tritonark.sageattn(*torch.zeros(3, 1, 1, 256, 128, dtype=torch.float16), qk_dtype="int4")
-        form = _interface.kernels_on(torch.device("cpu")).int4_form()
+        form = devices.kernels().int4_form()
     [message] = [str(each.message) for each in warned if each.category is RuntimeWarning]
     assert prefills == [True, True]
     assert all("wrote 15 known int8 instructions where 16 were due" in text for text in (message, form))
