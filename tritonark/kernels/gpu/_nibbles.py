@@ -5,14 +5,14 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-PTX_GAIN = tl.constexpr(16)  # see `signed_halves`
+RAISED_GAIN = tl.constexpr(16)  # see `raised_halves`
 WIDE_EXPONENT = tl.constexpr(-11)
 WIDE_GAIN = tl.constexpr(2.0**WIDE_EXPONENT.value)  # see `weight_floats`
 
 
 @triton.jit
-def signed_halves(packed: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """The low and the high nibbles as int8. NVIDIA's are times PTX_GAIN, which spares extending their signs."""
+def raised_halves(packed: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high nibbles as int8, times RAISED_GAIN, which spares extending their signs."""
     if PTX:
         low, high = tl.inline_asm_elementwise(
             "{ .reg .b32 t; shl.b32 t, $2, 4; and.b32 $1, $2, 0xF0F0F0F0; and.b32 $0, t, 0xF0F0F0F0; }",
@@ -23,8 +23,14 @@ def signed_halves(packed: tl.tensor, PTX: tl.constexpr) -> tuple[tl.tensor, tl.t
             pack=4,
         )
     else:
-        low, high = packed.to(tl.int8) << 4 >> 4, packed.to(tl.int8) >> 4
+        low, high = packed.to(tl.int8) << 4, packed.to(tl.int8) & -16
     return low, high
+
+
+@triton.jit
+def signed_halves(packed: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The low and the high nibbles as int8."""
+    return packed.to(tl.int8) << 4 >> 4, packed.to(tl.int8) >> 4
 
 
 @triton.jit

@@ -88,7 +88,7 @@ def _convert(integers: tl.tensor, packed: tl.tensor, pairs: tl.tensor, META: tl.
             packed + pair, pack_pairs(tl.load(integers + element, element < 2 * pairs, 0).to(tl.int32)), pair < pairs
         )
     else:
-        low, high = signed_halves(tl.load(packed + pair, pair < pairs, 0), False)
+        low, high = signed_halves(tl.load(packed + pair, pair < pairs, 0))
         tl.store(integers + element, tl.reshape(tl.join(low, high), element.shape), element < 2 * pairs)
 
 

@@ -10,7 +10,7 @@ from tritonark.common._sizes import ceil_div, largest, smallest
 from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, AttentionConfig
 from tritonark.kernels.gpu._launch import Kernel
-from tritonark.kernels.gpu._nibbles import signed_halves
+from tritonark.kernels.gpu._nibbles import raised_halves
 from tritonark.kernels.gpu._tiles import LEAST_WIDTH, Matrix, load_tile, open_tiles, store_tile
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, load_rows, locate, query_offset
 from tritonark.kernels.gpu.attention._scores import KEY_MASK, Meta, Operands, make_queries, open_keys
@@ -73,7 +73,7 @@ def _decode(sequences: Sequences, operands: Operands, parts: Parts, gathered: tl
         mask_offsets = query_offset(mask, sequence, 0)
     else:
         mask_offsets = query_offset(mask, sequence, heads) + positions * mask.row_stride
-    low, high = signed_halves(tile_of_q, META.nvidia) if META.unpacks else (tile_of_q, tile_of_q)
+    low, high = raised_halves(tile_of_q, META.nvidia) if META.unpacks else (tile_of_q, tile_of_q)
     queries = make_queries(operands, low, high, scales, positions, mask_offsets, scales, META)
     keys = open_keys(operands, sequence, 0, kv_head, 0, 0, 0, META)
 

@@ -9,7 +9,7 @@ import triton.language as tl
 
 from tritonark.kernels._recipe import EXACT_SCORE, LSE_SHIFT, MEAN_BLOCK, SCALE
 from tritonark.kernels.gpu._launch import Kernel
-from tritonark.kernels.gpu._nibbles import signed_halves
+from tritonark.kernels.gpu._nibbles import raised_halves
 from tritonark.kernels.gpu._tiles import Matrix, load_tile, open_tiles, store_tile
 from tritonark.kernels.gpu.attention._corrections import CHUNK_QUERIES
 from tritonark.kernels.gpu.attention._loops import attend_all
@@ -101,7 +101,7 @@ def _load_queries(
     low = _load_own(query_matrix(operands.q, sequence, head), first, META)
     high = low
     if META.unpacks:
-        low, high = signed_halves(low, META.nvidia)
+        low, high = raised_halves(low, META.nvidia)
         if META.nvidia:
             own = query_matrix(scratch, sequence, head)
             low, high = _reloaded(low, own, 0, first, META), _reloaded(high, own, META.width, first, META)

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.gpu._arithmetic import multiply
-from tritonark.kernels.gpu._nibbles import PTX_GAIN, signed_halves
+from tritonark.kernels.gpu._nibbles import RAISED_GAIN, raised_halves
 from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, never_empty, open_tiles
 from tritonark.kernels.gpu.attention._problem import ROW_TILE, Rows, Sequence, key_matrix, key_offset
 
@@ -102,8 +102,8 @@ def make_queries(
 ) -> Queries:
     gain = operands.scale if META.additive else operands.scale * LOG2_E
     factors = scales * gain
-    if META.unpacks and META.nvidia:
-        factors *= 1.0 / (PTX_GAIN * PTX_GAIN)
+    if META.unpacks:
+        factors *= 1.0 / (RAISED_GAIN * RAISED_GAIN)
     return Queries(low, high, factors, gain, positions, mask_offsets, exact_scores)
 
 
@@ -170,7 +170,7 @@ def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constex
     """int32 or float32 [block_m, block_n], before any scale."""
     k = _load(keys.k, first, META.width, META.keys_transposed, META)
     if META.unpacks:
-        low, high = signed_halves(k, META.nvidia)
+        low, high = raised_halves(k, META.nvidia)
         products = multiply(queries.high, _columns(high, META), multiply(queries.low, _columns(low, META), None))
     elif META.nibbles:
         products = multiply(queries.low.to(tl.int8), _columns(k, META).to(tl.int8), None)

@@ -29,7 +29,7 @@ def _unpack_keys(packed: tl.tensor, integers: tl.tensor, keys: tl.tensor, META: 
     """Nibble unpacking of a transposed K: uint8 [line, key] to int8 [line, 2, key]. A program takes _KEYS of a line."""
     keys, pieces = aligned(keys, packed), tl.cdiv(keys, _KEYS)
     line, key = tl.program_id(0) // pieces, tl.program_id(0) % pieces * _KEYS + tl.arange(0, _KEYS)
-    low, high = signed_halves(tl.load(packed + line * keys + key, key < keys, 0), False)
+    low, high = signed_halves(tl.load(packed + line * keys + key, key < keys, 0))
     tl.store(integers + 2 * line * keys + key, low, key < keys)
     tl.store(integers + (2 * line + 1) * keys + key, high, key < keys)
 
