@@ -118,6 +118,22 @@ def test_varlen_aligns_bottom_right_and_pads_the_lse():
         assert (lse[i, :, rows.stop - rows.start :] == -torch.inf).all()
 
 
+def test_only_varlen_takes_none_for_dropout():
+    """ARK's discards the keyword. Its other functions refuse whatever is not 0."""
+    q, k, v = oracle.random_qkv(70, 100)
+    packed = *(x[0] for x in rows_first(q, k, v)), torch.tensor([0, 70]), torch.tensor([0, 100]), 70, 100
+    assert torch.equal(ark.sageattn_varlen(*packed, dropout_p=None, attn_mask=None), ark.sageattn_varlen(*packed))
+    for function in (ark.sdpa, ark.sagev1, ark.sageattn):
+        with pytest.raises(ValueError, match="dropout_p is None"):
+            function(q, k, v, dropout_p=None)
+
+
+@pytest.mark.cpu_only
+def test_arks_sdpa_refuses_none_for_dropout_too(real):
+    with pytest.raises(NotImplementedError, match="dropout_p must be 0"):
+        real.sdpa(*oracle.random_qkv(70, 100), dropout_p=None)
+
+
 def test_refusals_use_arks_names():
     q, k, v = oracle.random_qkv(70, 100)
     q8, k8, qscale, kscale = tritonark.quantize_qk(q, k, "int8")

@@ -63,6 +63,12 @@ def test_positional_calls_smooth_k_and_align_top_left(function, layout):
 
 
 @pytest.mark.parametrize("function", DENSE)
+def test_none_is_no_dropout(function):
+    qkv = offset_qkv()
+    assert torch.equal(function(*qkv, dropout_p=None), function(*qkv))
+
+
+@pytest.mark.parametrize("function", DENSE)
 def test_keywords_that_upstream_drops_are_honoured_or_refused(function):
     q, k, v = offset_qkv()
     bias = torch.randn(70, 100).half()

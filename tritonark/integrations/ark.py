@@ -151,7 +151,7 @@ def sageattn_varlen(
     _checks.one_of("kernel", kernel, _KERNELS)
     qk_dtype = "int8" if _block_size(quant_block_size) > 0 else None
     _arguments.only_known(kwargs, ("dropout_p", "enable_gqa"))
-    _arguments.no_dropout(kwargs.get("dropout_p", 0))
+    _arguments.no_dropout_among(kwargs)
     call = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, is_causal, sm_scale, smooth_k
     result = attention.sageattn_varlen(*call, return_lse=return_lse, qk_dtype=qk_dtype, causal_align="bottom_right")
     return (result[0], _by_sequence(result[1] * _LOG2_E, cu_seqlens_q, max_seqlen_q)) if return_lse else result

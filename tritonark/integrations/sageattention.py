@@ -45,7 +45,7 @@ def _qk_dtype(keywords: dict[str, Any]) -> Any:
 def _options(sm_scale: float | None, keywords: dict[str, Any], own: str) -> dict[str, Any]:
     """The keywords for tritonark's op. `own` names one that only this op has."""
     _arguments.only_known(keywords, (own, *_SHARED))
-    _arguments.no_dropout(keywords.get("dropout_p") or 0)
+    _arguments.no_dropout_among(keywords)
     scale = keywords.get("scale")
     if scale is not None and sm_scale is not None and scale != sm_scale:
         raise ValueError(f"scale is {scale} and sm_scale is {sm_scale}; they mean the same, so pass only one")
@@ -77,7 +77,7 @@ def _as_pytorch(
     key: torch.Tensor,
     value: torch.Tensor,
     attn_mask: torch.Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float | None = 0.0,
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool | None = None,
@@ -89,9 +89,8 @@ def _as_pytorch(
         )
     # A caller who names this function wants its kernel. One who calls PyTorch's wants speed.
     is_assigned = torch.nn.functional.scaled_dot_product_attention is sageattn
-    return as_pytorch(
-        query, key, value, attn_mask, dropout_p, is_causal, scale, bool(enable_gqa), _qk_dtype(keywords), is_assigned
-    )
+    options = attn_mask, dropout_p or 0.0, is_causal, scale, bool(enable_gqa)
+    return as_pytorch(query, key, value, *options, _qk_dtype(keywords), is_assigned)
 
 
 def _also_as_pytorch(function: Callable[..., Any]) -> Callable[..., Any]:
