@@ -11,6 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import tritonark
 from tests.attention import oracle
+from tritonark.integrations import ark, sageattention
 
 pytestmark = pytest.mark.hardware
 
@@ -159,3 +160,63 @@ def test_no_transform_loses_a_derivative(derivative):
             for op in (tritonark.scaled_dot_product_attention, F.scaled_dot_product_attention)
         ]
     assert_same(ours, theirs)
+
+
+def packed_by_data(op, **options):
+    def program(q, k, v, offsets):
+        q, k, v = [x[0].transpose(0, 1) for x in (q, k, v)]
+        longest, end = offsets.diff().max().item(), offsets[-1].item()
+        return op(q[:end], k[:end], v[: offsets[-1]], offsets, offsets, longest, longest, True, **options)
+
+    return program
+
+
+def dense_by_data(q, k, v, offsets):
+    q, k, v, mask = q[:, :, : offsets[-1]], k[:, :, : offsets[-1]], v[:, :, : offsets[-1]], k[0, 0, :, 0] > 0
+    return tritonark.sageattn(q, k, v, is_causal=True, attn_mask=mask[: offsets[-1]])
+
+
+def prepacked_by_data(q, k, v, offsets):
+    q, k, *scales = tritonark.quantize_qk(q, k[:, :, : offsets[-1]], "int8")
+    return tritonark.sage_s8(q, k, v[:, :, : offsets[-1]], *scales)
+
+
+def drop_in_by_data(q, k, v, offsets):
+    return tritonark.scaled_dot_product_attention(*[x[:, :, : offsets[-1]] for x in (q, k, v)])
+
+
+BY_DATA = {
+    "varlen": packed_by_data(tritonark.sageattn_varlen, return_lse=True),
+    "SageAttention's varlen": packed_by_data(sageattention.sageattn_varlen),
+    "ARK's varlen": packed_by_data(ark.sageattn_varlen, return_lse=True),
+    "dense": dense_by_data,
+    "prepacked": prepacked_by_data,
+    "drop-in": drop_in_by_data,
+}
+
+
+@pytest.fixture
+def scalars_captured():
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        yield
+
+
+@pytest.mark.parametrize("program", BY_DATA.values(), ids=BY_DATA)
+def test_one_full_graph_serves_lengths_that_are_read_from_a_tensor(scalars_captured, program):
+    compiled, qkv = torch.compile(program, fullgraph=True, backend="aot_eager"), oracle.random_qkv(90, 90)
+    compiled(*qkv, torch.tensor([0, 30, 70]))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for starts in ([0, 50, 90], [0, 0, 20], [0, 1, 1], [0, 0, 0]):
+            offsets = torch.tensor(starts)
+            assert_same(compiled(*qkv, offsets), program(*qkv, offsets))
+
+
+def test_lengths_that_a_trace_cannot_check_are_checked_when_it_runs(scalars_captured):
+    def program(x, offsets, sizes):
+        keys, values, longest = sizes.tolist()
+        return tritonark.sageattn_varlen(x, x[:keys], x[:values], offsets, offsets, 70, longest)
+
+    compiled = torch.compile(program, fullgraph=True, backend="aot_eager")
+    for sizes, message in [([70, 60, 70], "v has batch size, heads and length"), ([70, 70, -1], "max_seqlen_k is -1")]:
+        with pytest.raises(ValueError, match=message):
+            compiled(torch.randn(70, 2, 64), torch.tensor([0, 30, 70]), torch.tensor(sizes))

@@ -10,6 +10,7 @@ from unittest import mock
 
 import torch
 from diffusers import FluxTransformer2DModel
+from diffusers.models.attention_dispatch import dispatch_attention_fn
 from safetensors.torch import save_file
 
 from tritonark import attention
@@ -30,6 +31,20 @@ def attention_outputs(model, inputs, backend, padded=False):
     inputs = {name: x.to(model.dtype) for name, x in inputs.items()}
     out = model(**inputs, joint_attention_kwargs={"attention_mask": mask}).sample
     return torch.cat([x.flatten() for x in seen]).double(), out.double()
+
+
+def padded_attention_compiled_and_not():
+    """diffusers reads the longest length with `item`, and cuts each sequence's K and V at a length in a tensor."""
+
+    def attend(q, k, v, mask):
+        return dispatch_attention_fn(q, k, v, mask, backend="sage_varlen")
+
+    qkv = torch.randn(3, 2, IMAGE, 2, 64)
+    masks = [torch.arange(IMAGE) < torch.tensor(lengths)[:, None] for lengths in ([IMAGE, 20], [1, 45])]
+    torch.set_default_device(None)  # with one, Dynamo cannot trace diffusers' `unflatten`
+    with torch._dynamo.config.patch(capture_scalar_outputs=True):
+        compiled = torch.compile(attend, fullgraph=True, backend="aot_eager")
+        return {name: [run(*qkv, mask) for mask in masks] for name, run in (("compiled", compiled), ("eager", attend))}
 
 
 @torch.no_grad()
@@ -63,6 +78,7 @@ def main():
         with mock.patch.object(attention, "attention", wraps=attention.attention) as op:
             results[f"{backend} {qk_dtype}{' padded' * padded}"] = attention_outputs(model, inputs, backend, padded)
         assert [f"int{each.args[0].bits}" for each in op.call_args_list] == [qk_dtype] * 2, "a layer went elsewhere"
+    results |= padded_attention_compiled_and_not()
     save_file({f"{name} {i}": x.cpu() for name, pair in results.items() for i, x in enumerate(pair)}, sys.argv[2])
 
 

@@ -4,6 +4,7 @@ import importlib.util
 import shutil
 
 import pytest
+import torch
 from setuptools import find_namespace_packages
 
 from tests import devices
@@ -35,8 +36,26 @@ def test_it_exports_the_six_functions_and_imports_no_triton(installed):
     script = "import sys, sageattention; print(*dir(sageattention), 'triton' in sys.modules)"
     *names, imports_triton = run("-W", "ignore", "-c", script, path=[installed]).split()
     suffixes = ["", *(name.partition("sage")[2] for name in BACKENDS[1:])]
-    assert {name for name in names if not name.startswith("_")} == {f"sageattn{suffix}" for suffix in suffixes}
+    assert {name for name in names if not name.startswith("_")} == {"core", *(f"sageattn{x}" for x in suffixes)}
     assert imports_triton == "False"
+
+
+IMPORT_FROM_CORE = """
+import torch, sageattention
+from sageattention.core import SM80_ENABLED, SM89_ENABLED, SM90_ENABLED, get_cuda_arch_versions
+from tritonark.integrations import sageattention as ours
+for name in ours.__all__:
+    assert getattr(sageattention.core, name) is getattr(sageattention, name) is getattr(ours, name), name
+assert SM80_ENABLED and SM89_ENABLED and SM90_ENABLED
+assert len(get_cuda_arch_versions()) == torch.cuda.device_count()
+torch.cuda.device_count, torch.cuda.get_device_capability = lambda: 2, [(8, 9), (12, 0)].__getitem__
+print(*get_cuda_arch_versions())
+"""
+
+
+@pytest.mark.cpu_only
+def test_core_has_the_same_functions(installed):
+    assert run("-W", "ignore", "-c", IMPORT_FROM_CORE, path=[installed]).split() == ["sm89", "sm120"]
 
 
 @pytest.mark.cpu_only
@@ -59,4 +78,6 @@ def test_a_diffusers_transformer_runs_with_every_backend(installed, tmp_path):
         for i in range(2):
             out, expected = results[f"{backend} {qk_dtype}{padded} {i}"], results[f"exact{padded} {i}"]
             oracle.assert_within_budget(out, expected, qk_dtype)
+    for i in range(2):
+        assert torch.equal(results[f"compiled {i}"], results[f"eager {i}"])
     assert oracle.relative_error(results["exact 0"], results["exact padded 0"]) > 4 * oracle.BUDGET["int8"]

@@ -208,4 +208,4 @@ def _length(name: str, value: Any) -> int:
     """
     if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
         return cast(int, value.item()) if value.is_cpu else UNLIMITED
-    return min(_checks.integer(name, value, 0), UNLIMITED)
+    return _validation.checked_length(name, value)

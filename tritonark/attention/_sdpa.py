@@ -106,7 +106,7 @@ def _attend(
 ) -> torch.Tensor:
     """Like PyTorch, lays the output out rows first if q is, so that callers can `view` it."""
     (left, right), scale = _validation.band(is_causal, None), _validation.softmax_scale(scale)
-    rows_first = bool(q.stride(1) < q.stride(2))
+    rows_first = bool(_validation.surely(q.stride(1) < q.stride(2)))
     call = AttentionCall(
         q,
         k,
@@ -158,14 +158,14 @@ def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor |
     (batch, heads, queries, dim), (key_batch, kv_heads, keys, key_dim) = q.shape, k.shape
     if mask is not None and not (
         mask.dtype in (torch.bool, torch.float32, q.dtype)
-        and _checks.broadcasts(mask.shape, (batch, heads, queries, keys))
+        and _validation.may_broadcast(mask.shape, (batch, heads, queries, keys))
     ):
         return False
     return (
         q.dtype in _checks.FLOATS
         and q.dtype == k.dtype == v.dtype
         and (batch, dim) == (key_batch, key_dim)
-        and k.shape[:3] == v.shape[:3]
+        and not _validation.differ(k.shape[:3], v.shape[:3])
         and 0 < kv_heads <= heads
         and (kv_heads in (1, heads) or (enable_gqa and heads % kv_heads == 0))
         and 0 < dim <= MAX_HEAD_DIM

@@ -3,14 +3,34 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 
 import numpy as np
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tritonark.common import _checks
 from tritonark.kernels._calls import DECODE_QUERIES, MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim
 
 Window = tuple[int | None, int | None]
+
+
+def surely(condition: bool) -> bool:
+    """False where a trace cannot tell, because a length depends on data. The op checks again when the graph runs."""
+    if is_dynamo_compiling() or isinstance(condition, torch.SymBool):
+        from torch.fx.experimental.symbolic_shapes import guard_or_false
+
+        return guard_or_false(condition)
+    return condition
+
+
+def differ(shape: Sequence[int], other: Sequence[int]) -> bool:
+    return len(shape) != len(other) or any(surely(a != b) for a, b in zip(shape, other, strict=True))
+
+
+def may_broadcast(shape: Sequence[int], target: Sequence[int]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and not any(surely(size != 1) and surely(size != wanted) for size, wanted in pairs)
 
 
 def check_floats(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
@@ -44,6 +64,15 @@ def check_call(call: AttentionCall) -> None:
         _check_scales("k_scale", call.k_scale, k, call.block_size)
     if call.offsets is None:
         check_alignment(call, q.shape[2], k.shape[2])
+    else:
+        checked_length("max_seqlen_q", call.max_queries)
+        checked_length("max_seqlen_k", call.max_keys)
+
+
+def checked_length(name: str, value: int) -> int:
+    if isinstance(value, bool) or not isinstance(value, (int, torch.SymInt)) or surely(value < 0):
+        value = _checks.integer(name, value, 0)
+    return UNLIMITED if surely(value > UNLIMITED) else value
 
 
 def heads_first(
@@ -55,11 +84,11 @@ def heads_first(
 def check_shapes(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> None:
     """Takes [batch, head, row, channel] views."""
     (batch, heads, _, width), (key_batch, kv_heads, _, key_width) = q.shape, k.shape
-    if key_batch != batch:
+    if surely(key_batch != batch):
         raise ValueError(f"k has batch size {key_batch}; it must have q's, {batch}")
     if key_width != width:
         raise ValueError(f"k has head dim {head_dim(k)}; it must have q's, {head_dim(q)}")
-    if v.shape[:3] != k.shape[:3]:
+    if differ(v.shape[:3], k.shape[:3]):
         raise ValueError(
             f"v has batch size, heads and length {list(v.shape[:3])}; it must have k's, {list(k.shape[:3])}"
         )
@@ -74,7 +103,7 @@ def check_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> N
     if mask is not None:
         _checks.tensor("attn_mask", mask, (torch.bool, *_checks.FLOATS), q.device)
         scores = [*q.shape[:3], k.shape[2]]
-        if not _checks.broadcasts(mask.shape, scores):
+        if not may_broadcast(mask.shape, scores):
             raise ValueError(
                 f"attn_mask has shape {list(mask.shape)}; it must broadcast to [batch, heads, queries, keys] = {scores}"
             )
@@ -107,7 +136,7 @@ def _window_side(side: int | None) -> int:
 
 def check_alignment(call: AttentionCall, queries: int, keys: int, where: str = "") -> None:
     """Libraries differ on where the diagonal lies when lengths are unequal, so we never guess."""
-    if call.needs_equal_lengths and queries != keys:
+    if call.needs_equal_lengths and surely(queries != keys):
         raise ValueError(
             f"causal_align is None, but {queries} queries meet {keys} keys in {where}a causal or windowed call; pass "
             "'bottom_right' if the last query belongs with the last key, as with a cache, or 'top_left' for "
@@ -118,7 +147,7 @@ def check_alignment(call: AttentionCall, queries: int, keys: int, where: str = "
 def _check_scales(name: str, scales: torch.Tensor, x: torch.Tensor, block_size: int) -> None:
     _checks.tensor(name, scales, (torch.float32,), x.device)
     wanted = [*x.shape[:2], (x.shape[2] + block_size - 1) // block_size]
-    if list(scales.shape) != wanted and list(scales.shape) != [*wanted, 1]:
+    if differ(scales.shape, wanted) and differ(scales.shape, [*wanted, 1]):
         raise ValueError(
             f"{name} has shape {list(scales.shape)}; with block_size={block_size} it must be {[*wanted, 1]}"
         )
@@ -127,9 +156,9 @@ def _check_scales(name: str, scales: torch.Tensor, x: torch.Tensor, block_size: 
 def stacked_offsets(cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, device: torch.device) -> torch.Tensor:
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
         _checks.tensor(name, offsets, (torch.int32, torch.int64), device)
-        if offsets.ndim != 1 or offsets.shape[0] == 0:
+        if offsets.ndim != 1 or surely(offsets.shape[0] == 0):
             raise ValueError(f"{name} has shape {list(offsets.shape)}; it must be [sequences + 1]")
-    if cu_seqlens_k.shape != cu_seqlens_q.shape:
+    if differ(cu_seqlens_k.shape, cu_seqlens_q.shape):
         raise ValueError(
             f"cu_seqlens_k has {len(cu_seqlens_k)} entries; it must have cu_seqlens_q's {len(cu_seqlens_q)}"
         )
