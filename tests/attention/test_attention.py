@@ -214,6 +214,40 @@ def test_accuracy_does_not_depend_on_magnitude(size, qk_dtype):
     assert_within_budget(out, oracle.attention(q, k, v).out, qk_dtype)
 
 
+@pytest.mark.parametrize("qk_dtype", ["int8", interpreted("int4", nvidia=True)])
+def test_smoothing_and_balance_do_not_depend_on_magnitude(qk_dtype):
+    """Each head has its own size. Squares leave float32's range, or their sums do, and the inputs need both steps."""
+    sizes = 2.0 ** torch.tensor([0, 60, -60, 90, -90]).view(-1, 1, 1)
+    q, k, v = random_qkv(130, 100, heads=1)
+    k += 3 * torch.randn(64)
+    q[..., 3] /= 30
+    k[..., 3] *= 30
+    expected = oracle.attention(q, k, v)
+    out, lse = tritonark.sageattn(q * sizes, k / sizes, v.expand(1, 5, -1, -1), qk_dtype=qk_dtype, return_lse=True)
+    assert_within_budget(out[:, :1], expected.out, qk_dtype)
+    torch.testing.assert_close(out, out[:, :1].expand_as(out), rtol=0, atol=1e-5)
+    torch.testing.assert_close(lse, lse[:, :1].expand_as(lse), rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+def test_keys_at_both_ends_of_float32s_range(qk_dtype):
+    q, k, v = random_qkv(70, 300)
+    k = torch.full_like(k, torch.finfo(torch.float32).max)
+    k[:, :, 7] *= -1
+    assert tritonark.sageattn(q * 1e-38, k, v, qk_dtype=qk_dtype).isfinite().all()
+
+
+@modes
+@pytest.mark.parametrize("align", ["top_left", "bottom_right"])
+@pytest.mark.parametrize(("queries", "keys"), [(300, 150), (150, 300)])
+def test_a_window_with_a_mask_of_queries(queries, keys, align, qk_dtype):
+    q, k, v = random_qkv(queries, keys, kv_heads=1)
+    mask = (torch.rand(2, queries, 1) < 0.8) & (torch.arange(queries)[:, None] // 50 != 1)
+    options = {"attn_mask": mask, "window_size": (20, 3), "causal_align": align}
+    out, _ = check_sageattn(q, k + 10, v, qk_dtype=qk_dtype, **options)
+    assert_within_budget(out, oracle.attention(q, k + 10, v, **options).out, qk_dtype)
+
+
 @pytest.mark.hardware
 @paths
 def test_long_sums_do_not_round_in_16_bits(queries):

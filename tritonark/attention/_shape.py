@@ -30,7 +30,7 @@ class AttentionShape(NamedTuple):
     causal: bool = False
     window: int | None = None
     causal_align: str = "bottom_right"
-    mask: str | None = None  # what it varies with: "keys", also "queries", or also "heads"
+    mask: str | None = None  # what it varies with: "keys", also "queries", or also "heads"; or "rows" of queries alone
     mask_dtype: str = "bool"
     varlen: bool = False
     smooth_k: bool = True
@@ -87,7 +87,7 @@ class AttentionShape(NamedTuple):
             causal=causal,
             window=None if window is None else power_of_two(window),
             causal_align=self.causal_align if seq != kv_seq and (causal or window is not None) else "bottom_right",
-            mask="keys" if seq == 1 and self.mask == "queries" else self.mask,
+            mask="keys" if seq == 1 and self.mask in ("queries", "rows") else self.mask,
             mask_dtype=self.mask_dtype if self.mask else "bool",
             smooth_k=self.smooth_k or not quantizes,
             block_size=self.block_size and min(power_of_two(self.block_size), max(seq, kv_seq)),
@@ -97,6 +97,8 @@ class AttentionShape(NamedTuple):
 def _mask_axes(mask: torch.Tensor, scores: tuple[int, ...]) -> str:
     strides = mask.expand(scores).stride()
     over_heads, over_queries = (scores[axis] > 1 and strides[axis] != 0 for axis in (1, 2))
+    if over_queries and scores[3] > 1 and strides[3] == 0:  # tuning it as "queries" would take quadratic memory
+        return "rows"
     if over_heads and (over_queries or scores[2] <= DECODE_QUERIES):
         return "heads"
     return "queries" if over_queries else "keys"

@@ -47,7 +47,9 @@ _FIELDS = (
     Field("window", count(1 << 29, 0, optional=True), "earlier keys that a query sees (default: all)"),
     Field("causal_align", choice("bottom_right", "top_left"), "bottom_right (default) or top_left"),
     Field(
-        "mask", choice("keys", "queries", "heads", optional=True), "a mask varies with: keys, queries too, heads too"
+        "mask",
+        choice("keys", "queries", "heads", "rows", optional=True),
+        "a mask varies with: keys, queries too, heads too, or rows of queries alone",
     ),
     Field("mask_dtype", choice("bool", "float32", "float16", "bfloat16"), "bool (default), or a float dtype"),
     Field("varlen", FLAG, "for sageattn_varlen; lengths are the longest"),
@@ -73,10 +75,15 @@ def _complete(fields: Mapping[str, Any], device: torch.device) -> AttentionShape
 
 
 def _mask(shape: AttentionShape, draws: Draws) -> torch.Tensor | None:
-    """It hides one key in eight."""
+    """It hides one score in eight."""
     if shape.mask is None:
         return None
-    sizes = (shape.heads if shape.mask == "heads" else 1, 1 if shape.mask == "keys" else shape.seq, shape.kv_seq)
+    sizes = {
+        "keys": (1, 1, shape.kv_seq),
+        "queries": (1, shape.seq, shape.kv_seq),
+        "heads": (shape.heads, shape.seq, shape.kv_seq),
+        "rows": (1, shape.seq, 1),
+    }[shape.mask]
     seen = draws.integers(torch.uint8, 0, 8, 1, *sizes) > 0
     if shape.mask_dtype == "bool":
         return seen

@@ -7,7 +7,10 @@ MEAN_BLOCK = tl.constexpr(64)  # INT4: queries that share a mean
 # Smoothing and balancing.
 KEY_MEAN, QUERY_FACTORS, KEY_FACTORS = map(tl.constexpr, range(3))  # rows of a backend's `Statistics.channels`
 HIDING_BIAS = tl.constexpr(-1000.0)  # an additive mask this low is meant to hide its key
-OUTLIER = tl.constexpr(64.0)  # times the geometric mean of the rows' squared norms
+OUTLIER = tl.constexpr(8.0)  # times the geometric mean of the rows' peaks, which are their largest magnitudes
+LARGEST_PEAK = tl.constexpr(
+    2.0**102
+)  # of a row that counts: taking a mean of such rows from any float leaves it finite
 VARIANCE_FLOOR = tl.constexpr(1e-4)  # of the mean over channels; it bounds the factors
 
 # Rotating, 32 channels at a time, and rounding.

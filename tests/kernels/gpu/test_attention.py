@@ -159,6 +159,20 @@ def test_int4_takes_long_sequences_in_chunks():
     check_sageattn(q + torch.randn(34, 64).repeat_interleave(64, 0)[:2118].half(), k, v, qk_dtype="int4")
 
 
+@pytest.mark.parametrize(
+    ("keys", "align"),
+    [
+        pytest.param(2700, "top_left", marks=pytest.mark.interpreted(nvidia=True)),
+        (3000, "bottom_right"),
+        (500, "top_left"),
+        (500, "bottom_right"),
+    ],
+)
+def test_int4_corrects_each_chunk_for_its_own_band(keys, align):
+    q, k, v = random_qkv(2700, keys, heads=1, dtype=torch.float16)
+    check_sageattn(q + torch.randn(64).half(), k, v, qk_dtype="int4", window_size=(9, 3), causal_align=align)
+
+
 @pytest.mark.parametrize("config", [{"block_m": 128, "block_n": 64}, {"block_n": 128, "step": 64}], ids=str)
 @pytest.mark.interpreted(nvidia=True, intel=True)
 def test_tiles_larger_than_a_packed_sequence_read_nothing_unwritten(config):

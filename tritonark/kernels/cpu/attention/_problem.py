@@ -144,6 +144,12 @@ def band_keys(sequence: Sequence, query: tl.tensor, queries: tl.tensor) -> tl.tu
 
 
 @triton.jit
+def band_queries(sequence: Sequence, key: tl.tensor, keys: tl.tensor) -> tl.tuple:
+    """The start and end of the queries whose band holds any of `keys` keys from `key` on. It may be empty."""
+    return tl.maximum(key - sequence.high, 0), tl.minimum(key + keys - sequence.low, sequence.queries)
+
+
+@triton.jit
 def lanes_between(start: tl.tensor, end: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
     """Whether start <= lane < end, for 64-bit bounds."""
     lane = tl.arange(0, LANES)

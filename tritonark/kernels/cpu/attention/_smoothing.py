@@ -9,7 +9,8 @@ whole row, so it moves only the LSE. INT8 takes m = 0. Before rounding, r is mul
 and k - u divided by it, so that both spread alike.
 
 Any choice of u, m and factors is exact before rounding. So they are taken from typical rows alone: hidden keys,
-non-finite rows and a minority of far outliers do not count.
+non-finite rows and a minority of far outliers do not count. Variances are in a *unit*, a power of two near the size
+of those rows, so that squares neither overflow nor vanish.
 """
 
 from __future__ import annotations
@@ -27,6 +28,8 @@ from tritonark.kernels._recipe import (
     HIDING_BIAS,
     KEY_FACTORS,
     KEY_MEAN,
+    LARGEST_PEAK,
+    LEAST_PEAK,
     MEAN_BLOCK,
     OUTLIER,
     QUERY_FACTORS,
@@ -34,7 +37,7 @@ from tritonark.kernels._recipe import (
 )
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._rows import NO_ROWS, PITCH, Rows, fill, load_padded, row_at, rows_of
-from tritonark.kernels.cpu._vectors import FLOAT_MAX, any_lane, as_floats, as_words, finite_or
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, any_lane, as_floats, as_words, finite_or, larger
 from tritonark.kernels.cpu.attention._problem import (
     DECODE_QUERIES,
     NO_MASK,
@@ -42,6 +45,7 @@ from tritonark.kernels.cpu.attention._problem import (
     Problem,
     Sequence,
     band_keys,
+    band_queries,
     key_row,
     lanes_between,
     load_bias,
@@ -50,6 +54,7 @@ from tritonark.kernels.cpu.attention._problem import (
 )
 
 CHUNK = tl.constexpr(32)  # channels are padded to a multiple of this, and rotated this many at a time
+_EXPONENT = tl.constexpr(0x7F800000)  # a float's bits that hold it
 
 
 class Statistics(NamedTuple):
@@ -59,7 +64,7 @@ class Statistics(NamedTuple):
 
 
 class _Areas(NamedTuple):
-    sizes: tl.tensor  # for each row, its squared norm, or -1 to leave it out
+    sizes: tl.tensor  # for each row, its largest magnitude, or -1 to leave it out
     key_variance: tl.tensor
     query_variance: tl.tensor
     zero_mean: tl.tensor  # INT8's stand-in for a block's mean
@@ -74,15 +79,19 @@ def query_mean(statistics: Statistics, sequence: Sequence, head: tl.tensor, quer
 
 @triton.jit
 def _seen_keys(mask: Mask, sequence: Sequence, kv_head: tl.tensor, group: tl.tensor, key: tl.tensor) -> tl.tensor:
-    """Which of CHUNK keys some query sees. The search starts at the diagonal, where most masks end it at once."""
-    heads = tl.where(mask.rows.head_stride == 0, 1, group)
-    rows = tl.where(mask.rows.row_stride == 0, 1, sequence.queries)
-    queries = sequence.queries - rows + 1  # queries that one row of the mask stands for
-    diagonal = tl.maximum(key + sequence.queries - sequence.keys, 0)
+    """Which of CHUNK keys some query sees.
+
+    Only queries whose band holds one are searched, starting at the diagonal, where most masks end the search at once.
+    """
+    first, stop = band_queries(sequence, key, CHUNK)
+    heads, count = tl.where(mask.rows.head_stride == 0, 1, group), tl.maximum(stop - first, 0)
+    rows = tl.where(mask.rows.row_stride == 0, tl.minimum(count, 1), count)
+    queries = count - rows + 1  # queries that one row of the mask stands for
+    diagonal = tl.maximum(key + sequence.queries - sequence.keys - first, 0)
     unseen = lanes_between(0, sequence.keys - key, CHUNK)
     step = tl.zeros([], tl.int64)
     while (step < heads * rows) & any_lane(unseen):
-        query = (diagonal + step) % rows
+        query = first + (diagonal + step) % rows
         row = row_at(mask.rows, sequence.batch, kv_head * group + step // rows, query)
         start, end = band_keys(sequence, query, queries)
         bias = load_bias(mask, row, key, sequence.keys, CHUNK)
@@ -92,29 +101,37 @@ def _seen_keys(mask: Mask, sequence: Sequence, kv_head: tl.tensor, group: tl.ten
 
 
 @triton.jit
-def _keep_typical(sizes: tl.tensor, rows: tl.tensor, stride: tl.tensor, count: tl.tensor, dim: tl.tensor) -> None:
-    """Marks non-finite rows and outliers as left out."""
+def _peak(row: tl.tensor, dim: tl.tensor) -> tl.tensor:
+    """The largest magnitude. As integers, NaN compares above everything else."""
+    peaks = tl.zeros([CHUNK], tl.int32)
+    for column in range(0, dim, CHUNK):
+        peaks = tl.maximum(peaks, as_words(tl.abs(load_padded(row, column, dim, CHUNK))))
+    return as_floats(tl.max(peaks))
+
+
+@triton.jit
+def _keep_typical(sizes: tl.tensor, rows: tl.tensor, stride: tl.tensor, count: tl.tensor, dim: tl.tensor) -> tl.tensor:
+    """Marks non-finite rows and outliers as left out. Returns a unit for the others."""
     log_total, nonzero = tl.zeros([], tl.int64), tl.zeros([], tl.int64)
     for row in range(count):
         if tl.load(sizes + row) >= 0:
-            squares = tl.zeros([CHUNK], tl.float32)
-            for column in range(0, dim, CHUNK):
-                x = load_padded(rows + row * stride, column, dim, CHUNK)
-                squares += x * x
-            size = finite_or(tl.sum(squares), -1.0)
+            size = finite_or(_peak(rows + row * stride, dim), -1.0)
             tl.store(sizes + row, size)
             log_total += tl.where(size > 0, as_words(size), 0)  # a float's bits are about its logarithm
             nonzero += (size > 0).to(tl.int64)
-    limit = as_floats((log_total // tl.maximum(nonzero, 1)).to(tl.int32)) * OUTLIER
+    typical = as_floats((log_total // tl.maximum(nonzero, 1)).to(tl.int32))
+    limit = tl.minimum(typical * OUTLIER, LARGEST_PEAK)
     for start in range(0, count, 16):
         some = tl.load(sizes + start + tl.arange(0, 16))
         tl.store(sizes + start + tl.arange(0, 16), tl.where(some <= limit, some, -1.0))
+    return as_floats(as_words(larger(typical, LEAST_PEAK)) & _EXPONENT)
 
 
 @triton.jit
 def _add_rows(
     total: tl.tensor,
     center: tl.tensor,  # None to add the rows; else their squared distances from it are added
+    unit: tl.tensor,  # of those distances
     sizes: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
@@ -130,7 +147,7 @@ def _add_rows(
             for column in range(0, dim, CHUNK):
                 x = load_padded(rows + row * stride, column, dim, CHUNK)
                 if center is not None:
-                    x -= tl.load(center + column + lane)
+                    x = (x - tl.load(center + column + lane)) * (1.0 / unit)
                     x *= x
                 tl.store(total + column + lane, tl.load(total + column + lane) + x)
     return kept
@@ -140,20 +157,25 @@ def _add_rows(
 def _measure(
     mean: tl.tensor,
     variance: tl.tensor,  # added to, unnormalized
+    old_unit: tl.tensor,  # of what that holds
     sizes: tl.tensor,
     rows: tl.tensor,
     stride: tl.tensor,
     count: tl.tensor,
     dim: tl.tensor,
     centered: tl.tensor,  # 0 to take the mean as zero
-) -> None:
+) -> tl.tensor:
+    """Returns the variance's new unit. Like online softmax's maximum, that only rises."""
     lane = tl.arange(0, CHUNK)
-    _keep_typical(sizes, rows, stride, count, dim)
+    unit = larger(_keep_typical(sizes, rows, stride, count, dim), old_unit)
+    shrink = old_unit / unit
     fill(mean, dim, 0.0, CHUNK)
-    kept = _add_rows(mean, None, sizes, rows, stride, count * centered, dim)
+    kept = _add_rows(mean, None, None, sizes, rows, stride, count * centered, dim)
     for column in range(0, dim, CHUNK):
         tl.store(mean + column + lane, tl.load(mean + column + lane) / tl.maximum(kept, 1).to(tl.float32))
-    _add_rows(variance, mean, sizes, rows, stride, count, dim)
+        tl.store(variance + column + lane, tl.load(variance + column + lane) * (shrink * shrink))
+    _add_rows(variance, mean, unit, sizes, rows, stride, count, dim)
+    return unit
 
 
 @triton.jit
@@ -166,7 +188,7 @@ def _channel_mean(values: tl.tensor, dim: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _balance(query_factors: tl.tensor, key_factors: tl.tensor, areas: _Areas, dim: tl.tensor) -> None:
-    """Q's factor is the fourth root of K's variance over Q's. Where either is all zero or overflows, it is 1."""
+    """Q's factor is the fourth root of K's variance over Q's. Where either is all zero, it is 1."""
     lane = tl.arange(0, CHUNK)
     key_average, query_average = _channel_mean(areas.key_variance, dim), _channel_mean(areas.query_variance, dim)
     for column in range(0, dim, CHUNK):
@@ -224,15 +246,16 @@ def _smoothing(
 
             tl.store(statistics.exact_keys + item, _mark_visible(areas.sizes, problem, sequence, kv_head, MASKED))
             keys, stride = key_row(problem.k, sequence, kv_head, 0), problem.k.row_stride
-            _measure(key_mean, areas.key_variance, areas.sizes, keys, stride, sequence.keys, dim, smooth_k)
+            _measure(key_mean, areas.key_variance, 0.0, areas.sizes, keys, stride, sequence.keys, dim, smooth_k)
 
+            unit, stride = tl.zeros([], tl.float32), problem.q.row_stride
             for head in range(kv_head * problem.group, (kv_head + 1) * problem.group):
                 for query in range(0, sequence.queries, MEAN_BLOCK):
                     mean = query_mean(statistics, sequence, head, query) if CENTER_Q else areas.zero_mean
                     rows = query_row(problem.q, sequence, head, query)
                     count = tl.minimum(sequence.queries - query, MEAN_BLOCK)
                     fill(areas.sizes, count, 0.0, CHUNK)
-                    _measure(mean, areas.query_variance, areas.sizes, rows, problem.q.row_stride, count, dim, CENTER_Q)
+                    unit = _measure(mean, areas.query_variance, unit, areas.sizes, rows, stride, count, dim, CENTER_Q)
 
             query_factors = row_at(statistics.channels, sequence.batch, kv_head, QUERY_FACTORS)
             _balance(query_factors, row_at(statistics.channels, sequence.batch, kv_head, KEY_FACTORS), areas, dim)

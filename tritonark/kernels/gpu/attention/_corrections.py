@@ -1,6 +1,7 @@
 """INT4: the exact product of each block's mean query with each key, which the quantized scores leave out.
 
-All of them would take memory quadratic in the length. So attention runs in chunks of CHUNK_BLOCKS blocks of queries.
+All of them would take memory quadratic in the length. So attention runs in chunks of CHUNK_BLOCKS blocks of queries,
+and a chunk is corrected only for the keys in its band.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from tritonark.kernels.gpu.attention._problem import (
     DECODE_QUERIES,
     ROW_TILE,
     Rows,
+    Sequence,
     Sequences,
     Tiling,
     key_offset,
@@ -35,10 +37,19 @@ from tritonark.kernels.gpu.attention._quantize import block_mean
 CHUNK_BLOCKS = tl.constexpr(32)
 CHUNK_QUERIES = tl.constexpr(CHUNK_BLOCKS.value * MEAN_BLOCK.value)
 _DEPTH = tl.constexpr(32)
+_KEY_TILE = tl.constexpr(256)  # prefill reads whole tiles of keys, and every `block_n` divides this
 
 
 class _Meta(NamedTuple):
     dim: int
+
+
+@triton.jit
+def _band_of_chunk(sequence: Sequence, first_query: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The start and end of the tiles of keys that the chunk's queries see."""
+    first = first_query.to(tl.int32)
+    start, end = tl.maximum(first + sequence.lowest, 0), tl.maximum(first + CHUNK_QUERIES + sequence.highest, 0)
+    return start // _KEY_TILE * _KEY_TILE, tl.minimum(tl.cdiv(end, _KEY_TILE) * _KEY_TILE, sequence.keys)
 
 
 @Kernel
@@ -54,12 +65,15 @@ def _correct(
 ) -> None:
     """SageAttention2's correction for smoothing Q (arXiv:2411.10958): the GEMM k[key, dim] @ means[block, dim].T.
 
-    A program takes ROW_TILE keys of one query head, against the chunk of queries from `first_query`.
+    A program takes ROW_TILE keys of one query head, against the chunk of queries from `first_query`. `tiling` counts
+    from the start of the chunk's band.
 
         corrections: float32 [batch, query head, key, block in the chunk], padded, with keys contiguous
     """
     sequence, head, first_key = locate_keys(sequences, tiling, ROW_TILE)
-    if (sequence.queries > tl.maximum(first_query, DECODE_QUERIES)) & (first_key < sequence.keys):
+    start, end = _band_of_chunk(sequence, first_query)
+    first_key += start
+    if (sequence.queries > tl.maximum(first_query, DECODE_QUERIES)) & (first_key < end):
         key, place = first_key + tl.arange(0, ROW_TILE), tl.arange(0, CHUNK_BLOCKS)
         block = first_query // MEAN_BLOCK + place
         wanted = block * MEAN_BLOCK < sequence.queries
@@ -82,7 +96,8 @@ def new_corrections(plan: Plan, call: AttentionCall, sequences: Sequences) -> Ro
 def correct_chunk(
     plan: Plan, call: AttentionCall, sequences: Sequences, means: Rows, first_query: int, corrections: Rows, gpu: Gpu
 ) -> None:
-    tiling = tiling_of(sequences, call.k.shape[2], sequences.max_keys, ROW_TILE.value)
+    band = sequences.left + CHUNK_QUERIES.value + sequences.right + 2 * _KEY_TILE.value
+    tiling = tiling_of(sequences, call.k.shape[2], smallest(sequences.max_keys, band), ROW_TILE.value)
     kernel = _correct.on(gpu, _Meta(means.width), Options(16, registers=256) if gpu.intel else Options(stages=3))
     kernel.launch(
         plan, call.q.shape[1] * tiling.total, sequences, tiling, means, rows_of(call.k), first_query, corrections

@@ -161,7 +161,7 @@ def _quantize_queries(
     terms = q_scales.data + query_offset(q_scales, sequence, head) + query * q_scales.row_stride
     x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, META)
     if META.nibbles:
-        exact_scores, mean = tl.sum(x * exact_row, 1), mean_of(x, typical_rows(x, query < sequence.queries))
+        exact_scores, mean = tl.sum(x * exact_row, 1), mean_of(x, typical_rows(x, query < sequence.queries)[0])
         offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
         tl.store(result.means.data + offset + tl.arange(0, META.dim), mean)
         x -= mean[None, :]

@@ -21,12 +21,13 @@ from tritonark.kernels._recipe import (
     HIDING_BIAS,
     KEY_FACTORS,
     KEY_MEAN,
+    LARGEST_PEAK,
     MEAN_BLOCK,
     OUTLIER,
     QUERY_FACTORS,
     VARIANCE_FLOOR,
 )
-from tritonark.kernels.gpu._arithmetic import finite
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu.attention._problem import (
     DECODE_QUERIES,
@@ -90,17 +91,25 @@ def channels_at(statistics: Statistics, item: tl.tensor, WHICH: tl.constexpr, DI
 
 
 @triton.jit
-def typical_rows(x: tl.tensor, wanted: tl.tensor) -> tl.tensor:
-    """Those of the wanted rows that are finite and no outliers."""
-    sizes = tl.sum(x * x, 1)
-    counted = wanted & finite(sizes) & (sizes > 0)
-    logarithm = tl.sum(tl.where(counted, tl.log2(sizes), 0.0)) / tl.maximum(tl.sum(counted.to(tl.float32)), 1.0)
-    return wanted & finite(sizes) & (sizes <= tl.exp2(logarithm) * OUTLIER)
+def typical_rows(x: tl.tensor, wanted: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Those of the wanted rows that are finite and no outliers, and a power of two that brings them near 1."""
+    peaks = largest_magnitude(x, 1)
+    usable = wanted & (peaks <= LARGEST_PEAK)
+    counted = usable & (peaks > 0)
+    logarithm = tl.sum(tl.where(counted, tl.log2(peaks), 0.0)) / tl.maximum(tl.sum(counted.to(tl.float32)), 1.0)
+    return usable & (peaks <= tl.exp2(logarithm) * OUTLIER), tl.exp2(-tl.floor(logarithm))
 
 
 @triton.jit
 def mean_of(x: tl.tensor, kept: tl.tensor) -> tl.tensor:
     return tl.sum(tl.where(kept[:, None], x, 0.0), 0) / tl.maximum(tl.sum(kept.to(tl.float32)), 1.0)
+
+
+@triton.jit
+def _mean_square(x: tl.tensor, kept: tl.tensor, gain: tl.tensor) -> tl.tensor:
+    """Of `x * gain`, whose squares neither overflow nor vanish."""
+    x *= gain
+    return mean_of(x * x, kept)
 
 
 @triton.jit
@@ -146,7 +155,8 @@ def _query_variance(q: Rows, sequence: Sequence, kv_head: tl.tensor, group: tl.t
         size = tl.minimum(sequence.queries - first, MEAN_BLOCK)
         other = first + (query - first + size // 3 + 1) % size
         x -= load_rows(q, offset + other * q.row_stride, start < end, META.dim).to(tl.float32)
-    return mean_of(x * x, typical_rows(x, start < end))
+    kept, gain = typical_rows(x, start < end)
+    return _mean_square(x, kept, gain)
 
 
 @triton.jit
@@ -176,12 +186,12 @@ def _measure(
             start, end = _spread(sequence.keys)
             key, wanted, exact_key = _scattered(start, end), start < end, 0
         keys = load_rows(k, key_offset(k, sequence, kv_head) + key * k.row_stride, wanted, META.dim).to(tl.float32)
-        kept = typical_rows(keys, wanted)
+        kept, gain = typical_rows(keys, wanted)
         mean = tl.where(smooth_k != 0, mean_of(keys, kept), 0.0)
         keys -= mean[None, :]
 
-        # Q's factor is the fourth root of K's variance over Q's. Where either is all zero or overflows, it is 1.
-        of_keys = _relative(mean_of(keys * keys, kept), k.width)
+        # Q's factor is the fourth root of K's variance over Q's. Where either is all zero, it is 1.
+        of_keys = _relative(_mean_square(keys, kept, gain), k.width)
         of_queries = _relative(_query_variance(q, sequence, kv_head, sequences.group, META), k.width)
         factors = tl.sqrt(tl.sqrt(of_keys / of_queries))
         factors = tl.where((factors > 0) & finite(factors), factors, 1.0)

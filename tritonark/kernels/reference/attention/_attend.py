@@ -11,6 +11,7 @@ from tritonark.kernels._calls import AttentionCall
 from tritonark.kernels.reference.attention._block_quantize import dequantize_blocks
 
 _SCORES_AT_ONCE = 1 << 22
+_WINDOWED_QUERIES = 256
 
 
 def attention(call: AttentionCall, out: torch.Tensor, lse: torch.Tensor) -> None:
@@ -37,27 +38,35 @@ def _attend(
     lse: torch.Tensor,
 ) -> None:
     (heads, queries, dim), (kv_heads, keys, _) = q.shape, k.shape
-    if keys == 0 or heads == 0:
-        out.zero_()
-        lse.fill_(-torch.inf)
+    if heads == 0:
         return
-    diagonals = torch.arange(queries, device=q.device) + (keys - queries if call.bottom_right else 0)
-    step = max(1, _SCORES_AT_ONCE // (heads * keys))
+    shift, step = keys - queries if call.bottom_right else 0, _queries_at_once(call, heads, keys)
     for first in range(0, queries, step):
-        rows = slice(first, first + step)
-        scores = ((q[:, rows].float() * cast(float, call.scale)).reshape(kv_heads, -1, dim) @ k.mT).view(
-            heads, -1, keys
-        )
+        rows = slice(first, min(first + step, queries))
+        band = slice(max(rows.start + shift - call.left, 0), min(rows.stop + shift + call.right, keys))
+        if (width := band.stop - band.start) <= 0:
+            out[:, rows], lse[:, rows] = 0, -torch.inf
+            continue
+        scaled = q[:, rows].float() * cast(float, call.scale)
+        scores = (scaled.reshape(kv_heads, -1, dim) @ k[:, band].mT).view(heads, -1, width)
 
-        distance = torch.arange(keys, device=q.device) - diagonals[rows, None]
+        diagonals = torch.arange(rows.start, rows.stop, device=q.device) + shift
+        distance = torch.arange(band.start, band.stop, device=q.device) - diagonals[:, None]
         hidden = (distance < -call.left) | (distance > call.right)
         if mask is not None and mask.dtype == torch.bool:
-            hidden = hidden | ~mask[:, rows]
+            hidden = hidden | ~mask[:, rows, band]
         elif mask is not None:
-            hidden = hidden | (mask[:, rows] == -torch.inf)
-            scores += mask[:, rows]
+            hidden = hidden | (mask[:, rows, band] == -torch.inf)
+            scores += mask[:, rows, band]
         scores.masked_fill_(hidden, -torch.inf)
 
         lse[:, rows] = scores.logsumexp(-1)
-        sums = (scores.softmax(-1).view(kv_heads, -1, keys) @ v).view(heads, -1, v.shape[2])
+        sums = (scores.softmax(-1).view(kv_heads, -1, width) @ v[:, band]).view(heads, -1, v.shape[2])
         out[:, rows] = sums.masked_fill_(lse[:, rows, None] == -torch.inf, 0)
+
+
+def _queries_at_once(call: AttentionCall, heads: int, keys: int) -> int:
+    """A block is scored against the keys in any of its queries' bands, so under a window it is kept short."""
+    band = call.left + _WINDOWED_QUERIES + call.right
+    queries = max(1, _SCORES_AT_ONCE // (heads * max(1, min(band, keys))))
+    return min(queries, _WINDOWED_QUERIES) if band < keys else queries
