@@ -86,6 +86,22 @@ def test_encoders_and_cross_attention_with_position_bias(kind, side):
     assert_matches_eager(model, lambda: model(tiny.tokens(2, 48), attention_mask=mask, **extra)[0][mask.bool()])
 
 
+@pytest.mark.parametrize("side", [None, "left", "right"])
+def test_recurrent_gemma(side):
+    """A left pad sees no key. Eager gives it the mean of V, and SDPA zeros. Recurrent layers carry that onward."""
+    model, mask = tiny.model_of("recurrent_gemma", num_hidden_layers=6, attention_window_size=20), padding(side)
+
+    def run():
+        return model(tiny.tokens(2, 48), attention_mask=mask).logits[mask.bool()]
+
+    assert relative_error(under(EXACT, model, run), under("sdpa", model, run)) < BUDGETS[EXACT]
+    if side == "left":
+        for layer in model.model.layers[2::3]:
+            projection = layer.temporal_block.o_proj
+            projection.register_forward_pre_hook(lambda _, inputs: inputs[0] * mask[..., None])
+    assert_matches_eager(model, run, [EXACT])
+
+
 def test_whisper():
     sizes = {
         f"{part}_{key}": n for part in ("encoder", "decoder") for key, n in (("layers", 2), ("attention_heads", 4))
