@@ -63,7 +63,7 @@ def test_schemas_and_shape_functions_match_the_kernels(block):
 
 @pytest.mark.parametrize("compiled", [False, True])
 @pytest.mark.parametrize("source", ["x", "bias"])
-def test_backward_is_refused(block, compiled, source):
+def test_backward_through_experts_is_refused(block, compiled, source):
     expected = block(x := torch.randn(3, 300))
     (x if source == "x" else block.linear.bias).requires_grad_()
     with torch.no_grad():

@@ -186,3 +186,54 @@ def test_a_load_hook_can_rename_keys(x):
     for _ in range(2):
         layer.load_state_dict({f"old_{key}": value for key, value in saved.state_dict().items()})
     assert torch.equal(layer(x), saved(x)) and len(calls) == 2
+
+
+def test_a_weight_reads_as_a_float_tensor(x):
+    weight = Block(dtype=torch.float32).linear.weight
+    values = weight.dequantize()
+    reads = [
+        lambda w: torch.nn.functional.linear(x, w),
+        lambda w: w @ x.T + (x @ w.T).T,
+        lambda w: torch.cat([w.data, 2 * w.data])[3:9],
+        lambda w: w.view(4, 25, 300).half() - w.data.to(torch.float16).mean(),
+        lambda w: torch.tensor([*w.size(), w.ndim, w.numel(), w.requires_grad]),
+    ]
+    for read in reads:
+        assert torch.equal(read(weight), read(values))
+    assert not hasattr(weight, "quant_state")
+
+
+def test_a_write_rounds_again_or_is_refused(x):
+    layer = Block(dtype=torch.float32).linear
+    layer.weight.data.clone().zero_()
+    before, change = layer.weight.dequantize(), torch.randn(100, 300)
+    for refused in (lambda: layer.weight.data[:3].zero_(), lambda: layer.weight.T[0].copy_(x[0, :100])):
+        with pytest.raises(TypeError, match="only a copy"):
+            refused()
+    with pytest.raises(TypeError, match="cannot be trained"):
+        layer.weight.requires_grad_()
+    with pytest.raises(AttributeError, match="cannot be replaced, or tied"):
+        layer.weight = torch.nn.Parameter(change)
+    with pytest.raises(ValueError, match=r"cannot take the shape \[300, 100\]"):
+        layer.weight.data = change.T
+    with pytest.raises(ValueError, match="NaN"):
+        layer.weight.data += torch.nan
+    with pytest.raises(TypeError, match="belongs to no module"):
+        Int4Weight.quantize(change).add_(1)
+    assert torch.equal(layer.weight.dequantize(), before)
+    with pytest.warns(UserWarning, match="rounded to 4 bits again"):
+        layer.weight += change
+    assert torch.equal(layer.weight.dequantize(), Int4Weight.quantize(before + change).dequantize())
+
+
+def test_a_state_dict_is_a_copy_unless_a_loader_fills_it(x):
+    layer, other = Block().linear, Block().linear
+    expected, state = layer(x), layer.state_dict()
+    state["weight.scales"].mul_(2)
+    assert torch.equal(layer(x), expected)
+    for key, value in other.state_dict().items():
+        state[key].copy_(value)
+    assert torch.equal(layer(x), other(x))
+    words = weakref.ref(state["weight.words"].untyped_storage())
+    del state
+    assert words() is None

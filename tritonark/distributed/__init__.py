@@ -11,8 +11,9 @@ from tritonark.attention import sageattn
 from tritonark.attention._merge import merge_attention
 from tritonark.common import _checks
 from tritonark.distributed import _ring
-from tritonark.linear import _linear, _validation
+from tritonark.linear import _validation
 from tritonark.nn import Int4Linear
+from tritonark.plans._gradients import for_inference
 from tritonark.weights import Int4Weight
 
 __all__ = ["ColumnParallelLinear", "RowParallelLinear", "ring_attention"]
@@ -47,7 +48,8 @@ class ColumnParallelLinear(Int4Linear):
         self._group, self._parts, self._gathers = group, parts, _checks.flag("gather_output", gather_output)
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        out = super().forward(input)
+        # The input's gradient would lack the other ranks' shares.
+        out: torch.Tensor = for_inference(self._multiply)(input, self.bias)
         if not self._gathers:
             return out
         shares = [torch.empty_like(out) for _ in range(dist.get_world_size(self._group))]
@@ -78,7 +80,7 @@ class RowParallelLinear(Int4Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         _checks.tensor("input", input, _checks.FLOATS)
-        out = _linear(input.float(), self.weight, None, _validation.rounds(self.act_dtype), None)
+        out: torch.Tensor = for_inference(self._multiply)(input.float(), None)
         dist.all_reduce(out.detach(), group=self._group)
         return (out if self.bias is None else out + self.bias).to(input.dtype)
 

@@ -11,6 +11,7 @@ from tritonark.kernels._calls import LinearCall
 from tritonark.kernels._interface import Kernels
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
+from tritonark.linear._backward import WithGradients
 from tritonark.linear._shape import LinearShape
 from tritonark.linear._validation import check_linear
 from tritonark.plans._op import Op
@@ -64,4 +65,4 @@ class Linear(Op[LinearCall]):
 
 
 LINEAR = Linear()
-linear = register("_linear", LINEAR, config="", weight="w_")
+linear = register("_linear", LINEAR, WithGradients, config="", weight="w_")

@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 import torch
+from torch._C import _is_any_autocast_enabled
 
+from tritonark.attention._sdpa import autocast
 from tritonark.common import _checks
 from tritonark.kernels._calls import LinearCall
 from tritonark.linear import _validation
@@ -21,7 +23,8 @@ __all__ = ["Int4Experts", "Int4Linear"]
 class Int4Linear(WeightHolder):
     """A linear layer with a 4-bit weight [N, K]: `w4a16_linear`, or `w4a8_linear` if `act_dtype` is "int8".
 
-    `.to(dtype)` converts the bias and leaves the weight's values as they are. The output has the input's dtype.
+    `.to(dtype)` converts the bias and leaves the weight's values as they are. The output has the input's dtype, or
+    autocast's. Gradients reach the input and the bias.
     """
 
     bias: torch.nn.Parameter | None
@@ -41,13 +44,19 @@ class Int4Linear(WeightHolder):
         return self._shown("weight")
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
+        bias = self._parameters["bias"]
+        if _is_any_autocast_enabled():
+            return self._multiply(autocast(input), None if bias is None else autocast(bias))
+        return self._multiply(input, bias)
+
+    def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:
         rounds = self.act_dtype == "int8" or (self.act_dtype is not None and _validation.rounds(self.act_dtype))
-        return linear(LinearCall(input, self._parameters["bias"], rounds, (), self._packed("weight")))[0]
+        return linear(LinearCall(x, bias, rounds, (), self._packed("weight")))[0]
 
     def extra_repr(self) -> str:
         return (
             f"in_features={self.in_features}, out_features={self.out_features}, bias={self.bias is not None}, "
-            f"group_size={self.weight.group_size}, act_dtype={self.act_dtype!r}"
+            f"group_size={self._held['weight'].group_size}, act_dtype={self.act_dtype!r}"
         )
 
 
@@ -68,6 +77,8 @@ class Int4Experts(WeightHolder):
     def w2(self) -> Int4Weight:
         return self._shown("w2")
 
+    gate_up_proj, down_proj = w1, w2  # transformers' names
+
     def forward(self, x: torch.Tensor, topk_weights: torch.Tensor, topk_ids: torch.Tensor) -> torch.Tensor:
         """The routing tensors may also come as transformers passes them, ids first: their dtypes tell them apart."""
         pair = (topk_weights, topk_ids)
@@ -76,7 +87,7 @@ class Int4Experts(WeightHolder):
         return fused_moe(x, self._weight("w1"), self._weight("w2"), topk_weights, topk_ids, act_dtype=self.act_dtype)
 
     def extra_repr(self) -> str:
-        experts, hidden, inner = self.w2.shape
+        experts, hidden, inner = self._held["w2"].shape
         return f"experts={experts}, hidden={hidden}, inner={inner}, act_dtype={self.act_dtype!r}"
 
 

@@ -1,4 +1,4 @@
-"""Makes every attempt to differentiate an op fail, where PyTorch would silently cut the graph."""
+"""Makes every derivative that an op lacks an error, where PyTorch would silently cut the graph."""
 
 from __future__ import annotations
 
@@ -10,8 +10,9 @@ from torch._C import _functorch
 from torch.autograd import forward_ad
 
 _REFUSAL = (
-    "tritonark's ops are for inference and have no backward pass; detach their inputs, or use "
-    "tritonark.scaled_dot_product_attention, which hands calls that need gradients to PyTorch"
+    "tritonark's ops are for inference and have no backward pass, except that backward() passes through linear layers. "
+    "Detach their inputs; or keep experts in floats, and use tritonark.scaled_dot_product_attention, which hands calls "
+    "that need gradients to PyTorch"
 )
 
 
@@ -59,7 +60,9 @@ def _tied(result: torch.Tensor, sources: list[torch.Tensor]) -> torch.Tensor:
     return result
 
 
-def for_inference(op: Callable[..., Any]) -> Callable[..., Any]:
+def for_inference(op: Callable[..., Any], backward: Any = None) -> Callable[..., Any]:
+    """`backward` is an autograd function that takes the op and its arguments, if the op has gradients."""
+
     def call(*arguments: Any) -> Any:
         tensors = [x for x in arguments if isinstance(x, torch.Tensor)]
         if in_transform() and any(_is_differentiated(x) for x in tensors):
@@ -67,6 +70,8 @@ def for_inference(op: Callable[..., Any]) -> Callable[..., Any]:
         sources = [x for x in tensors if x.requires_grad]
         if not sources:
             return op(*arguments)
+        if backward is not None and torch.is_grad_enabled():
+            return backward.apply(op, *arguments)
         results = op(*[x.detach() if isinstance(x, torch.Tensor) else x for x in arguments])
         if not torch.is_grad_enabled():
             return results

@@ -68,7 +68,9 @@ def _call_of(record: Any, weights: Sequence[str], arguments: Sequence[Any]) -> A
     return record(*fields)
 
 
-def register(name: str, op: Op[Call], **prefixes: str) -> Callable[[Call], Sequence[torch.Tensor]]:
+def register(
+    name: str, op: Op[Call], backward: Any = None, **prefixes: str
+) -> Callable[[Call], Sequence[torch.Tensor]]:
     """The function that runs a call. `prefixes` start the names of a config's or a weight's arguments."""
     weights = [field for field, hint in get_type_hints(op.record).items() if hint is PackedWeight]
     single = len(op.results) == 1
@@ -88,7 +90,7 @@ def register(name: str, op: Op[Call], **prefixes: str) -> Callable[[Call], Seque
     _LIBRARY.define(f"{name}({', '.join(_schema(op.record, prefixes))}) -> {returns}")
     _LIBRARY.impl(name, on_arguments(run_checked), "CompositeExplicitAutograd")
     torch.library.register_fake(f"tritonark::{name}", on_arguments(op.allocate), lib=_LIBRARY)
-    in_pytorch = for_inference(getattr(torch.ops.tritonark, name).default)
+    in_pytorch = for_inference(getattr(torch.ops.tritonark, name).default, backward)
 
     def run(call: Call) -> Sequence[torch.Tensor]:
         if not (

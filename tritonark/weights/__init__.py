@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 
 from tritonark.common import _checks
 from tritonark.weights import _formats, _integers, _layouts, _rounding, _saved, _shards
+from tritonark.weights._as_tensor import WAY_OUT, AsTensor
 from tritonark.weights._integers import Integers
 from tritonark.weights._packed import PackedWeight
 from tritonark.weights._panels import LAYOUT, from_panels, to_panels
@@ -16,17 +18,20 @@ from tritonark.weights._panels import LAYOUT, from_panels, to_panels
 __all__ = ["Int4Weight"]
 
 
-class Int4Weight:
-    """A weight [N, K], or experts' weights [E, N, K], in the layout that the kernels read. It never changes.
+class Int4Weight(AsTensor):
+    """A weight [N, K], or experts' weights [E, N, K], in the layout that the kernels read.
 
     Each value is `(q - zero) * scale`, with q and zero from 0 to 15. Inputs in one group share an output's scale and
     zero. Make one with `quantize` or a `from_` method, which copy what they are given.
+
+    Code that expects a tensor reads a float copy. Only a module's weight can be written to, which rounds it again.
     """
 
     _packed: PackedWeight
     _shape: tuple[int, ...]
     _group_size: int
     _dtype: torch.dtype | None = None
+    _place: tuple[Any, str] | None = None  # the module that holds it, and its name there
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make an Int4Weight with Int4Weight.quantize, from_awq, from_gptq or from_compressed_tensors")
@@ -126,8 +131,12 @@ class Int4Weight:
             raise TypeError(f"dtype is {dtype!r}; it must be torch.float16, bfloat16, float32 or float64")
         return _integers.dequantize(self._integers(), dtype).view(self._shape)
 
-    def to(self, device: torch.device | str) -> Int4Weight:
-        """The same weight on `device`."""
+    def to(self, device: Any = None, dtype: torch.dtype | None = None) -> Any:
+        """The same weight on `device`. A module's weight also takes a dtype, as a tensor does: that gives floats."""
+        if isinstance(device, torch.dtype) and self._place:
+            return self.dequantize(device)
+        if dtype is not None:
+            return self.dequantize(dtype).to(device)
         device = _checks.device(device)
         return self._mapped(lambda x: x.to(device))._settled()
 
@@ -145,6 +154,10 @@ class Int4Weight:
         if self.device.type == "meta":
             raise ValueError("this weight is on the meta device; make one of the shard's shape with quantize instead")
         return self._of(_shards.shard(self._integers(), axis, rank, world_size, parts), len(self._shape) == 3)
+
+    def __getattr__(self, name: str) -> Any:
+        """Tools follow the keys of a state dict as attributes."""
+        return self.__getstate__().get(name) if name in _saved.KEYS else super().__getattr__(name)
 
     def __repr__(self) -> str:
         return f"Int4Weight(shape={list(self._shape)}, group_size={self._group_size}, device='{self.device}')"
@@ -166,9 +179,31 @@ class Int4Weight:
 
     @classmethod
     def _around(cls, packed: PackedWeight, shape: tuple[int, ...], group_size: int) -> Int4Weight:
-        weight = object.__new__(cls)
+        weight = object.__new__(Int4Weight)
         weight._packed, weight._shape, weight._group_size = packed, shape, group_size
         return weight
+
+    def _floats(self, dtype: torch.dtype | None = None) -> torch.Tensor:
+        return self.dequantize(dtype or self.dtype)
+
+    def _write(self, values: torch.Tensor) -> None:
+        if self._place is None:
+            raise TypeError("this Int4Weight belongs to no module, and never changes; quantize new values instead")
+        if values.shape != self.shape:
+            raise ValueError(
+                f"a 4-bit weight of shape {list(self._shape)} cannot take the shape {list(values.shape)}; {WAY_OUT}"
+            )
+        (module, name), old = self._place, self._integers()
+        size = self._group_size if _integers.is_group_size(self._group_size) else _integers.SMALLEST_GROUP
+        symmetric = not old.zeros.is_meta and bool((old.zeros == _integers.SYMMETRIC_ZERO).all())
+        new = Int4Weight.quantize(values.to(self.device, old.scales.dtype), size, symmetric=symmetric)
+        warnings.warn(
+            "a 4-bit weight was changed, as by merging an adapter, and rounded to 4 bits again. That loses part of the "
+            "change, and cannot be undone exactly. Leave the adapter unmerged, or merge it before quantizing",
+            stacklevel=1,
+        )
+        module._hold(name, new)
+        self._packed, self._group_size = new._packed, size
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Int4Weight:
         return self._around(self._packed.mapped(function), self._shape, self._group_size)

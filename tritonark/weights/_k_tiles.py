@@ -36,21 +36,31 @@ def forms_of(format: WeightFormat, scale_dtype: torch.dtype) -> Forms:
     )
 
 
-def _transposed_nibbles(x: torch.Tensor, count: int) -> torch.Tensor:
-    """int32 [..., count], where nibble i of element j is nibble j of element i of `x`."""
-    shifts = torch.arange(0, 4 * count, 4, dtype=torch.int32, device=x.device)
-    result = x.new_zeros(*x.shape[:-1], count, dtype=torch.int32)
-    for i, element in enumerate(x.unbind(-1)):
-        result |= (element[..., None] >> shifts & 15) << 4 * i
-    return result
+def slots_between(weight: PackedWeight, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Views of the words, scales and zeros, for whole K tiles."""
+    blocks = slice(start // weight.format.block, stop // weight.format.block)
+    return weight.words[:, start // K_TILE : stop // K_TILE], weight.scales[:, blocks], weight.zeros[:, blocks]
+
+
+def _trade_nibbles(pairs: torch.Tensor) -> torch.Tensor:
+    """int32 [..., 2, PANEL], in place: each byte's high nibble in the first, for its low nibble in the second."""
+    first, second = pairs.unbind(-2)
+    difference = (first >> 4).bitwise_xor_(second).bitwise_and_(0x0F0F0F0F)
+    second ^= difference
+    first ^= difference << 4
+    return pairs
 
 
 def to_k_tiles(weight: PackedWeight) -> PackedWeight:
     (_, (k_tiles, outputs, _)), _, (_, (blocks, _)) = forms_of(weight.format, weight.scales.dtype)
     units = weight.words.new_empty(len(weight.words), k_tiles, outputs, UNITS, dtype=torch.int16)
     for target, words in zip(units, weight.words, strict=True):
-        chunks = F.pad(words, (0, 0, 0, _NIBBLES * k_tiles - words.shape[2])).unflatten(2, (k_tiles, _NIBBLES))
-        target.copy_(_transposed_nibbles(chunks.permute(2, 1, 4, 0, 3), 8).view(target.shape))
+        # Trading between neighbouring chunks makes each byte half of a unit, so the rest only moves bytes.
+        pairs = torch.cat([words, words.new_zeros(*words.shape[:2], -words.shape[2] % _NIBBLES, PANEL)], 2)
+        traded = (
+            _trade_nibbles(pairs.view(PLANES, -1, k_tiles, 2, 2, PANEL)).view(torch.uint8).unflatten(-1, (PANEL, 4))
+        )
+        target.view(torch.uint8).view(k_tiles, -1, PANEL, PLANES, 4, 2, 2).copy_(traded.permute(2, 1, 5, 0, 6, 4, 3))
     scales, zeros = (
         F.pad(x.transpose(1, 2).flatten(2), (0, 0, 0, blocks - x.shape[2])).contiguous()
         for x in (weight.scales, weight.zeros)
@@ -65,8 +75,9 @@ def from_k_tiles(weight: PackedWeight) -> PackedWeight:
     (_, shape), _, (_, (panels, blocks, _)) = _panels.forms_of(weight.format, weight.scales.dtype)
     words = weight.words.new_empty(len(weight.words), *shape, dtype=torch.int32)
     for target, units in zip(words, weight.words, strict=True):
-        chunks = _transposed_nibbles(units.view(-1, panels, PANEL, PLANES, 8), _NIBBLES)
-        target.copy_(chunks.permute(3, 1, 0, 4, 2).flatten(2, 3)[:, :, : shape[2]])
+        traded = units.view(torch.uint8).view(-1, panels, PANEL, PLANES, 4, 2, 2).permute(3, 1, 0, 6, 5, 2, 4)
+        pairs = traded.clone(memory_format=torch.contiguous_format).view(torch.int32).squeeze(-1)
+        target.copy_(_trade_nibbles(pairs).flatten(2, 4)[:, :, : shape[2]])
     scales, zeros = weight.scales, (weight.zeros & 15).to(torch.uint8)
     if scales.dtype != torch.float32:
         scales = (weight.zeros & ~15).view(torch.float32).to(scales.dtype)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 
 import torch
 
 from tritonark.backends._gpus import GPU_TYPES
 from tritonark.common._checks import FLOATS
-from tritonark.weights import _k_tiles, _panels
+from tritonark.weights import _integers, _k_tiles, _panels
 from tritonark.weights._packed import Forms, PackedWeight, WeightFormat
 from tritonark.weights._panels import BLOCKS, CHUNK
 
@@ -28,6 +29,16 @@ def for_its_device(weight: PackedWeight) -> PackedWeight:
 
 def forms_of(format: WeightFormat, scale_dtype: torch.dtype) -> Forms:
     return (_k_tiles.forms_of if format.layout == _k_tiles.LAYOUT else _panels.forms_of)(format, scale_dtype)
+
+
+def float_tiles(weight: PackedWeight, values: int, dtype: torch.dtype) -> Iterator[torch.Tensor]:
+    """A matrix [N, slots] in runs of whole K tiles, each of about that many values."""
+    format, step = weight.format, _k_tiles.K_TILE * max(1, values // (_k_tiles.K_TILE * weight.format.outputs))
+    cut = _k_tiles.slots_between if format.layout == _k_tiles.LAYOUT else _panels.slots_between
+    for start in range(0, format.slots, step):
+        slots = min(step, format.slots - start)
+        tile = PackedWeight(*cut(weight, start, start + step), None, format._replace(inputs=slots, slots=slots))
+        yield _integers.dequantize(_panels.from_panels(arranged(tile, _panels.LAYOUT), format.block), dtype)[0]
 
 
 def checked(weight: PackedWeight) -> PackedWeight:

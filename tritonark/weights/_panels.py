@@ -55,6 +55,16 @@ def rows_of(words: torch.Tensor, scales: torch.Tensor, zeros: torch.Tensor) -> l
     return [tiles.mT.flatten(-3, -2) for tiles in (words.movedim(-4, -2).flatten(-3, -2), scales, zeros)]
 
 
+def slots_between(weight: PackedWeight, start: int, stop: int) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Views of the words, scales and zeros, for whole blocks."""
+    blocks = slice(start // weight.format.block, stop // weight.format.block)
+    return (
+        weight.words[:, :, :, start // CHUNK : stop // CHUNK],
+        weight.scales[:, :, blocks],
+        weight.zeros[:, :, blocks],
+    )
+
+
 def _arrange(groups: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Sorts inputs by their `groups` [E, K]. Returns the order, each block's group and the block size."""
     sizes = groups.new_zeros(len(groups), count).scatter_add_(1, groups, torch.ones_like(groups))

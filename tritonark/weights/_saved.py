@@ -29,6 +29,11 @@ def save(integers: Integers, has_experts: bool) -> dict[str, torch.Tensor]:
     }
 
 
+def keys_of(header: torch.Tensor) -> tuple[str, ...]:
+    """Of the weight that has this `format` tensor."""
+    return KEYS if header[-1] == _LISTED_GROUPS else REQUIRED
+
+
 def _check_version(header: torch.Tensor, name: str) -> None:
     _checks.tensor(name, header, (torch.int64,))
     if header.ndim != 1 or not len(header) or header.is_meta:
