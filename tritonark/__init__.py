@@ -11,6 +11,7 @@ from tritonark.attention._merge import merge_attention
 from tritonark.attention._prequantized import pack_int4, quantize_qk, unpack_int4
 from tritonark.attention._sdpa import scaled_dot_product_attention
 from tritonark.backends import backend_for
+from tritonark.integrations import _on_import
 from tritonark.integrations._pretrained import from_pretrained
 from tritonark.kernels import reference
 from tritonark.linear import w4a8_linear, w4a16_linear
@@ -21,6 +22,7 @@ from tritonark.weights import Int4Weight
 __version__ = "0.1.0"
 
 sys.modules[f"{__name__}.reference"] = reference  # a released path, which must keep importing
+_on_import.watch()
 
 __all__ = [
     "Int4Weight",

@@ -1,5 +1,6 @@
 """Other quantizers' checkpoints load, and give the logits of their dequantized weights."""
 
+import copy
 import json
 import shutil
 
@@ -8,7 +9,7 @@ import torch
 
 import tritonark
 from bench.measure import relative_error
-from tests.models import tiny
+from tests.models import shrinking, sweep, tiny
 from tests.models.conftest import RECIPES
 from tests.models.tiny import edited_json, edited_settings, edited_tensors, transformers
 
@@ -108,24 +109,61 @@ def test_act_order_in_linear_layers_and_experts(checkpoint):
         assert torch.equal(layer.mlp.experts.w2.dequantize()[expert], down)
 
 
-@pytest.mark.parametrize("grouping", [{"strategy": "group", "group_size": 32}, {"strategy": "channel"}])
-def test_asymmetric_compressed_tensors_from_its_own_library(tmp_path, grouping):
+def compressed(model, folder, format, weights, targets=("Linear",), **more):
+    """Saves `model` with compressed-tensors' own library. Returns the logits of its rounded weights."""
     library = pytest.importorskip("compressed_tensors.quantization")
     from compressed_tensors.compressors import ModelCompressor
 
-    model, weights = tiny.model_of("llama"), {"num_bits": 4, "type": "int", "symmetric": False, **grouping}
-    groups = {"group_0": {"targets": ["Linear"], "weights": weights}}
+    groups = {"group_0": {"targets": list(targets), "weights": {"num_bits": 4, "type": "int", **weights}, **more}}
+    twin = copy.deepcopy(model)
     library.apply_quantization_config(model, library.QuantizationConfig(config_groups=groups, ignore=["lm_head"]))
-    for layer in model.modules():
+    for name, layer in model.named_modules():
         if hasattr(layer, "weight_scale"):
             layer.weight_scale.uniform_(0.02, 0.04)
-            layer.weight_zero_point.random_(-2, 3)
-    expected = tiny.logits_of(model)  # the library rounds the weights as it runs
-    compressor = ModelCompressor.from_pretrained_model(model, quantization_format="pack-quantized")
+            if not weights["symmetric"]:
+                layer.weight_zero_point.random_(-2, 3)
+            grid = layer.weight_scale, getattr(layer, "weight_zero_point", None), layer.quantization_scheme.weights
+            twin.get_submodule(name).weight.copy_(library.fake_quantize(layer.weight, *grid))
+    tied = model.config.tie_word_embeddings
+    compressor = ModelCompressor.from_pretrained_model(model, quantization_format=format)
     compressor.compress_model(model)
-    model.save_pretrained(tmp_path)
-    compressor.update_config(tmp_path)
-    assert_loads(tmp_path, expected)
+    model.save_pretrained(folder)
+    compressor.update_config(folder)
+    with edited_tensors(folder) as tensors:
+        tensors.pop("lm_head.weight", None) if tied else None
+    return tiny.logits_of(twin)
+
+
+GROUPS_OF_32 = {"strategy": "group", "group_size": 32}
+
+
+@pytest.mark.parametrize("symmetric", [False, True])
+def test_compressed_tensors_with_a_value_to_a_byte(tmp_path, symmetric):
+    inputs = {"num_bits": 8, "type": "int", "strategy": "token", "dynamic": True}
+    weights = {"symmetric": symmetric, **GROUPS_OF_32}
+    expected = compressed(tiny.model_of("qwen2"), tmp_path, "int-quantized", weights, input_activations=inputs)
+    assert len(tiny.int4_layers(assert_loads(tmp_path, expected))) == 14
+    with edited_tensors(tmp_path) as tensors:
+        tensors[f"{DOWN}.weight"][0, 0] = 8
+    with pytest.raises(ValueError, match=f"{DOWN} cannot be loaded: weight must be .* from -8 to 7"):
+        tritonark.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize("format", ["pack-quantized", "int-quantized"])
+def test_compressed_tensors_with_a_quantized_embedding(tmp_path, format, tied):
+    model, weights = tiny.model_of("llama", tie_word_embeddings=tied), {"symmetric": True, **GROUPS_OF_32}
+    model = assert_loads(tmp_path, expected := compressed(model, tmp_path, format, weights, ["Linear", "Embedding"]))
+    assert (model.lm_head.weight is model.model.embed_tokens.weight) == tied
+    model.save_pretrained(tmp_path / "again")
+    assert_loads(tmp_path / "again", expected)
+
+
+@pytest.mark.parametrize("grouping", [GROUPS_OF_32, {"strategy": "channel"}])
+def test_asymmetric_compressed_tensors_from_its_own_library(tmp_path, grouping):
+    assert_loads(
+        tmp_path, compressed(tiny.model_of("llama"), tmp_path, "pack-quantized", {"symmetric": False, **grouping})
+    )
     with edited_tensors(tmp_path) as tensors:
         del tensors[f"{DOWN}.weight_zero_point"]
     with pytest.raises(ValueError, match=f"lacks {DOWN}.weight_zero_point"):
@@ -283,3 +321,26 @@ def test_a_tensor_that_no_layer_takes_is_named(name, checkpoint):
         tensors[f"model.layers.0.self_attn.{name}"] = torch.ones(16)
     with pytest.raises(ValueError, match=f"self_attn.{name}"):
         tritonark.from_pretrained(folder)
+
+
+@pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe", "mamba", "gpt2", "jamba", "falcon_h1", "gemma3_text"])
+def test_a_sample_of_the_sweep(kind):
+    assert sweep.outcomes(kind) == (sweep.MATCHES, sweep.MATCHES)
+
+
+@pytest.mark.parametrize("source", ["saved", "awq"])
+def test_a_vision_language_folder_as_a_causal_model(source, tmp_path):
+    floats = transformers.Qwen3_5ForConditionalGeneration(shrinking.config_of("qwen3_5")).eval()
+    if source == "awq":
+        sweep.check_awq(floats, tmp_path)
+    else:
+        for name, model in zip(("saved", "twin"), tiny.with_twin(floats), strict=True):
+            model.save_pretrained(tmp_path / name)
+    twin = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "twin")
+    if source == "awq":
+        model = tritonark.from_pretrained(tmp_path / source, architectures=[type(twin).__name__])
+    else:
+        model, info = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / source, output_loading_info=True)
+        assert not any(info.values())
+    assert type(model) is type(twin) and tiny.int4_layers(model)
+    assert relative_error(tiny.logits_of(model), tiny.logits_of(twin)) < 1e-4

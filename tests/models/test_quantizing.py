@@ -13,7 +13,7 @@ import torch
 import tritonark
 from bench.measure import relative_error
 from tests.models import tiny
-from tests.models.tiny import transformers
+from tests.models.tiny import dequantized, transformers
 from tritonark.models._layers import layers_to_convert
 
 pytestmark = pytest.mark.cpu_only
@@ -24,17 +24,6 @@ AUTO = {"t5": "AutoModelForSeq2SeqLM", "bert": "AutoModelForMaskedLM"}
 
 def model_of(kind):
     return tiny.model_of(kind, AUTO.get(kind, "AutoModelForCausalLM"), tie_word_embeddings=True)
-
-
-def dequantized(floats, quantized):
-    for name, layer in tiny.int4_layers(quantized).items():
-        target = floats.get_submodule(name)
-        if isinstance(layer, tritonark.nn.Int4Experts):
-            target.gate_up_proj.data, target.down_proj.data = layer.w1.dequantize(), layer.w2.dequantize()
-        else:
-            weight = layer.weight.dequantize()
-            target.weight = torch.nn.Parameter(weight if isinstance(target, torch.nn.Linear) else weight.T)
-    return floats
 
 
 def run_python(code, *arguments):
@@ -133,7 +122,7 @@ def test_layers_whose_weights_the_parent_reads_are_spared_and_shared_ones_stay_s
     shared, encoder = torch.nn.Linear(64, 64), torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
     model, x = torch.nn.Sequential(shared, encoder, shared).eval(), torch.randn(2, 5, 64)
     floats = copy.deepcopy(model)
-    assert list(tiny.int4_layers(tritonark.quantize_model(model, 32))) == ["0"]
+    assert list(tiny.int4_layers(tritonark.quantize_model(model, 32))) == ["0", "1.linear1", "1.linear2"]
     assert model[0] is model[2]
     assert relative_error(model(x), dequantized(floats, model)(x)) < 1e-5
 
@@ -214,3 +203,52 @@ def test_a_head_of_several_layers_and_layers_that_are_rescaled_are_spared():
     with torch.device("meta"):
         bart = tritonark.quantize_model(transformers.BartForSequenceClassification(transformers.BartConfig()))
     assert not tiny.int4_layers(bart.classification_head)
+
+
+@pytest.mark.parametrize("part", ["", "model"])
+def test_a_config_that_a_float_model_shares_is_left_alone(part, tmp_path):
+    config = tiny.config_of("llama")
+    floats, model = transformers.LlamaForCausalLM(config).eval(), transformers.LlamaForCausalLM(config)
+    tritonark.quantize_model(model.get_submodule(part))
+    model.save_pretrained(tmp_path / "int4")
+    loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "int4")
+    assert tiny.int4_layers(loaded).keys() == tiny.int4_layers(model).keys()
+    for each in (floats, transformers.LlamaForCausalLM(loaded.config).eval()):
+        each.save_pretrained(tmp_path / "float")
+        assert "quantization_config" not in (tmp_path / "float" / "config.json").read_text()
+        again = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "float")
+        torch.testing.assert_close(again.state_dict(), each.state_dict(), rtol=0, atol=0)
+
+
+def test_a_part_that_was_saved_without_a_label_loads(tmp_path):
+    """That is what the first release saved."""
+    model = tiny.model_of("mixtral")
+    tritonark.quantize_model(model.model.layers[0], 32)
+    transformers.PreTrainedModel.save_pretrained.__wrapped__(model, tmp_path)
+    assert "quantization_config" not in (tmp_path / "config.json").read_text()
+    assert torch.equal(tiny.logits_of(tritonark.from_pretrained(tmp_path)), tiny.logits_of(model))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_torchs_encoder_leaves_its_fast_path(compiled, monkeypatch):
+    layer = torch.nn.TransformerEncoderLayer(64, 4, 128, batch_first=True)
+    model, twin = tiny.with_twin(torch.nn.TransformerEncoder(layer, 2).eval())
+    assert list(tiny.int4_layers(model)) == [f"layers.{index}.linear{n}" for index in range(2) for n in (1, 2)]
+    x, padding = torch.randn(2, 9, 64), torch.arange(9) >= torch.tensor([[9], [5]])
+    expected = twin(x), twin(x, src_key_padding_mask=padding)[~padding]
+    monkeypatch.setattr(tritonark.Int4Weight, "dequantize", pytest.fail)
+    model = torch.compile(model, fullgraph=True, backend="eager") if compiled else model
+    torch.testing.assert_close((model(x), model(x, src_key_padding_mask=padding)[~padding]), expected)
+
+
+@pytest.mark.parametrize("size", [tiny.VOCABULARY - 8, tiny.VOCABULARY + 8])
+@pytest.mark.parametrize("tied", [False, True])
+def test_resizing_the_vocabulary_gives_a_float_head(size, tied, tmp_path):
+    model = tritonark.quantize_model(tiny.model_of("llama", tie_word_embeddings=tied), 32, skip=())
+    tokens, kept = tiny.tokens() % 80, min(size, tiny.VOCABULARY)
+    expected = model(tokens).logits
+    model.resize_token_embeddings(size)
+    model.save_pretrained(tmp_path)
+    for each in (model, tritonark.from_pretrained(tmp_path)):
+        assert (logits := each(tokens).logits).shape[2] == size
+        assert relative_error(logits[..., :kept], expected[..., :kept]) < 1e-5

@@ -91,7 +91,7 @@ def test_act_order_without_its_indices(checkpoint):
         ("gptq", f"{DOWN}.bias", lambda _: torch.ones(3), f"{DOWN}.bias cannot be loaded"),
         ("gptq", f"{DOWN}.lora_A", lambda _: torch.ones(3), f"{DOWN}.lora_A, which is no part"),
         ("awq", "model.layers.0.mlp.act.scales", lambda _: torch.ones(128), "scaled activations"),
-        ("awq", "model.embed_tokens.qweight", lambda _: torch.ones(3), "it is a Embedding"),
+        ("awq", "model.norm.qweight", lambda _: torch.ones(3), "it is a LlamaRMSNorm"),
         ("mixtral", f"{EXPERTS}.1.up_proj.g_idx", lambda x: x.flip(0), f"{EXPERTS}.1.up_proj groups its inputs unlike"),
         ("mixtral", f"{EXPERTS}.1.up_proj.bias", lambda _: torch.ones(128), f"{EXPERTS}.1.up_proj.bias is not zero"),
         ("mixtral", f"{EXPERTS}.3.up_proj.qweight", lambda _: torch.ones(3), f"{EXPERTS}.3.up_proj, for which"),
@@ -164,7 +164,6 @@ def test_broken_side_files(checkpoint, file, text, words):
     [
         {"act_dtype": "fp8"},
         {"dtype": torch.float64},
-        {"device_map": {"model": "cpu", "lm_head": "disk"}},
         {"quantization_config": {"bits": 4}},
         {"ignore_mismatched_sizes": True},
         {"use_safetensors": False},

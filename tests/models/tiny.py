@@ -1,5 +1,6 @@
 """Small random models, and ways to look at and edit their checkpoints."""
 
+import copy
 import json
 from contextlib import contextmanager
 
@@ -63,6 +64,29 @@ def logits_of(model):
 def int4_layers(model):
     kinds = (tritonark.nn.Int4Linear, tritonark.nn.Int4Experts)
     return {name: layer for name, layer in model.named_modules() if isinstance(layer, kinds)}
+
+
+def dequantized(floats, quantized):
+    """Makes `floats` the twin of `quantized`: the same model, holding its values in floats."""
+    for name, layer in int4_layers(quantized).items():
+        target = floats.get_submodule(name)
+        if isinstance(layer, tritonark.nn.Int4Experts):
+            target.gate_up_proj.data, target.down_proj.data = layer.w1.dequantize(), layer.w2.dequantize()
+        else:
+            weight = layer.weight.dequantize()
+            target.weight = torch.nn.Parameter(weight if isinstance(target, torch.nn.Linear) else weight.T)
+    return floats
+
+
+def with_twin(floats, **options):
+    """The model at 4 bits, and its twin."""
+    model = tritonark.quantize_model(copy.deepcopy(floats), 32, **options)
+    return model, dequantized(floats, model)
+
+
+def held_bytes(model):
+    """Of the 4-bit weights that are in memory."""
+    return sum(x.nbytes for layer in int4_layers(model).values() for x in layer.buffers() if not x.is_meta)
 
 
 @contextmanager

@@ -35,8 +35,8 @@ def from_pretrained(
 
 @around_conversion
 @contextlib.contextmanager
-def _kept_savable(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Iterator[None]:
-    """Lets each transformers model that contains some of `layers` save them at 4 bits."""
+def _untied(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Iterator[None]:
+    """Has each transformers model forget the ties of those `layers` that it contains."""
     library = sys.modules.get("transformers.modeling_utils")
     found = library and [
         x for x in model.modules() if isinstance(x, library.PreTrainedModel) and layers & set(x.modules())
@@ -44,10 +44,12 @@ def _kept_savable(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Itera
     if not found:
         yield
         return
-    from tritonark.integrations.transformers._quantizer import check_not_foreign, make_savable
+    from tritonark.integrations._staging import converted
+    from tritonark.integrations.transformers._quantizer import untie
+    from tritonark.integrations.transformers._saving import check_not_foreign
 
     for each in found:
         check_not_foreign(each)
     yield
     for each in found:
-        make_savable(each)
+        untie(each, converted(each))

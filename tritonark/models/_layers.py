@@ -39,11 +39,17 @@ def matrices_of(layer: Module) -> list[torch.Tensor]:
     if isinstance(layer, torch.nn.Linear):
         plain = type(layer).forward is torch.nn.Linear.forward or forward == "FalconLinear.forward"
         return [layer.weight] if plain else []
-    if forward == "Conv1D.forward" and type(layer).__module__.startswith("transformers."):
+    if is_transposed(layer):
         return [layer.get_parameter("weight").mT]
     if are_experts(layer) and not why_unserved(layer):
         return [layer.get_parameter(name) for name in EXPERT_MATRICES]
     return []
+
+
+def is_transposed(layer: Module) -> bool:
+    """Whether it is GPT-2's kind of linear layer, whose weight is [K, N]."""
+    forward = getattr(type(layer).forward, "__qualname__", "")
+    return forward == "Conv1D.forward" and type(layer).__module__.startswith("transformers.")
 
 
 def are_experts(layer: Module) -> bool:
@@ -95,6 +101,8 @@ def _read_directly(parent: type[Module]) -> frozenset[str]:
     """The children whose `.weight` a class's forward methods use as a tensor, as MultiheadAttention's does."""
     children = set(_RESCALED.get(parent.__name__, ()))
     for name, method in inspect.getmembers(parent, inspect.isfunction):
+        if method is torch.nn.TransformerEncoderLayer.forward:  # only for its fast path, which Int4Weight turns away
+            continue
         if "forward" in name and inspect.isfunction(method := inspect.unwrap(method)):
             children |= _weights_used(method)
     return frozenset(children)
@@ -115,12 +123,28 @@ def _heads_and_routers(model: Module) -> set[Module]:
     return {layer for module in spared if isinstance(module, Module) for layer in module.modules()}
 
 
-def _named(modules: dict[str, Module], skip: Iterable[str]) -> set[Module]:
+def _adapters(model: Module) -> set[Module]:
+    """The layers that PEFT trains: all under a wrapper, but for the layer that it wraps."""
+    spared = []
+    for module in model.modules():
+        if isinstance(getattr(type(module), "adapter_layer_names", None), tuple):
+            spared += [x for name, x in module.named_children() if name not in ("base_layer", "token_adapter")]
+        spared += [
+            x for name, x in module.named_children() if name == "prompt_encoder" and hasattr(module, "peft_config")
+        ]
+    return {layer for module in spared for layer in module.modules()}
+
+
+def patterns_of(skip: Iterable[str]) -> list[str]:
     patterns = list(skip) if isinstance(skip, Iterable) and not isinstance(skip, str) else None
     if patterns is None or not all(isinstance(pattern, str) for pattern in patterns):
         raise TypeError(f"skip is {skip!r}; it must be None or a list of module names, such as ['lm_head']")
+    return patterns
+
+
+def _named(modules: dict[str, Module], skip: Iterable[str]) -> set[Module]:
     named = set()
-    for pattern in patterns:
+    for pattern in patterns_of(skip):
         if not (found := {x for name, x in modules.items() if fnmatch.fnmatchcase(f".{name}.", f"*.{pattern}.*")}):
             raise ValueError(
                 f"skip has {pattern!r}, which matches no module; use whole parts of the names in "
@@ -134,8 +158,10 @@ def layers_to_convert(model: Module, skip: Iterable[str] | None = None) -> dict[
     """The layers that `quantize_model` replaces, by name. A layer that has several names appears under each."""
     modules = dict(model.named_modules(remove_duplicate=False))
     spared = _heads_and_routers(model) if skip is None else _named(modules, skip)
+    spared |= _adapters(model)
     for module in modules.values():
-        spared |= {child for name, child in module.named_children() if name in _read_directly(type(module))}  # type: ignore[arg-type]
+        read = _read_directly(type(module))  # type: ignore[arg-type]
+        spared |= {getattr(x, "base_layer", x) for name, x in module.named_children() if name in read}
     layers = {name: x for name, x in modules.items() if name and x not in spared and not isinstance(x, WeightHolder)}
     for name, layer in layers.items():
         if are_experts(layer) and why_unserved(layer):

@@ -26,6 +26,11 @@ def around_conversion(host: Host) -> Host:
     return host
 
 
+def check_options(group_size: int, symmetric: bool, act_dtype: str | None) -> None:
+    _validation.rounds(act_dtype)
+    Int4Weight.quantize(torch.empty(1, 1, device="meta"), group_size, symmetric=symmetric)
+
+
 def quantize_model(
     model: Model,
     group_size: int = 128,
@@ -44,8 +49,7 @@ def quantize_model(
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    _validation.rounds(act_dtype)
-    Int4Weight.quantize(torch.empty(1, 1, device="meta"), group_size, symmetric=symmetric)  # checks those two
+    check_options(group_size, symmetric, act_dtype)
     if not (layers := _layers.layers_to_convert(model, skip)):
         raise ValueError(
             f"model, a {type(model).__name__}, contains no float layer to convert. Check skip; for a lone layer, use "

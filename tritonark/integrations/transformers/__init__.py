@@ -1,4 +1,4 @@
-"""Importing this teaches transformers two attention implementations, and the folders that tritonark's models save.
+"""Importing this, or `tritonark`, teaches transformers two attention implementations, and our 4-bit models.
 
 `attn_implementation="tritonark"` is SageAttention with Q.K in INT8, and "tritonark_int4" in INT4.
 """
@@ -8,12 +8,12 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"this needs transformers: pip install 'tritonark[transformers]' ({error})") from error
 
-from tritonark.integrations.transformers import _attention, _quantizer
+from tritonark.integrations.transformers import _attention, _saving  # noqa: F401
+from tritonark.integrations.transformers._quantizer import TritonarkConfig
 from tritonark.integrations.transformers._schemes import NotQuantizedError
 
-__all__ = ["NotQuantizedError"]
+__all__ = ["NotQuantizedError", "TritonarkConfig"]
 
 for _name, _qk_dtype in {"tritonark": "int8", "tritonark_int4": "int4"}.items():
     _transformers.AttentionInterface.register(_name, _attention.attention_in(_qk_dtype))
     _transformers.AttentionMaskInterface.register(_name, _attention.mask)
-_quantizer.register()

@@ -13,9 +13,11 @@ from typing import Any
 
 import transformers
 
-from tritonark.integrations.transformers._files import HUB_OPTIONS, Folder, Tensors
+from tritonark.integrations._settings import check_version, is_ours
+from tritonark.integrations._tensors import Tensors
+from tritonark.integrations.transformers._files import HUB_OPTIONS, Folder
 from tritonark.integrations.transformers._placement import saved_layers
-from tritonark.integrations.transformers._quantizer import FORMAT_VERSION, METHOD, Config
+from tritonark.integrations.transformers._quantizer import TritonarkConfig
 from tritonark.integrations.transformers._schemes import NotQuantizedError, find_settings, scheme_of
 from tritonark.nn import Int4Experts, Int4Linear
 
@@ -71,20 +73,23 @@ def _take_settings(config: Any) -> Any:
     return next((each.to_dict() if hasattr(each, "to_dict") else each for each in found if each is not None), None)
 
 
-def _quantization(folder: Folder, stated: Any, options: dict[str, Any]) -> Config:
-    if isinstance(stated, dict) and stated.get("quant_method") == METHOD:
+def _label(folder: Folder, stated: Any, options: dict[str, Any]) -> dict[str, Any]:
+    """The `quantization_config` with which transformers finds our quantizer."""
+    label = TritonarkConfig().to_dict()
+    if is_ours(stated):
         if options.get("key_mapping"):
             raise ValueError("key_mapping cannot be passed for a folder that tritonark saved: it has the model's names")
-        return Config(stated.get("format_version"))
+        check_version(stated.get("format_version"))
+        return label
     try:
         scheme_of(source := find_settings(folder, stated))  # refuses before any weights are fetched
     except NotQuantizedError:
-        # A model does not know when only a part of it was quantized, and then saves no settings.
+        # A model of which only a part was quantized may have been saved without settings.
         with contextlib.suppress(FileNotFoundError):
             if saved_layers(Tensors(folder.weight_files(options.get("variant"))).paths):
-                return Config(FORMAT_VERSION)
+                return label
         raise
-    return Config(FORMAT_VERSION, source)
+    return {**label, "source": source}
 
 
 def _check_keys(info: dict[str, Any]) -> None:
@@ -119,7 +124,7 @@ def load(name: str, act_dtype: str | None, options: dict[str, Any]) -> Any:
             "config.json sets transformers_weights; the weights must be in model.safetensors or its shards"
         )
 
-    config.quantization_config = _quantization(folder, _take_settings(config), options).to_dict()
+    config.quantization_config = _label(folder, _take_settings(config), options)
     Tensors(folder.weight_files(options.get("variant")))  # names a broken file, as transformers would not
     # transformers would pass over one that it cannot read.
     if options.get("generation_config") is None and (generation := folder.read_json("generation_config.json")):

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 import torch
 
 from tritonark.integrations.transformers._schemes import Rule, Scheme
 from tritonark.weights import Int4Weight, _formats, _saved
-from tritonark.weights._integers import SYMMETRIC_ZERO, WHOLE_ROW, Integers, group_count, joined, unpack
+from tritonark.weights._integers import SYMMETRIC_ZERO, WHOLE_ROW, Integers, group_count, joined, pack, unpack
 
 _GPTQ = (("qweight", "qzeros", "scales"), ("g_idx",))
 # For each layout, the tensors that a matrix must have and those that it may have. None is tritonark's own.
@@ -21,24 +21,47 @@ _FIELDS: dict[str | None, tuple[tuple[str, ...], tuple[str, ...]]] = {
     None: (_saved.REQUIRED, ("groups",)),
 }
 
+_ONE_TO_A_BYTE = (("weight", "weight_scale"), _FIELDS["compressed-tensors"][1])  # its "int-quantized" format
+
 
 class Matrix(NamedTuple):
     stem: str  # a tensor's key is the stem, a dot and a field
     shape: tuple[int, ...]  # that the model needs
 
 
-def fields_of(scheme: Scheme | None) -> tuple[str, ...]:
-    required, optional = _FIELDS[scheme.layout if scheme else None]
+def _fields(scheme: Scheme | None, present: Collection[str]) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    layout = scheme.layout if scheme else None
+    is_unpacked = layout == "compressed-tensors" and "weight" in present and "weight_packed" not in present
+    return _ONE_TO_A_BYTE if is_unpacked else _FIELDS[layout]
+
+
+def fields_of(scheme: Scheme | None, present: Collection[str] = ()) -> tuple[str, ...]:
+    """Those of a matrix that has the fields `present`."""
+    required, optional = _fields(scheme, present)
     return required + optional
 
 
-def required_fields(scheme: Scheme | None, stem: str) -> list[str]:
+def required_fields(scheme: Scheme | None, stem: str, present: Collection[str]) -> list[str]:
     """Without its optional tensors, a matrix whose settings call for them would load and be wrong."""
+    required, optional = _fields(scheme, present)
     if scheme is None:
-        return list(_FIELDS[None][0])
-    (required, optional), rule = _FIELDS[scheme.layout], scheme.rule_for(stem)
+        return list(required)
+    rule = scheme.rule_for(stem)
     needed = {"weight_zero_point": not rule.symmetric}
     return [*required, *(field for field in optional if needed.get(field, rule.act_order and rule.group_size != -1))]
+
+
+def _nibbles(field: str, x: torch.Tensor) -> torch.Tensor:
+    if x.dtype != torch.int8 or x.ndim < 2 or not -8 <= x.min() <= x.max() < 8:
+        raise ValueError(f"{field} must be a matrix of int8 values from -8 to 7; it is {x.dtype} {list(x.shape)}")
+    return pack((x + SYMMETRIC_ZERO).view(torch.uint8))
+
+
+def _as_pack_quantized(found: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+    packed = {"weight_packed": _nibbles("weight", found["weight"]), "weight_shape": torch.tensor(found["weight"].shape)}
+    if (zeros := found.get("weight_zero_point")) is not None:
+        packed["weight_zero_point"] = _nibbles("weight_zero_point", zeros.mT if zeros.ndim > 1 else zeros).mT
+    return found | packed
 
 
 def _gptq_version(layout: str, rule: Rule, qzeros: torch.Tensor, outputs: int) -> int:
@@ -70,8 +93,10 @@ def _decoded(matrix: Matrix, found: Mapping[str, torch.Tensor], scheme: Scheme) 
 
 
 def _integers(matrix: Matrix, tensors: Mapping[str, torch.Tensor], scheme: Scheme | None) -> Integers:
-    found = {field: tensors[key] for field in fields_of(scheme) if (key := f"{matrix.stem}.{field}") in tensors}
+    fields = (*fields_of(scheme), "weight")
+    found = {field: tensors[key] for field in fields if (key := f"{matrix.stem}.{field}") in tensors}
     try:
+        found = _as_pack_quantized(found) if "weight" in found else found
         integers = _decoded(matrix, found, scheme) if scheme else _saved.load(found)[0]
     except (TypeError, ValueError) as error:
         raise ValueError(f"{matrix.stem} cannot be loaded: {error}") from error

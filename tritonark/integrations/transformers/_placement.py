@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Collection, Sequence
@@ -28,7 +29,15 @@ class Placed(NamedTuple):
 
     weights: list[list[list[Matrix]]]  # for each of the layer's weights, each expert's parts
     bias: str | None
-    keys: list[str]  # all that must be read
+    keys: list[str]  # all that must be read, the values first
+
+    @property
+    def values(self) -> int:
+        return sum(math.prod(matrix.shape) for experts in self.weights for parts in experts for matrix in parts)
+
+
+def renamed(key: str, conversions: Sequence[Any]) -> str:
+    return rename_source_key(key, [each for each in conversions if isinstance(each, WeightRenaming)], [])[0]
 
 
 class _Names:
@@ -41,15 +50,20 @@ class _Names:
         self._converters = [each for each in conversions if isinstance(each, WeightConverter)]
 
     def readings(self, key: str) -> list[str]:
-        renamed = rename_source_key(key, self._renamings, [])[0]
-        return [
-            each for name in (renamed, key) for each in (name, self._prefix + name, name.removeprefix(self._prefix))
-        ]
+        return [*self._with_prefixes(renamed(key, self._renamings)), *self._with_prefixes(key)]
+
+    def _with_prefixes(self, name: str) -> tuple[str, ...]:
+        return name, self._prefix + name, name.removeprefix(self._prefix)
+
+    def converts(self, key: str) -> bool:
+        """Whether transformers would make other tensors of it. A pattern may also match a name by chance."""
+        name, pattern = rename_source_key(key, self._renamings, self._converters)
+        return pattern is not None and not self.tensors.isdisjoint(self._with_prefixes(name))
 
     def slot_of(self, key: str) -> tuple[str, Slot] | None:
         """The layer, and the place in it, of the float matrix called `key`."""
         for name in self.readings(key):
-            if name in self.tensors and rename_source_key(key, self._renamings, self._converters)[1] is None:
+            if name in self.tensors and not self.converts(key):
                 layer, _, parameter = name.rpartition(".")
                 return layer, parameter
             if (match := _ONE_EXPERT.fullmatch(name)) and match[3] in _EXPERT_ROLES:
@@ -79,10 +93,14 @@ def _float_name(stem: str, scheme: Scheme | None) -> str:
 
 def _layout_of(layer: torch.nn.Module, name: str, slots: Collection[Slot]) -> list[list[list[tuple[Slot, torch.Size]]]]:
     """The slots that a layer needs filled and their shapes, arranged as `Placed.weights`."""
+    if isinstance(layer, torch.nn.Embedding):
+        return [[[("weight", layer.weight.shape)]]]
     if not (shapes := [matrix.shape for matrix in _layers.matrices_of(layer)]):
         if _layers.are_experts(layer):
             raise ValueError(f"this checkpoint cannot be served: {_layers.unserved_experts(name, layer)}")
-        raise ValueError(f"{name} is quantized, but it is a {type(layer).__name__}; only linear layers can be")
+        raise ValueError(
+            f"{name} is quantized, but it is a {type(layer).__name__}; only linear layers and embeddings can be"
+        )
     if len(shapes) == 1:
         return [[[("weight", shapes[0])]]]
     if all(isinstance(slot, str) for slot in slots):
@@ -103,22 +121,25 @@ def _placed(
         if (stem := unused.pop(slot, None)) is None:
             what = slot if isinstance(slot, str) else f"{slot[1]} of expert {slot[0]}"
             raise ValueError(f"the checkpoint has no quantized {what} for {name}; a layer must be quantized whole")
-        if missing := [f"{stem}.{field}" for field in required_fields(scheme, stem) if field not in fields[stem]]:
+        if missing := [
+            f"{stem}.{field}" for field in required_fields(scheme, stem, fields[stem]) if field not in fields[stem]
+        ]:
             raise ValueError(f"the checkpoint lacks {', '.join(missing)}")
-        if others := fields[stem] - {*fields_of(scheme), "bias"}:
+        if others := fields[stem] - {*fields_of(scheme, fields[stem]), "bias"}:
             raise ValueError(f"the checkpoint has {stem}.{min(others)}, which is no part of its 4-bit format")
         return Matrix(stem, tuple(shape))
 
     weights = [[[matrix(*pair) for pair in parts] for parts in experts] for experts in layout]
     if unused:
         raise ValueError(f"the checkpoint has {min(unused.values())}, for which {name} has no place")
-    keys = [f"{stem}.{field}" for stem in stems.values() for field in fields[stem]]
+    keys = [f"{stem}.{field}" for stem in stems.values() for field in (*fields_of(scheme, fields[stem]), "bias")]
+    keys = [key for key in keys if (parts := key.rpartition("."))[2] in fields[parts[0]]]
     if len(weights) > 1:
         return Placed(weights, None, keys)
     owner = stems["weight"] if scheme else stems["weight"].removesuffix(".weight")
     if "bias" in fields[owner]:
         return Placed(weights, f"{owner}.bias", [*keys, f"{owner}.bias"])
-    if layer.bias is not None:
+    if getattr(layer, "bias", None) is not None:
         raise ValueError(f"the checkpoint lacks {owner}.bias")
     return Placed(weights, None, keys)
 
@@ -138,6 +159,11 @@ def place(model: Any, keys: Collection[str], scheme: Scheme | None, conversions:
         if place := names.slot_of(_float_name(stem, scheme)):
             if (other := layers[place[0]].setdefault(place[1], stem)) != stem:
                 raise ValueError(f"the checkpoint has both {other} and {stem}, which are the same matrix")
+        elif names.converts(_float_name(stem, scheme)):
+            raise ValueError(
+                f"the checkpoint has a quantized {stem}, which transformers splits, joins or reorders as it loads "
+                f"{type(model).__name__}; that is served only in floats. Quantize the float model with quantize_model"
+            )
         elif not any(re.search(pattern, found[0]) for pattern in model._keys_to_ignore_on_load_unexpected or ()):
             is_activation = found == [f"{stem}.scales"] and scheme is not None and scheme.layout == "awq"
             raise ValueError(

@@ -32,7 +32,7 @@ _LAYOUTS = {
         **dict.fromkeys(("auto_round", "auto_round:gptqmodel"), "gptq_v2"),
         **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
     },
-    "compressed-tensors": dict.fromkeys(("pack-quantized", "mixed-precision"), "compressed-tensors"),
+    "compressed-tensors": dict.fromkeys(("pack-quantized", "int-quantized", "mixed-precision"), "compressed-tensors"),
 }
 # Settings under which the same tensors would mean something else, or would not be the whole model.
 _UNSERVED = (
@@ -160,6 +160,14 @@ def _with_overrides(layout: str, settings: Settings) -> Scheme:
     return scheme
 
 
+def _without_int8_inputs(group: Settings) -> Settings:
+    """Inputs that are rounded to 8 bits as they come leave the weights as they are, and `act_dtype` does the like."""
+    inputs = group.get("input_activations")
+    if isinstance(inputs, Mapping) and (inputs.get("num_bits"), inputs.get("type", "int")) == (8, "int"):
+        return {**group, "input_activations": inputs.get("dynamic") is not True}
+    return group
+
+
 def _of_groups(layout: str, settings: Settings) -> Scheme:
     """compressed-tensors has groups of settings. Each targets names, patterns or classes."""
     _refuse_unserved("quantization_config", settings)
@@ -171,7 +179,7 @@ def _of_groups(layout: str, settings: Settings) -> Scheme:
     rules: dict[str, Rule] = {}
     for name, group in _mapping("config_groups", settings.get("config_groups")).items():
         where = f"config_groups[{name!r}]"
-        _refuse_unserved(where, _mapping(where, group))
+        _refuse_unserved(where, _without_int8_inputs(_mapping(where, group)))
         _layout_of("compressed-tensors", group.get("format"))
         rule = _rule(where, _respelled(f"{where}['weights']", group.get("weights")))
         targets = group.get("targets") or ["Linear"]
