@@ -55,22 +55,46 @@ def dots(q, k):
     return q.double() @ per_query_head(k, q.shape[1]).mT
 
 
+def dense_mask(block_mask, queries, keys, mask_block=(128, 64)):
+    rows, columns = mask_block
+    blocks = block_mask.expand(*block_mask.shape[:-2], -(-queries // rows), -(-keys // columns))
+    return blocks.repeat_interleave(rows, -2).repeat_interleave(columns, -1)[..., :queries, :keys]
+
+
 def softmax_attention(
-    products, v, *, sm_scale, attn_mask=None, is_causal=False, causal_align=None, window_size=None, pv_dtype=None
+    products,
+    v,
+    *,
+    sm_scale,
+    attn_mask=None,
+    is_causal=False,
+    causal_align=None,
+    window_size=None,
+    pv_dtype=None,
+    softcap=None,
+    sinks=None,
+    block_mask=None,
+    mask_block=(128, 64),
 ):
     scores = products * sm_scale
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
     _, heads, queries, keys = scores.shape
     diagonal = torch.arange(queries)[:, None] + (keys - queries if causal_align == "bottom_right" else 0)
     ahead = torch.arange(keys) - diagonal
     left, right = [torch.inf if side in (None, -1) else side for side in window_size or (None, None)]
     visible = (ahead >= -left) & (ahead <= (0 if is_causal else right))
+    if block_mask is not None:
+        visible = visible & dense_mask(block_mask, queries, keys, mask_block)
     if attn_mask is not None and attn_mask.dtype == torch.bool:
         visible = visible & attn_mask
     elif attn_mask is not None:
         visible, scores = visible & (attn_mask > -torch.inf), scores + attn_mask
     scores = scores.masked_fill(~visible, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.double()[:, None, None].expand(*scores.shape[:3], 1)], 3)
     lse = scores.logsumexp(-1)
-    weights = scores.softmax(-1).masked_fill(lse[..., None] == -torch.inf, 0)
+    weights = scores.softmax(-1)[..., :keys].masked_fill(lse[..., None] == -torch.inf, 0)
     v = per_query_head(v, heads)
     visible, sizes = visible.expand_as(weights), v.abs()
     largest = weights.amax(-1, keepdim=True) if keys else 0

@@ -46,7 +46,25 @@ def masks(draw, shape, dtype):
 
 
 @st.composite
-def problems(draw, dtype, mask_dtype=None, *, queries=lengths, dims=dims):
+def score_options(draw, batch, heads, queries, keys):
+    """A cap, sinks and a block mask, each there or not."""
+    options = {"softcap": draw(st.sampled_from([None, 0.5, 3.0, 50.0]))}
+    if draw(st.booleans()):
+        options["sinks"] = (3 * torch.randn(heads, 2)).index_fill(0, torch.randint(heads, [heads // 3]), -torch.inf)[
+            :, 0
+        ]
+    if draw(st.booleans()):
+        rows, columns = sides = draw(st.sampled_from([(128, 64), (128, 64), (64, 64), (64, 128), (192, 192)]))
+        shape = [
+            size if draw(st.integers(0, 3)) else 1 for size in (batch, heads, -(-queries // rows), -(-keys // columns))
+        ]
+        kept = torch.rand(shape) < draw(st.sampled_from([0.5, 0.5, 0.1, 1.0]))
+        options.update(block_mask=restrided(kept, draw(layouts)), mask_block=sides)
+    return options
+
+
+@st.composite
+def problems(draw, dtype, mask_dtype=None, *, queries=lengths, dims=dims, extras=False):
     """(q, k, v) and keyword arguments."""
     torch.manual_seed(draw(st.integers(0, 1000)))
     batch, kv_heads, group = draw(st.integers(1, 2)), draw(st.integers(1, 2)), draw(st.sampled_from([1, 1, 3]))
@@ -56,4 +74,6 @@ def problems(draw, dtype, mask_dtype=None, *, queries=lengths, dims=dims):
     options = {**draw(bands), "config": draw(configs), "sm_scale": draw(st.sampled_from([None, None, 0.0, -0.05]))}
     if mask_dtype:
         options["attn_mask"] = draw(masks((batch, heads, rows, keys), mask_dtype))
+    if extras:
+        options.update(draw(score_options(batch, heads, rows, keys)))
     return [restrided(x, draw(layouts)) for x in qkv], options

@@ -24,9 +24,9 @@ def new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, row
     return like.new_empty(*shape, dtype=dtype)
 
 
-def _see_nothing(out: torch.Tensor, lse: torch.Tensor) -> None:
+def _see_nothing(out: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor | None = None) -> None:
     out.zero_()
-    lse.fill_(-torch.inf)
+    lse[:] = -torch.inf if sinks is None else sinks[:, None]
 
 
 class Attention(Op[AttentionCall]):
@@ -59,7 +59,7 @@ class Attention(Op[AttentionCall]):
         if lse.numel() and call.k.shape[2]:
             kernels.attention(plan, call, settings, out, lse)
         else:
-            plan.in_torch(_see_nothing, out, lse)
+            plan.in_torch(_see_nothing, out, lse, call.sinks)
 
     def run(self, call: AttentionCall) -> list[torch.Tensor]:
         """Where reading them costs no wait, a packed call's offsets are checked here. A GPU has a kernel for that."""
@@ -80,7 +80,7 @@ _LENGTH_AXES: dict[str, Mapping[str, Container[int]]] = {
     layout: {
         **dict.fromkeys(("q", "k", "v", "out"), (0, rows)),
         **dict.fromkeys(("q_scale", "k_scale", "lse"), (0, 2)),
-        **dict.fromkeys(("mask", "offsets"), EVERY_AXIS),
+        **dict.fromkeys(("mask", "offsets", "block_mask"), EVERY_AXIS),
     }
     for layout, rows in (("HND", 2), ("NHD", 1))
 }

@@ -15,10 +15,11 @@ from tritonark.attention import _validation
 from tritonark.attention._crossover import crossover_on, is_exporting
 from tritonark.attention._op import attention
 from tritonark.common import _checks
-from tritonark.kernels._calls import MAX_HEAD_DIM, AttentionCall
+from tritonark.kernels._calls import AttentionCall
 from tritonark.plans._gradients import in_transform
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
+_WIDEST_HEAD = 256  # that the drop-in takes from PyTorch
 
 
 def scaled_dot_product_attention(
@@ -168,6 +169,6 @@ def _fit(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor |
         and not _validation.differ(k.shape[:3], v.shape[:3])
         and 0 < kv_heads <= heads
         and (kv_heads in (1, heads) or (enable_gqa and heads % kv_heads == 0))
-        and 0 < dim <= MAX_HEAD_DIM
-        and 0 < v.shape[3] <= MAX_HEAD_DIM
+        and 0 < dim <= _WIDEST_HEAD
+        and 0 < v.shape[3] <= _WIDEST_HEAD
     )

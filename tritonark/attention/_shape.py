@@ -35,6 +35,10 @@ class AttentionShape(NamedTuple):
     varlen: bool = False
     smooth_k: bool = True
     block_size: int | None = None  # of the scales, if Q and K come quantized
+    softcap: bool = False
+    sinks: str | None = None  # their dtype
+    block_queries: int | None = None  # of a block mask's blocks
+    block_keys: int | None = None
 
     @classmethod
     def of(cls, call: AttentionCall) -> AttentionShape:
@@ -49,7 +53,7 @@ class AttentionShape(NamedTuple):
             *(batch, heads, kv_heads, seq, kv_seq, head_dim(call.q), value_dim),
             dtype=DTYPE_NAMES[call.v.dtype],
             qk_dtype=_QK_DTYPES[call.q.dtype if prepacked else call.bits],
-            pv_dtype="fp8" if call.fp8 else None,
+            pv_dtype="fp8" if call.fp8 else "int8" if call.int8_pv else None,
             causal=call.right == 0,
             window=call.left if call.left < max(seq, kv_seq) else None,
             causal_align=call.align or "bottom_right",
@@ -58,6 +62,10 @@ class AttentionShape(NamedTuple):
             varlen=call.offsets is not None,
             smooth_k=call.smooth_k or prepacked,
             block_size=min(call.block_size, max(seq, kv_seq)) if prepacked else None,
+            softcap=call.softcap is not None,
+            sinks=None if call.sinks is None else DTYPE_NAMES[call.sinks.dtype],
+            block_queries=None if call.block_mask is None else call.block_queries,
+            block_keys=None if call.block_mask is None else call.block_keys,
         )
 
     @property

@@ -20,18 +20,19 @@ from tritonark.autotune._ops import OPS, Op
 from tritonark.autotune._scratch import DTYPE, Draws, compiles_much, default_dtype, is_close, is_close_overall
 from tritonark.common import _checks
 from tritonark.common._sizes import ceil_div
-from tritonark.kernels._calls import MAX_HEAD_DIM, UNLIMITED, AttentionCall
+from tritonark.kernels._calls import MASK_STEP, MAX_HEAD_DIM, UNLIMITED, AttentionCall
 from tritonark.kernels._interface import Kernels, kernels_on
 from tritonark.kernels._space import DEFAULT, Settings, bucket_ends
 from tritonark.kernels.reference.attention import _attend
 from tritonark.plans._trials import PlanTrial
 
-# Relative RMS errors that scratch inputs stay well within, and what FP8 adds to each bound.
-_BUDGETS, _FP8_BUDGET = {0: 0.01, 8: 0.03, 4: 0.3}, 0.06
-_AGREEMENT, _FP8_AGREEMENT = 0.02, 0.2
+# Relative RMS errors that scratch inputs stay well within, and what P.V in 8 bits adds to each bound.
+_BUDGETS, _PV_BUDGET = {0: 0.01, 8: 0.03, 4: 0.3}, 0.06
+_AGREEMENT, _PV_AGREEMENT = 0.02, 0.2
 _LSE_AGREEMENT = 0.07
 
 _LENGTH, _HEADS, _DIM = count(1 << 29), count(1 << 16), count(MAX_HEAD_DIM)
+_SIDE = count(1 << 29, MASK_STEP, optional=True)
 _FIELDS = (
     Field("heads", _HEADS, "query heads", True, ("num_heads",)),
     Field("seq", _LENGTH, "queries in a sequence", True, ("seq_len", "queries")),
@@ -42,7 +43,7 @@ _FIELDS = (
     Field("value_dim", _DIM, "of V (default: as head dim)"),
     DTYPE,
     Field("qk_dtype", choice("int8", "int4", optional=True), "int8 (default), int4, or none for unquantized"),
-    Field("pv_dtype", choice("fp8", optional=True), "fp8, or none (default)"),
+    Field("pv_dtype", choice("int8", "fp8", optional=True), "int8, fp8, or none (default)"),
     Field("causal", FLAG, "hide later keys", aliases=("is_causal",)),
     Field("window", count(1 << 29, 0, optional=True), "earlier keys that a query sees (default: all)"),
     Field("causal_align", choice("bottom_right", "top_left"), "bottom_right (default) or top_left"),
@@ -55,6 +56,10 @@ _FIELDS = (
     Field("varlen", FLAG, "for sageattn_varlen; lengths are the longest"),
     Field("smooth_k", FLAG, "remove K's mean (default: yes)"),
     Field("block_size", count(1 << 29, optional=True), "for sage_s4 and sage_s8: rows that share a scale"),
+    Field("softcap", FLAG, "scores are capped"),
+    Field("sinks", choice("float32", "float16", "bfloat16", optional=True), "the dtype of the sinks (default: none)"),
+    Field("block_queries", _SIDE, "with a block mask: queries in a block"),
+    Field("block_keys", _SIDE, "with a block mask: keys in a block"),
 )
 
 
@@ -69,7 +74,12 @@ def _complete(fields: Mapping[str, Any], device: torch.device) -> AttentionShape
         raise ValueError(f"mask_dtype is {shape.mask_dtype}, but there is no mask; add one, or leave this out")
     if shape.block_size and (shape.qk_dtype is None or (shape.qk_dtype == "int4" and shape.head_dim % 2)):
         raise ValueError("with a block_size, qk_dtype must be int8, or int4 with an even head_dim")
-    if shape.pv_dtype and not kernels_on(device).fp8:
+    sides = shape.block_queries, shape.block_keys
+    if any(sides) and not all(side and side % MASK_STEP == 0 for side in sides):
+        raise ValueError(
+            f"block_queries and block_keys are {sides}; both must be multiples of {MASK_STEP}, or neither set"
+        )
+    if shape.pv_dtype == "fp8" and not kernels_on(device).fp8:
         raise ValueError(f"pv_dtype is fp8, but there is no FP8 kernel for {device}; leave it out")
     return shape
 
@@ -109,8 +119,17 @@ def _call(shape: AttentionShape, draws: Draws) -> AttentionCall:
         starts = [[length * i for i in range(packed + 1)] for length in (shape.seq, shape.kv_seq)]
         options.update(offsets=torch.tensor(starts, device=draws.device), decode_queries=shape.seq * shape.decodes)
     left = UNLIMITED if shape.window is None else shape.window
-    options.update(left=left, right=0 if shape.causal else left, align=shape.causal_align, fp8=bool(shape.pv_dtype))
+    options.update(left=left, right=0 if shape.causal else left, align=shape.causal_align)
+    options.update(
+        fp8=shape.pv_dtype == "fp8", int8_pv=shape.pv_dtype == "int8", softcap=50.0 if shape.softcap else None
+    )
     v = draws.normal(shape.dtype, *keys, shape.value_dim)
+    if shape.sinks:
+        options.update(sinks=draws.normal(shape.sinks, shape.heads))
+    if shape.block_queries and shape.block_keys:  # half are kept
+        blocks = ceil_div(shape.seq, shape.block_queries), ceil_div(shape.kv_seq, shape.block_keys)
+        kept = draws.integers(torch.uint8, 0, 2, 1, shape.heads, *blocks) > 0
+        options.update(block_mask=kept, block_queries=shape.block_queries, block_keys=shape.block_keys)
     return AttentionCall(q, k, v, _mask(shape, draws), shape.seq, shape.kv_seq, shape.head_dim**-0.5, **options)
 
 
@@ -125,13 +144,13 @@ class _Trial(PlanTrial[AttentionCall]):
         if not self._is_within_budget(settings):
             return False
         return default is None or (
-            is_close(self._out, default[0], _AGREEMENT + _FP8_AGREEMENT * self.call.fp8)
+            is_close(self._out, default[0], _AGREEMENT + _PV_AGREEMENT * bool(self._shape.pv_dtype))
             and torch.allclose(self._lse, default[1], rtol=0, atol=_LSE_AGREEMENT)
         )
 
     def _is_within_budget(self, settings: Settings) -> bool:
         self.fill_results(settings)
-        budget = _BUDGETS[self.call.bits] + _FP8_BUDGET * self.call.fp8
+        budget = _BUDGETS[self.call.bits] + _PV_BUDGET * bool(self._shape.pv_dtype)
         return is_close_overall(self._out, self._exact, budget) and not self._lse.isnan().any()
 
     @functools.cached_property
@@ -148,9 +167,10 @@ class _Trial(PlanTrial[AttentionCall]):
         group = self._shape.heads // self._shape.kv_heads
         for head in range(self._shape.kv_heads):
             ours, theirs = slice(head * group, (head + 1) * group), slice(head, head + 1)
-            heads = {"q": ours, "q_scale": ours, "k": theirs, "k_scale": theirs, "v": theirs}
+            heads = {"q": ours, "q_scale": ours, "block_mask": ours, "k": theirs, "k_scale": theirs, "v": theirs}
             heads.update({"mask": ours} if self._shape.mask == "heads" else {})
             parts = {name: x[:, part] for name, part in heads.items() if (x := getattr(call, name)) is not None}
+            parts.update({} if call.sinks is None else {"sinks": call.sinks[ours]})
             _attend.attention(call._replace(**parts), out[:, ours], lse[:, ours])
         return out
 

@@ -10,9 +10,13 @@ import torch
 from torch.compiler import is_dynamo_compiling
 
 from tritonark.common import _checks
-from tritonark.kernels._calls import DECODE_QUERIES, MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim
+from tritonark.common._sizes import ceil_div
+from tritonark.kernels._calls import DECODE_QUERIES, MASK_STEP, MAX_HEAD_DIM, UNLIMITED, AttentionCall, head_dim
 
 Window = tuple[int | None, int | None]
+MASK_BLOCK = (128, 64)
+_LEAST_CAP = torch.finfo(torch.float32).tiny
+_LONGEST_SIDE = 1 << 29  # of a block
 
 
 def surely(condition: bool) -> bool:
@@ -67,6 +71,47 @@ def check_call(call: AttentionCall) -> None:
     else:
         checked_length("max_seqlen_q", call.max_queries)
         checked_length("max_seqlen_k", call.max_keys)
+    if call.sinks is not None:
+        _checks.tensor("sinks", call.sinks, _checks.FLOATS, q.device)
+        if differ(call.sinks.shape, q.shape[1:2]):
+            raise ValueError(f"sinks has shape {list(call.sinks.shape)}; it must be [heads] = [{q.shape[1]}]")
+    if call.block_mask is not None:
+        _check_block_mask(call, q, k)
+
+
+def _check_block_mask(call: AttentionCall, q: torch.Tensor, k: torch.Tensor) -> None:
+    _checks.tensor("block_mask", call.block_mask, (torch.bool,), q.device)
+    shape, sides = list(call.block_mask.shape), (call.block_queries, call.block_keys)
+    first, sequences, lengths = "batch", q.shape[0], (q.shape[2], k.shape[2])
+    if call.offsets is not None:
+        first, sequences, lengths = "sequences", call.offsets.shape[1] - 1, (call.max_queries, call.max_keys)
+        if surely(lengths[0] == UNLIMITED) or surely(lengths[1] == UNLIMITED):
+            raise ValueError("with a block_mask, max_seqlen_q and max_seqlen_k must be ints that size it")
+    wanted = [sequences, q.shape[1], *((rows + side - 1) // side for rows, side in zip(lengths, sides, strict=True))]
+    if not may_broadcast(shape, wanted):
+        raise ValueError(
+            f"block_mask has shape {shape}; with mask_block={sides} it must broadcast to "
+            f"[{first}, heads, query blocks, key blocks] = {wanted}"
+        )
+
+
+def block_sides(mask_block: tuple[int, int]) -> tuple[int, int]:
+    if not isinstance(mask_block, (tuple, list)) or len(mask_block) != 2:
+        raise TypeError(f"mask_block is {mask_block!r}; it must be a pair (queries, keys)")
+    queries, keys = (_checks.integer("a side of mask_block", side, MASK_STEP) for side in mask_block)
+    if queries % MASK_STEP or keys % MASK_STEP or max(queries, keys) > _LONGEST_SIDE:
+        raise ValueError(f"mask_block is {mask_block!r}; its sides must be multiples of {MASK_STEP}, up to 2**29")
+    return queries, keys
+
+
+def cap(softcap: float | None) -> float | None:
+    if softcap is None:
+        return None
+    if isinstance(softcap, bool) or not isinstance(softcap, (float, numbers.Real)):
+        raise TypeError(f"softcap is a {type(softcap).__name__}; it must be a float or None")
+    if not _LEAST_CAP <= softcap <= _checks.FLOAT32_MAX:
+        raise ValueError(f"softcap is {softcap}; it must be positive and finite in float32, or None for no cap")
+    return float(softcap)
 
 
 def checked_length(name: str, value: int) -> int:
@@ -174,11 +219,15 @@ def with_true_lengths(call: AttentionCall) -> AttentionCall:
     if unequal.any():
         at = int(unequal.argmax())
         check_alignment(call, queries[at], keys[at], f"sequence {at} of ")
-    return call._replace(
+    call = call._replace(
         max_queries=int(queries.max(initial=0)),
         max_keys=int(keys.max(initial=0)),
         decode_queries=int(queries.max(initial=0, where=queries <= DECODE_QUERIES)),
     )
+    if call.block_mask is None:
+        return call
+    rows, columns = ceil_div(call.max_queries, call.block_queries), ceil_div(call.max_keys, call.block_keys)
+    return call._replace(block_mask=torch.atleast_2d(call.block_mask)[..., :rows, :columns])
 
 
 def _lengths(side: str, starts: np.ndarray, rows: int, stated: int) -> np.ndarray:

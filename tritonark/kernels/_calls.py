@@ -14,7 +14,8 @@ import torch
 
 from tritonark.weights._packed import PackedWeight
 
-MAX_HEAD_DIM = 256
+MAX_HEAD_DIM = 576
+MASK_STEP = 64  # the sides of a block mask's blocks are multiples of this
 DECODE_QUERIES = 16  # a sequence with at most this many queries is not quantized
 UNLIMITED = 1 << 60  # a side of the band that hides nothing
 
@@ -29,7 +30,8 @@ class AttentionCall(NamedTuple):
     """Backends get it `canonical`: tensors are [batch, head, row, channel], and the scale and the lengths are set.
 
     Packed sequences lie end to end in a batch of one. Query i sees keys `i + shift - left` to `i + shift + right`,
-    where `shift` is keys - queries if `bottom_right`, else 0, and of those only the ones that `mask` allows.
+    where `shift` is keys - queries if `bottom_right`, else 0, and of those only the ones that both masks allow.
+    A score is scaled, then capped, and then `mask` is added to it.
     """
 
     q: Tensor  # floats; or int8, or nibbles in uint8, when there are scales
@@ -53,6 +55,14 @@ class AttentionCall(NamedTuple):
     fp8: bool = False  # for P.V
     layout: str = "HND"  # of q, k, v and the output
     decode_queries: Length = 0  # where the host reads offsets: the most queries of a sequence that decodes
+    int8_pv: bool = False
+    softcap: float | None = None  # scores become softcap * tanh(scores / softcap)
+    sinks: OptionalTensor = None  # [query head]: one more score in each row's softmax, with no value
+    # Bool, and broadcasts to [sequence, query head, block of queries, block of keys]. Blocks are counted from each
+    # sequence's first query and key. A packed call has blocks for `max_queries` and `max_keys`.
+    block_mask: OptionalTensor = None
+    block_queries: int = 128
+    block_keys: int = 64
 
     @property
     def bottom_right(self) -> bool:
