@@ -1,5 +1,6 @@
 """Attention in float64, written apart from the package, and the bounds that results are held to."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -21,6 +22,7 @@ class Allowance(NamedTuple):
     magnitude: float
     reach: float = 0  # tiny weights are off by a share of the row's largest
     peak: float = 0  # and integer values by a share of their channel's
+    rounding: Callable = lambda expected: 0  # of weights to integers
 
 
 # Weights are rounded to the dtype that P.V runs in.
@@ -39,6 +41,7 @@ class Expected(NamedTuple):
     magnitude: torch.Tensor  # sum(weight * |v|)
     reach: torch.Tensor  # the largest weight times sum(|v|) over the visible keys
     peak: torch.Tensor  # max(|v|) over the keys that any query sees
+    weights: torch.Tensor
 
 
 def random_qkv(queries, keys, dim=64, *, batch=1, heads=2, kv_heads=None, value_dim=None, dtype=torch.float32):
@@ -99,7 +102,7 @@ def softmax_attention(
     visible, sizes = visible.expand_as(weights), v.abs()
     largest = weights.amax(-1, keepdim=True) if keys else 0
     peak = sizes.masked_fill(~visible.any(2)[..., None], 0).amax(2, keepdim=True) if keys else 0
-    return Expected(weights @ v, lse, weights @ sizes, largest * (visible.double() @ sizes), peak)
+    return Expected(weights @ v, lse, weights @ sizes, largest * (visible.double() @ sizes), peak, weights)
 
 
 def attention(q, k, v, *, sm_scale=None, **options):
@@ -133,7 +136,7 @@ def assert_tight(out, lse, expected, allowed=FLOAT32):
     assert out.shape == expected.out.shape
     info = torch.finfo(out.dtype)
     bound = allowed.magnitude * expected.magnitude + info.eps / 2 * expected.out.abs().clamp_min(info.tiny)
-    bound += allowed.reach * expected.reach + allowed.peak * expected.peak
+    bound += allowed.reach * expected.reach + allowed.peak * expected.peak + allowed.rounding(expected)
     excess = (out.double() - expected.out).abs() - bound
     assert (excess <= 0).all(), f"{(~(excess <= 0)).sum()} of {out.numel()} values are off, by up to {excess.max()}"
     torch.testing.assert_close(lse.double(), expected.lse, rtol=2e-6, atol=min(allowed.magnitude, 2e-4))
@@ -148,6 +151,22 @@ def operands_of(launch):
     return launch.arguments[1 if devices.is_gpu() else 0]
 
 
+def integer_values(integers, scales, factors, mean, levels):
+    """V from its parts, which are [batch, head, key, channel] or broadcast to that, and the allowance for it.
+
+    A weight times its key's scale is off by at most itself, and by half a step of `levels` in the row's largest.
+    """
+    sizes = integers.double() / factors
+
+    def rounding(expected):
+        heads = expected.weights.shape[1]
+        scaled = expected.weights * per_query_head(scales, heads).mT
+        errors = torch.minimum(scaled, scaled.amax(-1, keepdim=True) / (2 * levels)) + COARSE_EXP_ERROR * scaled
+        return errors @ per_query_head(sizes.abs(), heads) + FLOAT32_ERROR * per_query_head(mean.abs(), heads)
+
+    return sizes * scales + mean, Allowance(COARSE_EXP_ERROR, rounding=rounding)
+
+
 def as_multiplied(v, launches):
     """V as the kernel rounds it, and the error allowed for its product with the weights."""
     if devices.is_gpu():
@@ -160,6 +179,11 @@ def as_multiplied(v, launches):
     if not launches:
         return v, FLOAT32
     (meta,), (problem, _, _, block_n, _) = launches[0]
+    if meta.int8_pv:
+        mean, factors = problem.v_scales.channels.data[..., : v.shape[3]].split(1, 2)
+        return integer_values(
+            problem.v.data[..., : v.shape[3]], problem.v_scales.keys.data[..., None], factors, mean, 255
+        )
     if meta.pv == BFLOATS.value:
         return v.bfloat16(), ALLOWANCES[torch.bfloat16]
     if meta.short_pv and problem.mask.rows.row_stride == 0:  # half a step of the weights, and half a step of V

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 import tritonark
 from tests.attention import oracle
-from tests.attention.strategies import layouts, problems, restrided
+from tests.attention.strategies import dims, layouts, problems, restrided
 
 # Each row compiles kernels of its own, so these cover every dtype, mode and kind of mask without crossing them all.
 VARIANTS = [
@@ -24,6 +24,13 @@ even_dims = st.sampled_from([2, 40, 64, 128, 256]) | st.integers(1, 128).map(lam
 def test_sageattn_matches_float64(level, dtype, qk_dtype, mask_dtype, data):
     qkv, options = data.draw(problems(dtype, mask_dtype))
     oracle.check_sageattn(*qkv, qk_dtype=qk_dtype, smooth_k=data.draw(st.booleans()), **options)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.levels("portable", "avx2", "avx512_vnni", "amx")
+@given(problem=problems(torch.float32, torch.bool, dims=dims | st.sampled_from([300, 576]), extras=True))
+def test_so_do_integer_values_wide_heads_caps_sinks_and_blocks(level, problem):
+    oracle.check_sageattn(*problem[0], qk_dtype="int4", pv_dtype="int8", **problem[1])
 
 
 @pytest.mark.cpu_only

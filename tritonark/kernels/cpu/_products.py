@@ -27,12 +27,12 @@ AMX_BLOCK = tl.constexpr(32)  # an AMX product covers 32 rows by 32 lanes
 AMX_WORDS = tl.constexpr(16)  # and 16 words at a time
 
 
-def integer_encoding(bits: int, isa: Isa) -> int:
-    """The fastest exact encoding of signed integers of that width."""
+def integer_encoding(bits: int, isa: Isa, length: int = 0) -> int:
+    """The fastest exact encoding of signed integers of that width, for products of `length` elements."""
     if isa.vnni:
         return int(BYTES.value)
     if isa.pair_products:
-        return int((SMALL_BYTES if bits == 4 else SHORTS).value)
+        return int((SMALL_BYTES if bits == 4 and length <= 512 else SHORTS).value)
     return int(FLOATS.value)
 
 
@@ -72,6 +72,20 @@ def bfloat16_pairs(first: tl.tensor, second: tl.tensor) -> tl.tensor:
     """Rounds two float32 vectors into one vector of BFLOATS words, lane by lane."""
     halves = instruction("vcvtne2ps2bf16", as_words(second), as_words(first))
     return as_floats(instruction("vpermw_zip", halves))
+
+
+@triton.jit
+def integer_words(parts: tl.tuple, SIGNED: tl.constexpr) -> tl.tensor:
+    """Packs as many int32 vectors as a word holds into one vector of words, lane by lane. One makes FLOATS."""
+    BITS: tl.constexpr = 32 // len(parts)
+    if len(parts) == 1:
+        words = parts[0].to(tl.float32)
+    else:
+        packed = tl.zeros_like(parts[0])
+        for i in tl.static_range(len(parts)):
+            packed += (parts[i] & (2**BITS - 1) if SIGNED else parts[i]) << (i * BITS)
+        words = as_floats(packed)
+    return words
 
 
 @triton.jit

@@ -16,9 +16,10 @@ from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._instructions import effect
 from tritonark.kernels.cpu._vectors import as_floats, as_words, even_and_odd
 
-# Words between rows in scratch memory. It holds the longest row, and an odd count of cache lines spreads rows
+# Words between rows in scratch memory. It holds a row of 256, and an odd count of cache lines spreads rows
 # over all cache sets.
 PITCH = tl.constexpr(272)
+WIDE_PITCH = tl.constexpr(592)  # the same for attention's widest heads
 
 
 class Rows(NamedTuple):

@@ -122,8 +122,8 @@ def nearest_integer(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def exp_nonpositive(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
-    """e^x for x <= 0: exactly 1 at 0, exactly 0 from -88 down, NaN for NaN. COARSE is enough for bfloat16."""
+def _exp_parts(x: tl.tensor, COARSE: tl.constexpr) -> tl.tuple:
+    """e^x = (1 + excess) * power, where that is a power of two."""
     COEFFICIENTS: tl.constexpr = _EXP2_COARSE if COARSE else _EXP2_FINE
     x = larger(-88.0, x) * _LOG2_E
     biased = x + (_ROUNDER + 127.0)  # the low bits are now a float's exponent field
@@ -131,4 +131,19 @@ def exp_nonpositive(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
     series = COEFFICIENTS[0]
     for i in tl.static_range(1, len(COEFFICIENTS)):
         series = series * fraction + COEFFICIENTS[i]
-    return (series * fraction + 1.0) * as_floats(as_words(biased) << 23)
+    return series * fraction, as_floats(as_words(biased) << 23)
+
+
+@triton.jit
+def exp_nonpositive(x: tl.tensor, COARSE: tl.constexpr) -> tl.tensor:
+    """e^x for x <= 0: exactly 1 at 0, exactly 0 from -88 down, NaN for NaN. COARSE is enough for bfloat16."""
+    excess, power = _exp_parts(x, COARSE)
+    return (excess + 1.0) * power
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """By way of e^(-2|x|) - 1, which keeps its relative precision near 0."""
+    excess, power = _exp_parts(-2.0 * tl.abs(x), False)
+    below_one = excess * power + (power - 1.0)
+    return tl.where(x < 0, below_one, -below_one) / (2.0 + below_one)

@@ -20,8 +20,16 @@ from tritonark.kernels.cpu._launch import (
     program_count,
     tally,
 )
-from tritonark.kernels.cpu._rows import PITCH, copy_as_floats, expand_scales, fill, row_at
+from tritonark.kernels.cpu._rows import PITCH, WIDE_PITCH, copy_as_floats, expand_scales, fill, row_at
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, exp_nonpositive, larger, largest_lane
+from tritonark.kernels.cpu.attention._extras import (
+    NO_EXTRAS,
+    capped,
+    is_kept,
+    is_kept_in_group,
+    keys_to_block_end,
+    with_sink,
+)
 from tritonark.kernels.cpu.attention._gemv import add_weighted_rows, dot_rows
 from tritonark.kernels.cpu.attention._problem import (
     DECODE_QUERIES,
@@ -35,6 +43,7 @@ from tritonark.kernels.cpu.attention._problem import (
     load_bias,
     locate,
     query_row,
+    shows_any,
     write_output,
 )
 
@@ -52,7 +61,7 @@ class _Partials(NamedTuple):
 
 
 class _Areas(NamedTuple):
-    queries: tl.tensor  # [rows, PITCH]
+    queries: tl.tensor  # [rows, WIDE_PITCH]
     query_scales: tl.tensor  # [rows], times the softmax scale
     key_scales: tl.tensor  # [tile]
     products: tl.tensor  # [tile, ROWS, lanes]: dot products before their lanes are summed
@@ -72,10 +81,12 @@ def _load_queries(
     problem: Problem, sequence: Sequence, kv_head: tl.tensor, areas: _Areas, ROWS: tl.constexpr, LANES: tl.constexpr
 ) -> None:
     rows = problem.group * sequence.queries
-    fill(areas.queries + rows * PITCH, (align_up(rows, ROWS) - rows) * PITCH, 0.0, LANES)
+    for row in range(rows, align_up(rows, ROWS)):
+        fill(areas.queries + row * WIDE_PITCH, problem.dim, 0.0, LANES)
     for row in range(rows):
         head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
-        copy_as_floats(areas.queries + row * PITCH, query_row(problem.q, sequence, head, query), problem.dim, LANES)
+        source = query_row(problem.q, sequence, head, query)
+        copy_as_floats(areas.queries + row * WIDE_PITCH, source, problem.dim, LANES)
         scale = problem.scale
         if problem.q.data.dtype.element_ty.is_int():
             scale *= tl.load(row_at(problem.q_scales, sequence.batch, head, query // problem.scale_block))
@@ -91,6 +102,7 @@ def _weigh(
     state: tl.tensor,  # the end of the row's partials
     areas: _Areas,
     MASKED: tl.constexpr,
+    EXTRAS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> tl.tensor:
     """One step of online softmax on a row's dot products. Returns the factor that earlier tiles shrink by."""
@@ -98,6 +110,8 @@ def _weigh(
     head, query = tile.kv_head * problem.group + row // sequence.queries, row % sequence.queries
     start, end = band_keys(sequence, query, 1)
     start, end = start - tile.first, tl.minimum(end - tile.first, tile.keys)
+    if EXTRAS:
+        end = tl.where(is_kept(problem.extras.blocks, sequence.batch, head, query, query + 1, tile.first), end, start)
     old_max = tl.load(state + _ROW_MAX)
     maxima = tl.zeros([LANES], tl.float32) + old_max
     for key in range(0, tile.keys, LANES):
@@ -105,6 +119,9 @@ def _weigh(
         if problem.k.data.dtype.element_ty.is_int():
             scale *= tl.load(areas.key_scales + key + lane)
         scores = tl.load(weights + key + lane) * scale
+        if EXTRAS:
+            if problem.extras.softcap != 0:
+                scores = capped(scores, problem.extras.softcap)
         if MASKED:
             mask_row = row_at(problem.mask.rows, sequence.batch, head, query)
             scores = add_bias(scores, load_bias(problem.mask, mask_row, tile.first + key, sequence.keys, LANES))
@@ -124,6 +141,22 @@ def _weigh(
 
 
 @triton.jit
+def _is_seen(
+    problem: Problem, tile: _Tile, MASKED: tl.constexpr, EXTRAS: tl.constexpr, LANES: tl.constexpr
+) -> tl.tensor:
+    """False for a tile that the block mask, or padding, hides from every row."""
+    sequence, head = tile.sequence, tile.kv_head * problem.group
+    seen = tile.keys > 0
+    if EXTRAS:
+        seen = is_kept_in_group(problem.extras.blocks, sequence.batch, tile.kv_head, problem.group, 0, 1, tile.first)
+    if MASKED:
+        rows = problem.mask.rows
+        if ((rows.row_stride == 0) | (sequence.queries == 1)) & ((rows.head_stride == 0) | (problem.group == 1)):
+            seen &= shows_any(problem.mask, row_at(rows, sequence.batch, head, 0), tile.first, tile.keys, LANES)
+    return seen
+
+
+@triton.jit
 def _attend_tile(
     problem: Problem,
     tile: _Tile,
@@ -131,6 +164,7 @@ def _attend_tile(
     width: tl.tensor,
     areas: _Areas,
     MASKED: tl.constexpr,
+    EXTRAS: tl.constexpr,
     ROWS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
@@ -142,11 +176,13 @@ def _attend_tile(
     values = key_run(problem.v, tile.sequence, tile.kv_head, tile.first, tile.keys, problem.value_dim)
     next_keys = key_run(problem.k, tile.sequence, tile.kv_head, tile.first + _TILE, tile.keys, problem.dim)
     for row in range(0, rows, ROWS):
-        dot_rows(areas.weights, areas.products, areas.queries + row * PITCH, keys, values, 1.0, ROWS, LANES)
+        dot_rows(
+            areas.weights, areas.products, areas.queries + row * WIDE_PITCH, WIDE_PITCH, keys, values, 1.0, ROWS, LANES
+        )
         fill(areas.factors, ROWS, 0.0, ROWS)
         for i in range(tl.minimum(rows - row, ROWS)):
             weights, state = areas.weights + i * PITCH, sums + (row + i + 1) * width
-            tl.store(areas.factors + i, _weigh(problem, tile, row + i, weights, state, areas, MASKED, LANES))
+            tl.store(areas.factors + i, _weigh(problem, tile, row + i, weights, state, areas, MASKED, EXTRAS, LANES))
         add_weighted_rows(sums + row * width, width, areas.factors, areas.weights, values, next_keys, ROWS, LANES)
 
 
@@ -157,6 +193,7 @@ def _combine_splits(
     kv_head: tl.tensor,
     first_split: tl.tensor,
     partials: _Partials,
+    EXTRAS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """Adds every split into the first, at a common maximum, and writes the results."""
@@ -174,8 +211,11 @@ def _combine_splits(
                 place = sums + column + lane
                 tl.store(place, tl.load(place) * ours + tl.load(place + other) * theirs)
         head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
+        lse = tl.where(total == 0, NEG_INF, row_max + tl.log(total))
+        if EXTRAS:
+            total, lse = with_sink(problem.extras.sinks, head, total, lse)
         write_output(query_row(problem.out, sequence, head, query), sums, total, problem.value_dim, LANES)
-        tl.store(query_row(problem.lse, sequence, head, query), tl.where(total == 0, NEG_INF, row_max + tl.log(total)))
+        tl.store(query_row(problem.lse, sequence, head, query), lse)
 
 
 @Kernel
@@ -186,6 +226,7 @@ def _decode(
     partials: _Partials,
     scratch: Scratch,
     MASKED: tl.constexpr,
+    EXTRAS: tl.constexpr,
     ROWS: tl.constexpr,  # of queries in a register tile
     ISA: tl.constexpr,
 ) -> None:
@@ -215,12 +256,18 @@ def _decode(
             start, end = band_keys(sequence, 0, sequence.queries)
             split_keys = align_up(tl.maximum(tl.cdiv(end - start, partials.splits), _LEAST_SPLIT_KEYS), _TILE)
             end = tl.minimum(start + (split + 1) * split_keys, end)
-            for first in range(start + split * split_keys, end, _TILE):
-                tile = _Tile(sequence, kv_head, first, tl.minimum(end - first, _TILE))
-                _attend_tile(problem, tile, sums, partials.width, areas, MASKED, ROWS, LANES)
+            first = start + split * split_keys
+            while first < end:
+                count = tl.minimum(end - first, _TILE)
+                if EXTRAS:
+                    count = keys_to_block_end(problem.extras.blocks, first, count)
+                tile = _Tile(sequence, kv_head, first, count)
+                if _is_seen(problem, tile, MASKED, EXTRAS, LANES):
+                    _attend_tile(problem, tile, sums, partials.width, areas, MASKED, EXTRAS, ROWS, LANES)
+                first += count
 
             if tally(counter, unit) == partials.splits - 1:
-                _combine_splits(problem, sequence, kv_head, sums - split * size, partials, LANES)
+                _combine_splits(problem, sequence, kv_head, sums - split * size, partials, EXTRAS, LANES)
         item = next_item(counter)
 
 
@@ -236,6 +283,7 @@ def launch_decode(plan: Plan, problem: Problem, queries: int, isa: Isa) -> None:
     width = round_up(problem.value_dim, 16) + 16
     partials = _Partials(plan.empty(units * splits * rows * width), splits, rows, width)
     tile, pitch = _TILE.value, PITCH.value
-    sizes = _Areas(rows * pitch, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
+    sizes = _Areas(rows * WIDE_PITCH.value, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
     arguments = (problem, partials, allocate_scratch(plan, programs, sizes))
-    _decode.launch(plan, programs, arguments, (problem.mask is not NO_MASK, tile_rows), isa, units)
+    variant = problem.mask is not NO_MASK, problem.extras is not NO_EXTRAS, tile_rows
+    _decode.launch(plan, programs, arguments, variant, isa, units)

@@ -51,6 +51,7 @@ def _load_strip(
 def _dot_strip(
     partials: tl.tensor,
     few: tl.tensor,
+    pitch: tl.tensor,
     run: Run,
     upcoming: Run,
     column: tl.tensor,
@@ -59,7 +60,7 @@ def _dot_strip(
     LANES: tl.constexpr,
 ) -> None:
     lane = tl.arange(0, LANES)
-    ours = [tl.load(few + n // VECTORS * PITCH + column + n % VECTORS * LANES + lane) for n in range(ROWS * VECTORS)]
+    ours = [tl.load(few + n // VECTORS * pitch + column + n % VECTORS * LANES + lane) for n in range(ROWS * VECTORS)]
     for row in range(run.rows):
         theirs = _load_strip(run, upcoming, row, column, VECTORS, LANES)
         for i in tl.static_range(ROWS):
@@ -76,7 +77,8 @@ def _dot_strip(
 def dot_rows(
     dots: tl.tensor,  # [ROWS, PITCH]; what follows the run's rows, up to a whole vector, means nothing
     partials: tl.tensor,  # scratch: [the run's rows up to a whole vector, ROWS, LANES]
-    few: tl.tensor,  # [ROWS, PITCH], padded with zeros to a whole vector
+    few: tl.tensor,  # [ROWS, pitch], padded with zeros to a whole vector
+    pitch: tl.tensor,
     run: Run,
     upcoming: Run,
     scale: tl.tensor,
@@ -88,7 +90,7 @@ def dot_rows(
     column = tl.zeros([], tl.int64)
     for n in tl.static_range(len(WIDTHS)):
         while _has_strip(run, column, WIDTHS[n], LANES):
-            _dot_strip(partials, few, run, upcoming, column, ROWS, WIDTHS[n], LANES)
+            _dot_strip(partials, few, pitch, run, upcoming, column, ROWS, WIDTHS[n], LANES)
             column += WIDTHS[n] * LANES
     lane = tl.arange(0, LANES)
     for row in range(0, run.rows, LANES):

@@ -8,7 +8,6 @@ that every query of a panel sees whole, and whose rows of V are alike in size, i
 import triton
 import triton.language as tl
 
-from tritonark.kernels.cpu._rows import PITCH
 from tritonark.kernels.cpu._vectors import as_floats, as_words, larger, largest_magnitude, nearest_integer
 from tritonark.kernels.cpu.attention._layout import Areas, padded_channels
 
@@ -32,11 +31,11 @@ def short_weights(first: tl.tensor, second: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _rows_are_alike(v_tile: tl.tensor, keys: tl.tensor, channels: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+def _rows_are_alike(v_tile: tl.tensor, keys: tl.tensor, channels: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """Magnitudes are compared as integers, where NaN lies above everything else."""
     least, most = tl.full([], 0x7FFFFFFF, tl.int32), tl.zeros([], tl.int32)
     for key in range(keys):
-        peak = as_words(largest_magnitude(v_tile + key * PITCH, channels, LANES))
+        peak = as_words(largest_magnitude(v_tile + key * META.pitch, channels, META.lanes))
         least, most = tl.minimum(least, peak), tl.maximum(most, peak)
     low, high = as_floats(least), as_floats(most)
     return (high <= low * _SPREAD) & (low >= _SMALLEST) & (high <= _LARGEST)
@@ -47,18 +46,18 @@ def round_to_shorts(keys: tl.tensor, value_dim: tl.tensor, areas: Areas, META: t
     """Rounds the float32 `v_tile` into `v_shorts` and `channel_scales`. Returns whether the tile allows it."""
     LANES: tl.constexpr = META.lanes
     channels = padded_channels(value_dim, META)
-    alike = _rows_are_alike(areas.v_tile, keys, channels, LANES)
+    alike = _rows_are_alike(areas.v_tile, keys, channels, META)
     if alike:
         for column in range(0, channels, LANES):
             lane = column + tl.arange(0, LANES)
             total, peak = tl.zeros([LANES], tl.float32), tl.zeros([LANES], tl.float32) + _SMALLEST * 2.0**-20
             for key in range(keys):
-                size = tl.abs(tl.load(areas.v_tile + key * PITCH + lane))
+                size = tl.abs(tl.load(areas.v_tile + key * META.pitch + lane))
                 total, peak = total + size, larger(size, peak)
             scale = larger(total * (1 / _CHANNEL_TOTAL), peak * (1 / _CHANNEL_PEAK))
             tl.store(areas.channel_scales + lane, scale * (1 / _FULL_WEIGHT))
             inverse = 1.0 / scale
             for word in range(keys // 2):
-                x = [tl.load(areas.v_tile + (2 * word + i) * PITCH + lane) * inverse for i in range(2)]
-                tl.store(areas.v_shorts + word * PITCH + lane, _pairs(x[0], x[1]))
+                x = [tl.load(areas.v_tile + (2 * word + i) * META.pitch + lane) * inverse for i in range(2)]
+                tl.store(areas.v_shorts + word * META.pitch + lane, _pairs(x[0], x[1]))
     return alike

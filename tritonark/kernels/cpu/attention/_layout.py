@@ -15,7 +15,7 @@ import triton.language as tl
 from tritonark.common._sizes import round_up
 from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, BFLOATS, FLOATS, per_word
-from tritonark.kernels.cpu._rows import PITCH, Rows
+from tritonark.kernels.cpu._rows import PITCH, WIDE_PITCH, Rows
 from tritonark.kernels.cpu._vectors import align_up
 from tritonark.kernels.cpu.attention._problem import Sequence
 from tritonark.kernels.cpu.attention._smoothing import Statistics
@@ -36,11 +36,18 @@ class Meta:
     smoothed: bool  # they come from our quantizer, with an LSE shift
     corrected: bool  # and with means of Q and one key's exact score
     masked: bool
+    int8_pv: bool  # see _int8_pv.py
+    extended: bool  # for calls that have anything of _extras.py, or heads too wide for PITCH
     is_narrow: bool = False  # for the panels of one vector that end a block: see `narrow_start`
 
     @property
     def vectors(self) -> int:
         return 1 if self.is_narrow else 4 if self.lanes == 16 else 2
+
+    @property
+    def pitch(self) -> int:
+        """Words between rows of Q, K or V in scratch memory."""
+        return int((WIDE_PITCH if self.extended else PITCH).value)
 
     @property
     def narrow(self) -> Meta:
@@ -49,7 +56,7 @@ class Meta:
     @property
     def has_narrow(self) -> bool:
         """Few queries are never quantized, and only with few does a part-filled panel matter."""
-        return not (self.scaled or self.amx or self.lanes == 4)
+        return not (self.scaled or self.int8_pv or self.amx or self.lanes == 4)
 
     @property
     def key_rows(self) -> int:
@@ -70,12 +77,12 @@ class Meta:
 
     @property
     def amx_pv(self) -> bool:
-        return self.amx and self.pv == BFLOATS.value
+        return self.amx and self.pv != FLOATS.value
 
     @property
     def key_step(self) -> int:
         """A panel takes a tile's keys in multiples of this."""
-        return int(AMX_BLOCK.value) if self.amx else self.lanes
+        return int(AMX_BLOCK.value) * (1 + self.int8_pv) if self.amx else self.lanes
 
     @property
     def channel_step(self) -> int:
@@ -99,36 +106,40 @@ class Areas(NamedTuple):
     maxima: tl.tensor  # [queries]: the largest score so far
     totals: tl.tensor  # [queries]: the sum of e^(score - maximum) so far
     outputs: tl.tensor  # [panels, channels, panel]: the sum of e^(score - maximum) v so far
-    means: tl.tensor  # [means of Q, PITCH]
-    k_tile: tl.tensor  # [tile, PITCH]
+    means: tl.tensor  # [means of Q, pitch]
+    k_tile: tl.tensor  # [tile, pitch]
     key_scales: tl.tensor  # [tile]
     corrections: tl.tensor  # [means of Q, PITCH]: each mean's score for each key of the tile
-    v_tile: tl.tensor  # [tile or its pairs, PITCH]
-    v_shorts: tl.tensor  # [the tile's pairs, PITCH]
+    v_tile: tl.tensor  # [the tile's words, pitch]
+    value_scales: tl.tensor  # [tile], of integer V
+    v_shorts: tl.tensor  # [the tile's pairs, pitch]
     channel_scales: tl.tensor  # [channels]: of the products with `v_shorts`
     transposed: tl.tensor  # AMX: `v_tile` as [channels, PITCH]
+    products: tl.tensor  # AMX: int32 [channels, panel], of one tile of integer V
     scores: tl.tensor  # [tile, panel]; then the weights. `_tiles.py` borrows it
     bias: tl.tensor  # [panel, PITCH]
 
 
 def area_sizes(meta: Meta, block_m: int, block_n: int, dim: int, value_dim: int) -> Areas:
-    pitch = PITCH.value
+    pitch, tile_pitch = meta.pitch, PITCH.value
     channels = round_up(round_up(value_dim, meta.channel_step), meta.lanes)
-    means = round_up(block_m // MEAN_BLOCK.value, MEAN_ROWS.value) * pitch * meta.corrected
+    means = round_up(block_m // MEAN_BLOCK.value, MEAN_ROWS.value) * meta.corrected
     return Areas(
         block_m * round_up(dim, 16),
         *(block_m,) * 6,
         outputs=block_m * channels,
-        means=means,
+        means=means * pitch,
         k_tile=block_n * pitch,
         key_scales=block_n,
-        corrections=means,
+        corrections=means * tile_pitch,
         v_tile=block_n * pitch,
+        value_scales=block_n * meta.int8_pv,
         v_shorts=block_n // 2 * pitch * meta.short_pv,
         channel_scales=channels * meta.short_pv,
-        transposed=channels * pitch * meta.amx_pv,
+        transposed=channels * tile_pitch * meta.amx_pv,
+        products=channels * meta.panel * (meta.amx_pv and meta.int8_pv),
         scores=block_n * max(meta.panel, MEAN_ROWS.value * meta.lanes),
-        bias=meta.panel * pitch * meta.masked,
+        bias=meta.panel * tile_pitch * meta.masked,
     )
 
 
@@ -146,6 +157,17 @@ class Block(NamedTuple):
     kv_head: tl.tensor
     first: tl.tensor  # query
     queries: tl.tensor
+
+
+@triton.jit
+def load_panel(source: tl.tensor, META: tl.constexpr) -> tl.tuple:
+    return [tl.load(source + j * META.lanes + tl.arange(0, META.lanes)) for j in range(META.vectors)]
+
+
+@triton.jit
+def store_panel(target: tl.tensor, vectors: tl.tuple, META: tl.constexpr) -> None:
+    for j in tl.static_range(len(vectors)):
+        tl.store(target + j * META.lanes + tl.arange(0, META.lanes), vectors[j])
 
 
 @triton.jit

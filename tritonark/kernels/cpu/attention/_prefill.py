@@ -9,13 +9,15 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._isa import Isa
-from tritonark.common._sizes import ceil_div
+from tritonark.common._sizes import ceil_div, round_up
 from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._products import amx_begin, amx_end
+from tritonark.kernels.cpu._rows import row_at
+from tritonark.kernels.cpu.attention._extras import is_kept, keys_to_block_end
 from tritonark.kernels.cpu.attention._int16_pv import round_to_shorts
 from tritonark.kernels.cpu.attention._layout import Areas, Block, Exact, Meta, area_sizes, narrow_start
-from tritonark.kernels.cpu.attention._problem import DECODE_QUERIES, Problem, band_keys, locate
+from tritonark.kernels.cpu.attention._problem import DECODE_QUERIES, Problem, band_keys, locate, shows_any
 from tritonark.kernels.cpu.attention._softmax import attend_panel
 from tritonark.kernels.cpu.attention._tiles import (
     compute_corrections,
@@ -24,6 +26,45 @@ from tritonark.kernels.cpu.attention._tiles import (
     load_values,
     write_results,
 )
+
+
+@triton.jit
+def _is_seen(problem: Problem, block: Block, tile: tl.tensor, count: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """False for a tile that the block mask, or padding, hides from the whole block. Panels skip more by themselves."""
+    seen, batch = count > 0, block.sequence.batch
+    if META.extended:
+        seen = is_kept(problem.extras.blocks, batch, block.head, block.first, block.first + block.queries, tile)
+    if META.masked:
+        if problem.mask.rows.row_stride == 0:
+            seen &= shows_any(problem.mask, row_at(problem.mask.rows, batch, block.head, 0), tile, count, META.lanes)
+    return seen
+
+
+@triton.jit
+def _attend_tile(
+    problem: Problem,
+    exact: Exact,
+    block: Block,
+    tile: tl.tensor,
+    count: tl.tensor,
+    exact_key: tl.tensor,
+    areas: Areas,
+    META: tl.constexpr,
+) -> None:
+    load_keys(problem, block, tile, count, areas, META)
+    if META.corrected:
+        compute_corrections(exact, problem.scale, block, tile, count, areas, META)
+    load_values(problem, block, tile, count, areas, META)
+    has_shorts = count < 0
+    if META.short_pv:
+        # A mask that differs between queries would let one of them choose the others' rounding.
+        if (count % META.key_step == 0) & (problem.mask.rows.row_stride == 0):
+            has_shorts = round_to_shorts(count, problem.value_dim, areas, META)
+    for panel in range(0, narrow_start(block, META), META.panel):
+        attend_panel(problem, block, panel, tile, count, exact_key, has_shorts, areas, META)
+    if META.has_narrow:
+        for panel in range(narrow_start(block, META), block.queries, META.lanes):
+            attend_panel(problem, block, panel, tile, count, exact_key, has_shorts, areas, META.narrow)
 
 
 @triton.jit
@@ -36,23 +77,14 @@ def _attend_block(
         if META.corrected
         else -1
     )
-    start, end = band_keys(block.sequence, block.first, block.queries)
-    for tile in range(start, end, block_n):
+    tile, end = band_keys(block.sequence, block.first, block.queries)
+    while tile < end:
         count = tl.minimum(end - tile, block_n)
-        load_keys(problem, block, tile, count, areas, META)
-        if META.corrected:
-            compute_corrections(exact, problem.scale, block, tile, count, areas, META)
-        load_values(problem, block, tile, count, areas, META)
-        has_shorts = count < 0
-        if META.short_pv:
-            # A mask that differs between queries would let one of them choose the others' rounding.
-            if (count % META.key_step == 0) & (problem.mask.rows.row_stride == 0):
-                has_shorts = round_to_shorts(count, problem.value_dim, areas, META)
-        for panel in range(0, narrow_start(block, META), META.panel):
-            attend_panel(problem, block, panel, tile, count, exact_key, has_shorts, areas, META)
-        if META.has_narrow:
-            for panel in range(narrow_start(block, META), block.queries, META.lanes):
-                attend_panel(problem, block, panel, tile, count, exact_key, has_shorts, areas, META.narrow)
+        if META.extended:
+            count = keys_to_block_end(problem.extras.blocks, tile, count)
+        if _is_seen(problem, block, tile, count, META):
+            _attend_tile(problem, exact, block, tile, count, exact_key, areas, META)
+        tile += count
     write_results(problem, block, areas, META)
 
 
@@ -75,7 +107,7 @@ def _prefill(
         out: [batch, head, query, value dim]; lse: float32 [batch, head, query]
 
     A work item is `block_m` queries of one head. It unpacks each tile of `block_n` keys once, and takes every panel of
-    its queries through one step of online softmax on that tile.
+    its queries through one step of online softmax on that tile. Tiles that are hidden whole are skipped.
     """
     areas = Areas(*own_areas(scratch))
     if META.amx:
@@ -96,7 +128,7 @@ def _prefill(
 def launch_prefill(
     plan: Plan, problem: Problem, exact: Exact, meta: Meta, block_m: int, block_n: int, isa: Isa
 ) -> None:
-    sequences = problem.sequences
+    sequences, block_n = problem.sequences, round_up(block_n, meta.key_step)
     rows = sequences.total * problem.kv_heads * problem.group
     programs = program_count(
         rows * ceil_div(sequences.max_queries, block_m),

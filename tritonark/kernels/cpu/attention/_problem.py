@@ -22,7 +22,8 @@ from tritonark.kernels.cpu._rows import (
     rows_of,
     store_clipped,
 )
-from tritonark.kernels.cpu._vectors import BFLOAT16_MAX, FLOAT16_MAX, NEG_INF, saturate
+from tritonark.kernels.cpu._vectors import BFLOAT16_MAX, FLOAT16_MAX, NEG_INF, any_lane, saturate
+from tritonark.kernels.cpu.attention._extras import NO_EXTRAS, Extras, extras_of
 from tritonark.kernels.cpu.attention._gemv import Run
 
 # A sequence with at most this many queries goes to the decode kernel, and the other kernels pass it by.
@@ -55,6 +56,13 @@ class Mask(NamedTuple):
     key_stride: tl.tensor
 
 
+class ValueScales(NamedTuple):
+    """Of integer v: see _int8_pv.py."""
+
+    keys: Rows
+    channels: Rows  # [sequence, key head, 2, padded value dim]
+
+
 class Problem(NamedTuple):
     q: Rows
     k: Rows
@@ -71,6 +79,8 @@ class Problem(NamedTuple):
     value_dim: tl.tensor
     scale_block: tl.tensor
     scale: tl.tensor
+    extras: Extras
+    v_scales: ValueScales
 
 
 NO_MASK = Mask(NO_ROWS, 0)
@@ -105,7 +115,14 @@ def problem_of(plan: Plan, call: AttentionCall, out: Buffer, lse: Buffer) -> Pro
         value_dim,
         call.block_size,
         call.scale,
+        extras_of(call, where[0]),
+        ValueScales(NO_ROWS, NO_ROWS),
     )
+
+
+def only_masks(problem: Problem) -> Problem:
+    """For kernels that need no sinks, whose dtype would make another variant."""
+    return problem._replace(extras=NO_EXTRAS._replace(blocks=problem.extras.blocks))
 
 
 @triton.jit
@@ -165,6 +182,16 @@ def load_bias(mask: Mask, row: tl.tensor, key: tl.tensor, end: tl.tensor, LANES:
     else:
         x = load_lanes(row + (key + tl.arange(0, LANES)) * mask.key_stride, lanes_between(0, end - key, LANES))
     return tl.where(x != 0, 0.0, NEG_INF) if x.dtype == tl.int8 else x
+
+
+@triton.jit
+def shows_any(mask: Mask, row: tl.tensor, key: tl.tensor, count: tl.tensor, LANES: tl.constexpr) -> tl.tensor:
+    """Whether a row of the mask lets any of `count` keys from `key` on through."""
+    shown, end = count < 0, key + count
+    while ~shown & (key < end):
+        shown = any_lane(lanes_between(0, end - key, LANES) & ~(load_bias(mask, row, key, end, LANES) == NEG_INF))
+        key += LANES
+    return shown
 
 
 @triton.jit

@@ -24,7 +24,7 @@ from tritonark.kernels._recipe import (
     UNDO,
 )
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
-from tritonark.kernels.cpu._rows import PITCH, Rows, load_padded, row_at, rows_of, store_clipped
+from tritonark.kernels.cpu._rows import Rows, load_padded, row_at, rows_of, store_clipped
 from tritonark.kernels.cpu._vectors import (
     concatenate,
     even_and_odd,
@@ -40,6 +40,7 @@ from tritonark.kernels.cpu.attention._problem import (
     Sequence,
     key_row,
     locate,
+    only_masks,
     query_row,
 )
 from tritonark.kernels.cpu.attention._smoothing import CHUNK, Statistics, query_mean
@@ -203,6 +204,6 @@ def quantize_problem(plan: Plan, problem: Problem, statistics: Statistics, bits:
     )
     elements = q.numel() + k.numel()
     programs = program_count(ceil_div(elements, MEAN_BLOCK.value * problem.dim), elements)
-    scratch = allocate_scratch(plan, programs, _Areas(PITCH.value))
-    _quantize.launch(plan, programs, (problem._replace(mask=NO_MASK), statistics, result, scratch), (), isa)
+    scratch = allocate_scratch(plan, programs, _Areas(padded))
+    _quantize.launch(plan, programs, (only_masks(problem)._replace(mask=NO_MASK), statistics, result, scratch), (), isa)
     return problem._replace(**result._asdict(), dim=padded, scale_block=1)

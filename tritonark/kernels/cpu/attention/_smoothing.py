@@ -36,8 +36,9 @@ from tritonark.kernels._recipe import (
     VARIANCE_FLOOR,
 )
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
-from tritonark.kernels.cpu._rows import NO_ROWS, PITCH, Rows, fill, load_padded, row_at, rows_of
+from tritonark.kernels.cpu._rows import NO_ROWS, Rows, fill, load_padded, row_at, rows_of
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, any_lane, as_floats, as_words, finite_or, larger
+from tritonark.kernels.cpu.attention._extras import NO_BLOCKS, is_kept_in_group
 from tritonark.kernels.cpu.attention._problem import (
     DECODE_QUERIES,
     NO_MASK,
@@ -50,6 +51,7 @@ from tritonark.kernels.cpu.attention._problem import (
     lanes_between,
     load_bias,
     locate,
+    only_masks,
     query_row,
 )
 
@@ -154,7 +156,7 @@ def _add_rows(
 
 
 @triton.jit
-def _measure(
+def measure(
     mean: tl.tensor,
     variance: tl.tensor,  # added to, unnormalized
     old_unit: tl.tensor,  # of what that holds
@@ -179,7 +181,7 @@ def _measure(
 
 
 @triton.jit
-def _channel_mean(values: tl.tensor, dim: tl.tensor) -> tl.tensor:
+def channel_mean(values: tl.tensor, dim: tl.tensor) -> tl.tensor:
     total = tl.zeros([CHUNK], tl.float32)
     for column in range(0, dim, CHUNK):
         total += tl.load(values + column + tl.arange(0, CHUNK))
@@ -190,7 +192,7 @@ def _channel_mean(values: tl.tensor, dim: tl.tensor) -> tl.tensor:
 def _balance(query_factors: tl.tensor, key_factors: tl.tensor, areas: _Areas, dim: tl.tensor) -> None:
     """Q's factor is the fourth root of K's variance over Q's. Where either is all zero, it is 1."""
     lane = tl.arange(0, CHUNK)
-    key_average, query_average = _channel_mean(areas.key_variance, dim), _channel_mean(areas.query_variance, dim)
+    key_average, query_average = channel_mean(areas.key_variance, dim), channel_mean(areas.query_variance, dim)
     for column in range(0, dim, CHUNK):
         of_keys = tl.load(areas.key_variance + column + lane) / key_average + VARIANCE_FLOOR
         of_queries = tl.load(areas.query_variance + column + lane) / query_average + VARIANCE_FLOOR
@@ -201,13 +203,22 @@ def _balance(query_factors: tl.tensor, key_factors: tl.tensor, areas: _Areas, di
 
 
 @triton.jit
-def _mark_visible(
-    sizes: tl.tensor, problem: Problem, sequence: Sequence, kv_head: tl.tensor, MASKED: tl.constexpr
+def mark_visible(
+    sizes: tl.tensor,
+    problem: Problem,
+    sequence: Sequence,
+    kv_head: tl.tensor,
+    MASKED: tl.constexpr,
+    SPARSE: tl.constexpr,
 ) -> tl.tensor:
     """Leaves out the keys that no query sees. Returns the first of the others, or -1."""
     start, end = band_keys(sequence, 0, sequence.queries)
     for key in range(0, sequence.keys, CHUNK):
         seen = lanes_between(start - key, end - key, CHUNK)
+        if SPARSE:
+            first_query, end_query = band_queries(sequence, key, CHUNK)
+            blocks = problem.extras.blocks
+            seen &= is_kept_in_group(blocks, sequence.batch, kv_head, problem.group, first_query, end_query, key)
         if MASKED:
             seen &= _seen_keys(problem.mask, sequence, kv_head, problem.group, key)
         tl.store(sizes + key + tl.arange(0, CHUNK), tl.where(seen, 0.0, -1.0))
@@ -227,6 +238,7 @@ def _smoothing(
     scratch: Scratch,
     CENTER_Q: tl.constexpr,
     MASKED: tl.constexpr,
+    SPARSE: tl.constexpr,
     ISA: tl.constexpr,
 ) -> None:
     """SageAttention2's smoothing (arXiv:2411.10958), and SmoothQuant's channel balance (arXiv:2211.10438).
@@ -244,9 +256,10 @@ def _smoothing(
             fill(areas.key_variance, dim, 0.0, CHUNK)
             fill(areas.query_variance, dim, 0.0, CHUNK)
 
-            tl.store(statistics.exact_keys + item, _mark_visible(areas.sizes, problem, sequence, kv_head, MASKED))
+            first_seen = mark_visible(areas.sizes, problem, sequence, kv_head, MASKED, SPARSE)
+            tl.store(statistics.exact_keys + item, first_seen)
             keys, stride = key_row(problem.k, sequence, kv_head, 0), problem.k.row_stride
-            _measure(key_mean, areas.key_variance, 0.0, areas.sizes, keys, stride, sequence.keys, dim, smooth_k)
+            measure(key_mean, areas.key_variance, 0.0, areas.sizes, keys, stride, sequence.keys, dim, smooth_k)
 
             unit, stride = tl.zeros([], tl.float32), problem.q.row_stride
             for head in range(kv_head * problem.group, (kv_head + 1) * problem.group):
@@ -255,7 +268,7 @@ def _smoothing(
                     rows = query_row(problem.q, sequence, head, query)
                     count = tl.minimum(sequence.queries - query, MEAN_BLOCK)
                     fill(areas.sizes, count, 0.0, CHUNK)
-                    unit = _measure(mean, areas.query_variance, unit, areas.sizes, rows, stride, count, dim, CENTER_Q)
+                    unit = measure(mean, areas.query_variance, unit, areas.sizes, rows, stride, count, dim, CENTER_Q)
 
             query_factors = row_at(statistics.channels, sequence.batch, kv_head, QUERY_FACTORS)
             _balance(query_factors, row_at(statistics.channels, sequence.batch, kv_head, KEY_FACTORS), areas, dim)
@@ -278,7 +291,7 @@ def measure_statistics(plan: Plan, problem: Problem, bits: int, smooth_k: bool, 
         plan.empty(sequences.total, problem.kv_heads, dtype=torch.int64),
     )
     programs = program_count(sequences.total * problem.kv_heads, problem.q.data.numel() + problem.k.data.numel())
-    scratch = allocate_scratch(plan, programs, _Areas(sequences.max_keys + MEAN_BLOCK.value, *[PITCH.value] * 3))
-    arguments = (problem, statistics, int(smooth_k), scratch)
-    _smoothing.launch(plan, programs, arguments, (int(bits == 4), problem.mask is not NO_MASK), isa)
+    scratch = allocate_scratch(plan, programs, _Areas(sequences.max_keys + MEAN_BLOCK.value, *[padded] * 3))
+    variant = int(bits == 4), problem.mask is not NO_MASK, problem.extras.blocks is not NO_BLOCKS
+    _smoothing.launch(plan, programs, (only_masks(problem), statistics, int(smooth_k), scratch), variant, isa)
     return statistics

@@ -21,21 +21,20 @@ from tritonark.kernels.cpu._products import (
 )
 from tritonark.kernels.cpu._rows import PITCH, prefetch_row
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, as_words, exp_nonpositive, larger, transpose
+from tritonark.kernels.cpu.attention._extras import capped, is_kept
+from tritonark.kernels.cpu.attention._int8_pv import round_weights
 from tritonark.kernels.cpu.attention._int16_pv import short_weights
-from tritonark.kernels.cpu.attention._layout import Areas, Block, padded_channels, panel_queries, row_words
+from tritonark.kernels.cpu.attention._layout import (
+    Areas,
+    Block,
+    load_panel,
+    padded_channels,
+    panel_queries,
+    row_words,
+    store_panel,
+)
 from tritonark.kernels.cpu.attention._problem import Problem, add_bias, band_keys, key_run
 from tritonark.kernels.cpu.attention._tiles import load_panel_bias
-
-
-@triton.jit
-def _load_panel(source: tl.tensor, META: tl.constexpr) -> tl.tuple:
-    return [tl.load(source + j * META.lanes + tl.arange(0, META.lanes)) for j in range(META.vectors)]
-
-
-@triton.jit
-def _store_panel(target: tl.tensor, vectors: tl.tuple, META: tl.constexpr) -> None:
-    for j in tl.static_range(len(vectors)):
-        tl.store(target + j * META.lanes + tl.arange(0, META.lanes), vectors[j])
 
 
 @triton.jit
@@ -76,8 +75,8 @@ def _score(
     KEY_ROWS: tl.constexpr = META.key_rows
     queries, words = panel_queries(areas, panel, dim, META), row_words(dim, META)
     if META.amx_qk:
-        products = areas.scores + start * META.panel
-        amx_product(products, areas.k_tile + start * PITCH, queries, stop - start, words, META.panel, False, META.qk)
+        products, keys = areas.scores + start * META.panel, areas.k_tile + start * META.pitch
+        amx_product(products, keys, queries, stop - start, words, META.panel, False, META.qk, META.pitch)
     maxima = (tl.full([META.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
     for first in range(start, stop, KEY_ROWS):
         if not META.scaled:
@@ -85,17 +84,37 @@ def _score(
                 _prefetch_keys(upcoming, first, KEY_ROWS)
         if not META.amx_qk:
             zeros = (tl.zeros([META.lanes], tl.float32),) * (KEY_ROWS * VECTORS)
-            tile = tile_product(zeros, areas.k_tile + first * PITCH, queries, words, PITCH, 1, VECTORS, META.qk)
+            tile = tile_product(
+                zeros, areas.k_tile + first * META.pitch, queries, words, META.pitch, 1, VECTORS, META.qk
+            )
         for i in tl.static_range(KEY_ROWS):
             key = first + i
             row = areas.scores + key * META.panel
-            sums = _load_panel(row, META) if META.amx_qk else tile[i * VECTORS : (i + 1) * VECTORS]
+            sums = load_panel(row, META) if META.amx_qk else tile[i * VECTORS : (i + 1) * VECTORS]
             scores = [_dequantize(sums[j], panel + j * META.lanes, key, areas, META) for j in range(VECTORS)]
             if META.corrected:
                 correction = tl.load(areas.corrections + panel // MEAN_BLOCK * PITCH + key)
                 scores = [score + correction for score in scores]
-            _store_panel(row, scores, META)
+            store_panel(row, scores, META)
             maxima = [larger(scores[j], maxima[j]) for j in range(VECTORS)]
+    return maxima
+
+
+@triton.jit
+def _apply_cap(
+    softcap: tl.tensor, panel: tl.tensor, start: tl.tensor, stop: tl.tensor, areas: Areas, META: tl.constexpr
+) -> tl.tuple:
+    """Caps the true scores, so it first gives back what smoothing K took from them. Returns the maxima anew."""
+    VECTORS: tl.constexpr = META.vectors
+    maxima = (tl.full([META.lanes], -FLOAT_MAX, tl.float32),) * VECTORS
+    for key in range(start, stop):
+        scores = load_panel(areas.scores + key * META.panel, META)
+        if META.smoothed:
+            shifts = load_panel(areas.lse_shifts + panel, META)
+            scores = [scores[j] + shifts[j] for j in range(VECTORS)]
+        scores = [capped(score, softcap) for score in scores]
+        store_panel(areas.scores + key * META.panel, scores, META)
+        maxima = [larger(scores[j], maxima[j]) for j in range(VECTORS)]
     return maxima
 
 
@@ -129,16 +148,16 @@ def _apply_band(
     for key in range(start, stop):
         first = tl.maximum(key - high, 0).to(tl.int32)
         last = tl.where(key < end, tl.minimum(key - low, META.panel), -1).to(tl.int32)
-        scores = _load_panel(areas.scores + key * META.panel, META)
+        scores = load_panel(areas.scores + key * META.panel, META)
         scores = [tl.where((queries[j] >= first) & (queries[j] <= last), scores[j], NEG_INF) for j in range(VECTORS)]
-        _store_panel(areas.scores + key * META.panel, scores, META)
+        store_panel(areas.scores + key * META.panel, scores, META)
         maxima = [larger(scores[j], maxima[j]) for j in range(VECTORS)]
     return maxima
 
 
 @triton.jit
 def _weights(row: tl.tensor, maxima: tl.tuple, PV: tl.constexpr, META: tl.constexpr) -> tl.tuple:
-    scores = _load_panel(row, META)
+    scores = load_panel(row, META)
     return [exp_nonpositive(scores[j] - maxima[j], PV != FLOATS) for j in range(META.vectors)]
 
 
@@ -160,14 +179,14 @@ def _weigh(
             encoded = [short_weights(rows[0][j], rows[1][j]) for j in range(VECTORS)]
         else:
             encoded = rows[0]
-        _store_panel(areas.scores + word * META.panel, encoded, META)
+        store_panel(areas.scores + word * META.panel, encoded, META)
     return totals
 
 
 @triton.jit
 def _add_values(
     factors: tl.tuple,
-    gains: tl.tuple,  # only for SHORTS
+    gains: tl.tuple,  # only for integers
     value_dim: tl.tensor,
     panel: tl.tensor,
     start: tl.tensor,
@@ -183,23 +202,34 @@ def _add_values(
     weights = areas.scores + first * META.panel
     channels = padded_channels(value_dim, META)
     outputs = areas.outputs + panel * channels
-    if META.amx_pv:
+    if META.amx_pv and META.int8_pv:
+        amx_product(
+            areas.products, areas.transposed + first, weights, channels, words, META.panel, False, PV, PITCH, True
+        )
         for channel in range(value_dim):
-            old = _load_panel(outputs + channel * META.panel, META)
-            _store_panel(outputs + channel * META.panel, [old[j] * factors[j] for j in range(VECTORS)], META)
+            row, sums = outputs + channel * META.panel, load_panel(areas.products + channel * META.panel, META)
+            old, sums = load_panel(row, META), [as_words(x).to(tl.float32) for x in sums]
+            store_panel(row, [old[j] * factors[j] + sums[j] * gains[j] for j in range(VECTORS)], META)
+    elif META.amx_pv:
+        for channel in range(value_dim):
+            old = load_panel(outputs + channel * META.panel, META)
+            store_panel(outputs + channel * META.panel, [old[j] * factors[j] for j in range(VECTORS)], META)
         amx_product(outputs, areas.transposed + first, weights, channels, words, META.panel, True, PV)
     else:
-        values = (areas.v_shorts if PV == SHORTS else areas.v_tile) + first * PITCH
+        values = (areas.v_tile if META.pv == PV else areas.v_shorts) + first * META.pitch
         for channel in range(0, value_dim, ROWS):
             zeros = (tl.zeros([META.lanes], tl.float32),) * (ROWS * VECTORS)
-            tile = tile_product(zeros, values + channel, weights, words, 1, PITCH, VECTORS, PV)
+            tile = tile_product(zeros, values + channel, weights, words, 1, META.pitch, VECTORS, PV, META.int8_pv)
             for i in tl.static_range(ROWS):
                 row, sums = outputs + (channel + i) * META.panel, tile[i * VECTORS : (i + 1) * VECTORS]
-                if PV == SHORTS:
+                if META.int8_pv:
+                    sums = [sums[j] if PV == FLOATS else as_words(sums[j]).to(tl.float32) for j in range(VECTORS)]
+                    sums = [sums[j] * gains[j] for j in range(VECTORS)]
+                elif PV == SHORTS:
                     scale = tl.load(areas.channel_scales + channel + i)
                     sums = [as_words(sums[j]).to(tl.float32) * scale * gains[j] for j in range(VECTORS)]
-                old = _load_panel(row, META)
-                _store_panel(row, [old[j] * factors[j] + sums[j] for j in range(VECTORS)], META)
+                old = load_panel(row, META)
+                store_panel(row, [old[j] * factors[j] + sums[j] for j in range(VECTORS)], META)
 
 
 @triton.jit
@@ -215,17 +245,21 @@ def _online_softmax_step(
 ) -> None:
     """One step of online softmax: earlier tiles shrink by `factors`, and this one's weights and values are added."""
     VECTORS: tl.constexpr = META.vectors
-    old_maxima = _load_panel(areas.maxima + panel, META)
+    old_maxima = load_panel(areas.maxima + panel, META)
     maxima = [larger(tile_maxima[j], old_maxima[j]) for j in range(VECTORS)]
-    totals = _weigh(tile_maxima if PV == SHORTS else maxima, start, stop, areas, PV, META)
-    gains = [exp_nonpositive(tile_maxima[j] - maxima[j], False) for j in range(VECTORS)]
-    if PV == SHORTS:
+    if META.int8_pv:
+        totals, gains = round_weights(maxima, start, stop, areas, META)
+    elif PV == SHORTS:
+        totals = _weigh(tile_maxima, start, stop, areas, PV, META)
+        gains = [exp_nonpositive(tile_maxima[j] - maxima[j], False) for j in range(VECTORS)]
         totals = [totals[j] * gains[j] for j in range(VECTORS)]
+    else:
+        totals, gains = _weigh(maxima, start, stop, areas, PV, META), ()
 
     factors = [exp_nonpositive(old_maxima[j] - maxima[j], False) for j in range(VECTORS)]
-    old_totals = _load_panel(areas.totals + panel, META)
-    _store_panel(areas.totals + panel, [old_totals[j] * factors[j] + totals[j] for j in range(VECTORS)], META)
-    _store_panel(areas.maxima + panel, maxima, META)
+    old_totals = load_panel(areas.totals + panel, META)
+    store_panel(areas.totals + panel, [old_totals[j] * factors[j] + totals[j] for j in range(VECTORS)], META)
+    store_panel(areas.maxima + panel, maxima, META)
     _add_values(factors, gains, value_dim, panel, start, stop, areas, PV, META)
 
 
@@ -246,6 +280,8 @@ def attend_panel(
     begin, end = tl.maximum(first_key - tile, 0), tl.minimum(end_key - tile, count)
     start, stop = begin // META.key_step * META.key_step, align_up(end, META.key_step)
     needed = begin < end
+    if META.extended:
+        needed &= is_kept(problem.extras.blocks, block.sequence.batch, block.head, query, query + 1, tile)
     if META.masked:
         needed, biased = load_panel_bias(problem, block, panel, tile, start, tl.where(needed, end, start), areas, META)
     if needed:
@@ -259,9 +295,12 @@ def attend_panel(
         edited = (stop > end) | (start < queries - 1 + low) | (stop - 1 > high)
         if META.corrected:
             if (exact_key - tile >= start) & (exact_key - tile < end):
-                exact_scores = _load_panel(areas.exact_scores + panel, META)
-                _store_panel(areas.scores + (exact_key - tile) * META.panel, exact_scores, META)
+                exact_scores = load_panel(areas.exact_scores + panel, META)
+                store_panel(areas.scores + (exact_key - tile) * META.panel, exact_scores, META)
                 edited = True
+        if META.extended:
+            if problem.extras.softcap != 0:
+                maxima = _apply_cap(problem.extras.softcap, panel, start, stop, areas, META)
         if META.masked:
             if biased:
                 _apply_bias(tl.where(problem.mask.rows.row_stride == 0, 0, PITCH), start, stop, areas, META)

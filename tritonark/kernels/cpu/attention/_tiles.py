@@ -9,7 +9,9 @@ from tritonark.kernels.cpu._products import (
     bfloat16_pairs,
     encode_row,
     integer_total,
+    integer_words,
     multiply_add,
+    per_word,
     unsigned_offset,
 )
 from tritonark.kernels.cpu._rows import (
@@ -32,7 +34,9 @@ from tritonark.kernels.cpu._vectors import (
     saturate,
     transpose_block,
 )
+from tritonark.kernels.cpu.attention._extras import with_sink
 from tritonark.kernels.cpu.attention._gemv import dot_rows
+from tritonark.kernels.cpu.attention._int8_pv import restore_channels
 from tritonark.kernels.cpu.attention._layout import (
     MEAN_ROWS,
     Areas,
@@ -78,11 +82,11 @@ def load_queries(problem: Problem, exact: Exact, block: Block, areas: Areas, MET
         for i in range(LANES):
             row = query_row(problem.q, block.sequence, block.head, block.first + first + i)
             length = tl.where(first + i < block.queries, problem.dim, 0)
-            encode_row(areas.k_tile + i * PITCH, align_up(words, LANES), row, length, 0, META.qk)
+            encode_row(areas.k_tile + i * META.pitch, align_up(words, LANES), row, length, 0, META.qk)
         panel, width = panel_of(block, first, META)
         columns = panel_queries(areas, panel, problem.dim, META) + (first - panel)
         for word in range(0, words, LANES):
-            transpose_block(columns + word * width, width, areas.k_tile + word, PITCH, LANES)
+            transpose_block(columns + word * width, width, areas.k_tile + word, META.pitch, LANES)
         if OFFSET != 0:
             offsets = as_floats(tl.full([], OFFSET * 0x01010101, tl.uint32))
             sums = tl.zeros([LANES], tl.float32)
@@ -102,7 +106,7 @@ def load_queries(problem: Problem, exact: Exact, block: Block, areas: Areas, MET
             mean = query_mean(
                 exact.statistics, block.sequence, block.head, block.first + tl.minimum(query, block.queries - 1)
             )
-            copy_as_floats(areas.means + query // MEAN_BLOCK * PITCH, mean, exact.dim, LANES)
+            copy_as_floats(areas.means + query // MEAN_BLOCK * META.pitch, mean, exact.dim, LANES)
 
     fill(areas.maxima, padded, -FLOAT_MAX, LANES)
     fill(areas.totals, padded, 0.0, LANES)
@@ -120,7 +124,7 @@ def load_keys(
             key_row(problem.k, block.sequence, block.kv_head, tile + key),
             tl.where(key < count, problem.dim, 0),
         )
-        encode_row(areas.k_tile + key * PITCH, words, row, length, unsigned_offset(META.qk), META.qk)
+        encode_row(areas.k_tile + key * META.pitch, words, row, length, unsigned_offset(META.qk), META.qk)
     if META.scaled:
         scales, first = (
             row_at(problem.k_scales, block.sequence.batch, block.kv_head, 0),
@@ -138,8 +142,8 @@ def compute_corrections(
     keys = key_run(exact.k, block.sequence, block.kv_head, tile, count, exact.dim)
     next_keys = key_run(exact.k, block.sequence, block.kv_head, tile + count, count, exact.dim)
     for mean in range(0, tl.cdiv(block.queries, MEAN_BLOCK), MEAN_ROWS):
-        corrections, means = areas.corrections + mean * PITCH, areas.means + mean * PITCH
-        dot_rows(corrections, areas.scores, means, keys, next_keys, scale, MEAN_ROWS, META.lanes)
+        corrections, means = areas.corrections + mean * PITCH, areas.means + mean * META.pitch
+        dot_rows(corrections, areas.scores, means, META.pitch, keys, next_keys, scale, MEAN_ROWS, META.lanes)
 
 
 @triton.jit
@@ -153,6 +157,7 @@ def _load_value(
     META: tl.constexpr,
 ) -> tl.tensor:
     x = load_padded(first + key * v.row_stride, column, tl.where(key < count, length, 0), META.lanes)
+    x = x.to(tl.int32) if META.int8_pv else x
     return saturate(x, BFLOAT16_MAX) if META.pv == BFLOATS and first.dtype.element_ty == tl.float32 else x
 
 
@@ -160,9 +165,9 @@ def _load_value(
 def load_values(
     problem: Problem, block: Block, tile: tl.tensor, count: tl.tensor, areas: Areas, META: tl.constexpr
 ) -> None:
-    """Copies `count` rows of V as float32, or as bfloat16 pairs of neighbouring keys, padded with zeros."""
+    """Copies `count` rows of V, padded with zeros. A word holds one channel of as many neighbouring keys as fit."""
     LANES: tl.constexpr = META.lanes
-    KEYS: tl.constexpr = 2 if META.pv == BFLOATS else 1  # to a word
+    KEYS: tl.constexpr = per_word(META.pv)
     first = key_row(problem.v, block.sequence, block.kv_head, tile)
     words, channels = align_up(count, META.key_step) // KEYS, padded_channels(problem.value_dim, META)
     for word in range(words):
@@ -171,13 +176,17 @@ def load_values(
                 _load_value(problem.v, first, word * KEYS + i, count, column, problem.value_dim, META)
                 for i in range(KEYS)
             ]
-            encoded = bfloat16_pairs(x[0], x[1]) if KEYS == 2 else x[0]
-            tl.store(areas.v_tile + word * PITCH + column + tl.arange(0, LANES), encoded)
+            encoded = integer_words(x, True) if META.int8_pv else bfloat16_pairs(x[0], x[1]) if KEYS == 2 else x[0]
+            tl.store(areas.v_tile + word * META.pitch + column + tl.arange(0, LANES), encoded)
+    if META.int8_pv:
+        scales = key_row(problem.v_scales.keys, block.sequence, block.kv_head, tile)
+        fill(areas.value_scales, words * KEYS, 0.0, LANES)
+        copy_as_floats(areas.value_scales, scales, count, LANES)
     if META.amx_pv:
         for word in range(0, words, LANES):
             for column in range(0, channels, LANES):
-                source = areas.v_tile + word * PITCH + column
-                transpose_block(areas.transposed + column * PITCH + word, PITCH, source, PITCH, LANES)
+                source = areas.v_tile + word * META.pitch + column
+                transpose_block(areas.transposed + column * PITCH + word, PITCH, source, META.pitch, LANES)
 
 
 @triton.jit
@@ -217,16 +226,26 @@ def write_results(problem: Problem, block: Block, areas: Areas, META: tl.constex
     channels = padded_channels(problem.value_dim, META)
     for first in range(0, block.queries, LANES):
         totals = tl.load(areas.totals + first + lane)
-        lse = tl.load(areas.maxima + first + lane) + tl.log(totals)
-        if META.smoothed:
-            lse += tl.load(areas.lse_shifts + first + lane)
-        lse_row = query_row(problem.lse, block.sequence, block.head, block.first)
-        store_clipped(lse_row, first, block.queries, tl.where(totals == 0, NEG_INF, lse))
-
         panel, width = panel_of(block, first, META)
         columns = areas.outputs + panel * channels + (first - panel)
+        if META.int8_pv:
+            restore_channels(problem, block, columns, totals, META)
+
+        lse = tl.load(areas.maxima + first + lane) + tl.log(totals)
+        if META.smoothed:
+            shifts = tl.load(areas.lse_shifts + first + lane)
+            lse += tl.where(problem.extras.softcap == 0, shifts, 0.0) if META.extended else shifts  # see `_apply_cap`
+        lse = tl.where(totals == 0, NEG_INF, lse)
+        if META.extended:
+            totals, lse = with_sink(problem.extras.sinks, block.head, totals, lse)
+            tl.store(areas.totals + first + lane, totals)
+        store_clipped(query_row(problem.lse, block.sequence, block.head, block.first), first, block.queries, lse)
+
         for column in range(0, problem.value_dim, LANES):
-            transpose_block(areas.k_tile + column, PITCH, columns + column * width, width, LANES)
+            transpose_block(areas.k_tile + column, META.pitch, columns + column * width, width, LANES)
         for i in range(tl.minimum(block.queries - first, LANES)):
-            row = query_row(problem.out, block.sequence, block.head, block.first + first + i)
-            write_output(row, areas.k_tile + i * PITCH, tl.load(areas.totals + first + i), problem.value_dim, LANES)
+            row, sums = (
+                query_row(problem.out, block.sequence, block.head, block.first + first + i),
+                areas.k_tile + i * META.pitch,
+            )
+            write_output(row, sums, tl.load(areas.totals + first + i), problem.value_dim, LANES)
