@@ -15,7 +15,7 @@ PIP := $(RUN) -m pip install --disable-pip-version-check
 PYTEST := $(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
 QUICK := $(addprefix tests/,attention linear moe nn plans weights common released kernels/gpu/test_host.py)
 
-.PHONY: demo quick test lint bench accuracy xpu-report setup
+.PHONY: demo quick test lint bench accuracy xpu-report sweep setup
 
 demo: $(VENV)/.demo
 	$(RUN) -m bench.demo
@@ -40,6 +40,9 @@ accuracy: $(VENV)/.demo
 
 xpu-report: setup $(VENV)/tritons/xpu
 	PYTHONPATH=$(VENV)/tritons/xpu TRITON_DISABLE_LINE_INFO=1 $(RUN) -m tests.kernels.gpu.offline bmg --all $(if $(DUMP),--dump '$(DUMP)')
+
+sweep: setup
+	$(RUN) -m tests.models.sweep
 
 setup: $(VENV)/.dev
 

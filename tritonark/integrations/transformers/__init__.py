@@ -8,7 +8,7 @@ try:
 except ModuleNotFoundError as error:
     raise ModuleNotFoundError(f"this needs transformers: pip install 'tritonark[transformers]' ({error})") from error
 
-from tritonark.integrations.transformers import _attention, _saving  # noqa: F401
+from tritonark.integrations.transformers import _attention, _resizing, _saving  # noqa: F401
 from tritonark.integrations.transformers._quantizer import TritonarkConfig
 from tritonark.integrations.transformers._schemes import NotQuantizedError
 

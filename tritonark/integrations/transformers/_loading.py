@@ -131,7 +131,9 @@ def load(name: str, act_dtype: str | None, options: dict[str, Any]) -> Any:
         options["generation_config"] = transformers.GenerationConfig.from_dict(generation)
 
     fetched = {**folder.options, "force_download": False}
-    model, info = _class_of(config).from_pretrained(
+    if getattr(kind := _class_of(config), "config_class", None) is type(text := config.get_text_config()):
+        text.quantization_config, config = config.quantization_config, text  # a multimodal checkpoint's text half
+    model, info = kind.from_pretrained(
         name, config=config, use_safetensors=True, output_loading_info=True, **fetched, **options
     )
     _check_keys(info)

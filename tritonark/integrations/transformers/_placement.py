@@ -78,17 +78,24 @@ def saved_layers(keys: Collection[str]) -> list[str]:
     return [key.rsplit(".", 2)[0] for key in keys if key.endswith((".weight.format", ".w1.format"))]
 
 
-def has_own_names(keys: Collection[str]) -> bool:
-    """A model that knows it is quantized saves under its own names, and marks each matrix that is gone."""
-    return any(f"{layer}.{name}" in keys for layer in saved_layers(keys) for name in _FLOAT_MATRICES)
+def conversions_for(model: Any, keys: Collection[str], conversions: list[Any]) -> list[Any]:
+    """A model that knows it is quantized saves under its own names, and marks each matrix that is gone.
+
+    Those names need no conversion, unless another class loads them, as a multimodal model's text half does.
+    """
+    if not (marks := [key for layer in saved_layers(keys) for x in _FLOAT_MATRICES if (key := f"{layer}.{x}") in keys]):
+        return conversions
+    if any(map(_Names(model, ()).slot_of, marks)):
+        return []
+    return [each for each in conversions if isinstance(each, WeightRenaming)]
 
 
-def _float_name(stem: str, scheme: Scheme | None) -> str:
+def _float_name(stem: str, scheme: Scheme | None, names: _Names) -> str:
     layer, _, last = stem.rpartition(".")
     if scheme is None:
         return f"{layer}.{_SAVED_ROLES.get(last, last)}"
-    stacked = last in _layers.EXPERT_MATRICES and layer.endswith("experts")
-    return stem if stacked else f"{stem}.weight"
+    is_stacked = last in _layers.EXPERT_MATRICES and not names.slot_of(f"{stem}.weight")
+    return stem if is_stacked else f"{stem}.weight"
 
 
 def _layout_of(layer: torch.nn.Module, name: str, slots: Collection[Slot]) -> list[list[list[tuple[Slot, torch.Size]]]]:
@@ -156,10 +163,10 @@ def place(model: Any, keys: Collection[str], scheme: Scheme | None, conversions:
         found = [f"{stem}.{field}" for field in quantized if field in fields[stem]]
         if not found or names.tensors.intersection(names.readings(found[0])):
             continue
-        if place := names.slot_of(_float_name(stem, scheme)):
+        if place := names.slot_of(_float_name(stem, scheme, names)):
             if (other := layers[place[0]].setdefault(place[1], stem)) != stem:
                 raise ValueError(f"the checkpoint has both {other} and {stem}, which are the same matrix")
-        elif names.converts(_float_name(stem, scheme)):
+        elif names.converts(_float_name(stem, scheme, names)):
             raise ValueError(
                 f"the checkpoint has a quantized {stem}, which transformers splits, joins or reorders as it loads "
                 f"{type(model).__name__}; that is served only in floats. Quantize the float model with quantize_model"

@@ -24,7 +24,7 @@ from tritonark.integrations import _staging
 from tritonark.integrations._settings import METHOD, Settings
 from tritonark.integrations._tensors import Tensors
 from tritonark.integrations.transformers._matrices import Matrix, weight_of
-from tritonark.integrations.transformers._placement import Placed, has_own_names, place, renamed
+from tritonark.integrations.transformers._placement import Placed, conversions_for, place, renamed
 from tritonark.integrations.transformers._schemes import scheme_of
 from tritonark.models import _layers
 from tritonark.weights import Int4Weight
@@ -99,7 +99,7 @@ class Quantizer(HfQuantizer):
         """This is the first hook that learns how the checkpoint's names differ from the model's."""
         if self._model is None or not self.pre_quantized:  # or an adapter is being loaded
             return weight_conversions
-        conversions = [] if has_own_names(self._tensors.paths) else weight_conversions
+        conversions = conversions_for(model, self._tensors.paths, weight_conversions)
         placed = place(model, self._tensors.paths, self._scheme, conversions)
         embeddings = {name for name in placed if isinstance(model.get_submodule(name), torch.nn.Embedding)}
         self._placed = {name: each for name, each in placed.items() if name not in embeddings}
