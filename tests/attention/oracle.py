@@ -173,6 +173,8 @@ def as_multiplied(v, launches):
         from tests.kernels.gpu import scratch
 
         dtype = operands_of(launches[0]).v.data.dtype if launches else v.dtype
+        if dtype == torch.int8:
+            return scratch.integer_values(v, launches[0])
         return scratch.values(v, launches[0]) if dtype == torch.float8_e4m3fn else v.to(dtype), ALLOWANCES[dtype]
     from tritonark.kernels.cpu._products import BFLOATS
 

@@ -6,13 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
+from tests import devices
 from tests.attention import oracle
 from tests.attention.oracle import check_prepacked, check_sageattn, random_qkv, relative_error
 from tests.attention.strategies import problems
 from tests.attention.test_attention import assert_same_bits, modes
 from tests.attention.test_varlen import dense, packed
 
-PV_BUDGET = 0.012  # on Gaussian inputs; it adds to Q.K's in squares
+# On Gaussian inputs; they add to Q.K's in squares. A GPU's weights have 127 steps, not 255, over up to twice the keys.
+CPU_BUDGET, GPU_BUDGET = 0.012, 0.018
 
 
 def attend(*qkv, **options):
@@ -20,7 +22,8 @@ def attend(*qkv, **options):
 
 
 def assert_within_budget(out, expected, qk_dtype="int8"):
-    assert relative_error(out, expected) < (PV_BUDGET**2 + oracle.BUDGET[qk_dtype] ** 2) ** 0.5
+    budget = GPU_BUDGET if devices.is_gpu() else CPU_BUDGET
+    assert relative_error(out, expected) < (budget**2 + oracle.BUDGET[qk_dtype] ** 2) ** 0.5
 
 
 @given(data=st.data())
@@ -35,6 +38,12 @@ def test_the_budget_holds_with_a_mean_and_unequal_channels(qk_dtype, either_back
     sizes, mean = torch.logspace(-0.5, 0.5, 64), 30 * torch.randn(64)
     out = attend(q, k, v * sizes + mean, qk_dtype=qk_dtype)
     assert_within_budget((out - mean) / sizes, oracle.attention(q, k, v).out, qk_dtype)
+
+
+@pytest.mark.hardware
+def test_the_budget_holds_over_many_keys_in_half_precision():
+    qkv = random_qkv(64, 4096, dtype=torch.float16)
+    assert_within_budget(attend(*qkv), oracle.attention(*qkv).out)
 
 
 @pytest.mark.cpu_only

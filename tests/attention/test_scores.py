@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import tritonark
+from tests import devices
 from tests.attention import oracle
 from tests.attention.oracle import assert_within_budget, check_prepacked, check_sageattn, dense_mask, random_qkv
 from tests.attention.strategies import bands, lengths, problems, score_options
@@ -110,7 +111,8 @@ def test_each_packed_sequence_equals_its_own_call(qk_dtype, pairs, band, data):
 @paths
 @pytest.mark.parametrize(("dim", "value_dim"), [(512, 512), (576, 512), (257, 40), (64, 576)])
 def test_wide_heads(dim, value_dim, queries, qk_dtype):
-    q, k, v = random_qkv(queries, 150, dim, value_dim=value_dim, heads=4, kv_heads=1)
+    dtype = torch.float16 if devices.is_gpu() and value_dim == 512 else torch.float32
+    q, k, v = random_qkv(queries, 150, dim, value_dim=value_dim, heads=4, kv_heads=1, dtype=dtype)
     options = {"is_causal": True, "causal_align": "bottom_right", **all_three(q, k)}
     out, _ = check_sageattn(q, k, v, qk_dtype=qk_dtype, **options)
     assert_within_budget(out, oracle.attention(q, k, v, **options).out, qk_dtype)

@@ -54,7 +54,7 @@ def test_lists_stand_for_every_combination():
         ("attention", {"headdim": 1}, "there is no field 'headdim'; did you mean 'head_dim'?"),
         ("attention", {"seq_len": 1}, "seq is given twice"),
         ("attention", {"dtype": "float64"}, "dtype is 'float64'; it must be float32, float16 or bfloat16"),
-        ("attention", {"head_dim": 512}, "head_dim is 512; it must be a whole number from 1 to 256"),
+        ("attention", {"head_dim": 577}, "head_dim is 577; it must be a whole number from 1 to 576"),
         *(("attention", {"seq": bad}, "seq is .*whole number") for bad in (0, 1.5, "1.000", True, None, [], [[1]], {})),
         ("attention", {"kv_heads": 3}, "heads is 2; it must be a multiple of kv_heads, 3"),
         ("attention", {"causal": "perhaps"}, "causal is 'perhaps'; it must be true or false"),

@@ -110,6 +110,15 @@ def test_so_do_the_linear_and_moe_kernels(name, act_dtype):
     assert_confined(kernels, name)
 
 
+@pytest.mark.parametrize(("name", "floats"), [("avx512_bf16", "vdpbf16ps|vpdpwssd"), ("amx", "tdpbf16ps|vpdpwssd")])
+def test_int8_pv_leaves_only_products_of_bytes(name, floats):
+    kernels = compiled_kernels(name, lambda: tritonark.sageattn(*oracle.random_qkv(32, 32), pv_dtype="int8"))
+    assert re.search("[vt]p?dpb[us]{2}d", kernels["_prefill"]["asm"]) and not re.search(
+        floats, kernels["_prefill"]["asm"]
+    )
+    assert_confined(kernels, name)
+
+
 def test_no_tile_instruction_is_dropped_on_the_way_to_machine_code():
     code = attention_kernels("amx", "int8", 32)["_prefill"]
     for instruction in ("tileloadd", "tilestored", "tilezero", "tdpbusd", "tdpbf16ps"):

@@ -12,7 +12,8 @@ from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
 
 half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
-PADDING = torch.ones(256, dtype=torch.bool)
+PADDING, BLOCKS = torch.ones(256, dtype=torch.bool), torch.ones(2, 4, dtype=torch.bool)
+EXTRAS = {"softcap": 30.0, "sinks": torch.zeros(2), "block_mask": BLOCKS}
 
 
 def attention(dtype=half, queries=256, dim=128, **options):
@@ -69,6 +70,7 @@ CALLS = {
     "S4": prepacked("int4"),
     "S4 unpacking": prepacked("int4", config={"int4_mma": 0}),
     "FP8": attention(pv_dtype="fp8"),
+    "INT8 P.V, cap, sinks, blocks": attention(dim=64, pv_dtype="int8", **EXTRAS),
     "Decode": attention(queries=1),
     "Varlen, unquantized, D=64": varlen,
     "INT8, float32, D=256, additive mask": attention(single, dim=256, attn_mask=torch.zeros(256, 256)),
@@ -86,6 +88,14 @@ MORE_CALLS = {
         single, dim=256, qk_dtype=None, attn_mask=torch.zeros(256, 256)
     ),
     "Unquantized, D=256": attention(dim=256, qk_dtype=None),
+    "INT8 P.V": attention(pv_dtype="int8"),
+    "INT8 P.V, D=64": attention(dim=64, pv_dtype="int8"),
+    "INT8, cap": attention(softcap=30.0),
+    "INT8, blocks": attention(block_mask=BLOCKS),
+    "INT8, D=512": attention(dim=512),
+    "INT4, D=576": attention(dim=576, qk_dtype="int4"),
+    "Unquantized, D=576": attention(dim=576, qk_dtype=None),
+    "Decode, D=576": attention(queries=1, dim=576),
     "S8": prepacked("int8"),
     "INT4 unpacking": attention(qk_dtype="int4", config={"int4_mma": 0}),
     "INT8, padding mask": attention(attn_mask=PADDING),

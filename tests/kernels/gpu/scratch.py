@@ -18,7 +18,7 @@ def quantized_dots(q, k, launch):
     scale, shift, exact_score = result.q_scales.data[:, :, :queries].double().unbind(3)
     rounded_k, cut = at_own_keys(oracle.integers(result.k.data) * result.k_scales.data[..., None], sequences, keys)
     products = oracle.dots(
-        oracle.integers(result.q.data[:, :, :queries])[..., : meta.dim] * scale[..., None], rounded_k
+        oracle.integers(result.q.data[:, :, :queries])[..., : rounded_k.shape[3]] * scale[..., None], rounded_k
     )
     if meta.nibbles:
         products += oracle.dots(result.means.data[..., :dim].repeat_interleave(64, 2)[:, :, :queries], k)
@@ -33,3 +33,19 @@ def values(v, launch):
     in_order = operands.v.data.double().unflatten(2, (-1, 4, 2, 2)).transpose(3, 4).flatten(2, 5)
     scales = operands.value_peaks.view(torch.float32).double().clamp(min=1e-35)[:, :, None] / 448
     return at_own_keys(in_order * scales, sequences, v.shape[2])[0][..., : v.shape[3]].nan_to_num(0)
+
+
+def integer_values(v, launch):
+    """The same for int8, with the error that it allows."""
+    meta, (sequences, operands, *_) = launch
+    scales, (keys, dim) = operands.value_scales, v.shape[2:]
+    in_order = operands.v.data.unflatten(2, (-1, 4, 2, 2) if meta.values_transposed else (-1, 16, 2))
+    integers, of_keys = (
+        at_own_keys(x, sequences, keys)[0]
+        for x in (
+            in_order.transpose(3, 4).flatten(2, -2)[..., :dim],
+            scales.keys.data[..., None].double().nan_to_num(0),
+        )
+    )
+    mean, factors = scales.channels[..., :dim].double().split(1, 2)
+    return oracle.integer_values(integers, of_keys, factors, mean, 127)

@@ -15,6 +15,7 @@ from tests.attention import oracle
 from tests.attention.oracle import assert_within_budget, check_sageattn, random_qkv
 from tests.attention.strategies import problems
 from tests.attention.test_quantizer import rotated
+from tests.attention.test_scores import all_three
 from tests.attention.test_varlen import dense, packed
 from tests.devices import interpreted
 from tests.launches import launched, new_plans
@@ -209,6 +210,38 @@ def test_masks_that_can_be_read_in_vectors(mask_dtype, queries, window_size):
         {"window_size": window_size, "causal_align": "bottom_right"},
     )
     check_sageattn(*qkv, qk_dtype="int8", attn_mask=mask, **band)
+
+
+@pytest.mark.parametrize("qk_dtype", ["int8", "int4"])
+@pytest.mark.parametrize("padding", [slice(0), slice(300), slice(500, None), slice(130, 450), slice(None)], ids=str)
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_blocks_and_padding_over_many_tiles(qk_dtype, padding, is_causal):
+    q, k, v = random_qkv(700, 700, dtype=torch.float16)
+    real, kept = torch.ones(700, dtype=torch.bool), torch.rand(2, 6, 11) < 0.6
+    real[padding] = False
+    for blocks in (None, kept):
+        check_sageattn(q, k, v, qk_dtype=qk_dtype, is_causal=is_causal, attn_mask=real, block_mask=blocks)
+
+
+@pytest.mark.parametrize("queries", [3, 140])
+@pytest.mark.parametrize(("dim", "pv_dtype"), [(64, "int8"), (320, None)])
+@pytest.mark.interpreted(nvidia=True, intel=True)
+def test_every_option_in_half_precision(queries, dim, pv_dtype):
+    q, k, v = random_qkv(queries, 200, dim, heads=1, dtype=torch.float16)
+    options = {"is_causal": True, "causal_align": "bottom_right", "attn_mask": torch.arange(200) >= 20}
+    check_sageattn(q, k, v, qk_dtype="int8", pv_dtype=pv_dtype, **options, **all_three(q, k))
+
+
+@pytest.mark.parametrize("pv_dtype", [None, "int8"])
+def test_split_keys_count_a_sink_once(splitting, pv_dtype):
+    q, k, v = random_qkv(140, 900, dtype=torch.float16)
+    check_sageattn(q, k, v, qk_dtype="int8", pv_dtype=pv_dtype, config={"splits": 3}, **all_three(q, k))
+
+
+@pytest.mark.parametrize("dim", [64, 512])
+def test_fp8_with_a_cap_sinks_and_blocks(fp8, dim):
+    q, k, v = random_qkv(140, 500, dim, dtype=torch.float16)
+    check_sageattn(q, k, v, qk_dtype="int8", pv_dtype="fp8", **all_three(q, k))
 
 
 @pytest.mark.parametrize("bits", [8, 4])

@@ -31,7 +31,7 @@ def run_with(triton, *arguments, **variables):
     variables |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     command = [sys.executable, "-m", *arguments]
     done = subprocess.run(command, cwd=ROOT, env=os.environ | variables, capture_output=True, text=True, timeout=900)
-    assert done.returncode == 0, done.stdout[-4000:] + done.stderr[-4000:]
+    assert done.returncode == 0 and ": error:" not in done.stderr, done.stdout[-4000:] + done.stderr[-4000:]
     return done.stdout
 
 

@@ -17,6 +17,7 @@ from tritonark.weights._packed import PackedWeight
 MOST_SPLITS, MOST_PREFILL_SPLITS, MOST_DECODE_SPLITS = 8, 16, 64
 PRESCALES_ABOVE = 96  # rows
 UNPACKS_ONCE_FROM = 256  # rows
+WIDE_ABOVE = 256  # channels of a head: see attention/_scores.py
 _FULL = 0.7  # programs for each processor
 _INTEL_THREADS = 32  # warps that an Xe core holds, with the large register file
 _FLAG = (0, 1)
@@ -63,6 +64,7 @@ class AttentionConfig(NamedTuple):
     fixed_max: int = 1  # 0 tracks each row's maximum through all its keys
     int4_mma: int = 1  # 0 unpacks nibbles even for matrix units that take them
     programs: int = 2  # decoding splits the keys until each processor has this many
+    depth: int = 0  # wide heads: the most elements of Q and K in one piece, or 0 to hold Q's tile
 
     @property
     def options(self) -> Options:
@@ -91,12 +93,22 @@ class Shape(NamedTuple):
     """What attention's tiles depend on."""
 
     key_bytes: int  # of a padded row of K, unpacked, so that S4 and S8 sum in the same order
-    value_bytes: int
+    value_bytes: int  # this and the next two are of one slice
     value_dim: int
     out_bytes: int  # of a padded row
     float32: bool  # some product is
     masked: bool
     mask_bytes: int  # of an element, if the mask differs between queries
+    wide: bool  # Q and K are
+    int8_pv: bool
+    block: tuple[int, int] | None  # of a block mask
+
+
+def slice_channels(dim: int, dtype: torch.dtype, gpu: Gpu) -> int:
+    """Of a V of `dim` channels in `dtype`, those that one program sums. Bytes need a second set of sums."""
+    if dtype == torch.int8 or (dim > WIDE_ABOVE and (gpu.intel or dtype.itemsize != 2)):
+        return min(power_of_two(dim, 32), 128)
+    return min(power_of_two(dim, 32), WIDE_ABOVE)
 
 
 def may_split(gpu: Gpu) -> bool:
@@ -128,7 +140,17 @@ def prefill_config(shape: Shape, settings: Mapping[str, int], gpu: Gpu) -> Atten
     if "block_m" in settings:
         config = config._replace(warps=min(config.warps * settings["block_m"] // config.block_m, 32))
     config = config._replace(fixed_max=settings.get("quick", config.fixed_max))
-    return config._replace(**{key: value for key, value in settings.items() if key in config._fields})
+    config = config._replace(**{key: value for key, value in settings.items() if key in config._fields})
+    if shape.int8_pv:  # the least depth of a product of integers
+        config = config._replace(block_n=max(config.block_n, 32), step=max(config.step, 32))
+    return _within(config, shape.block) if shape.block else config
+
+
+def _within(config: AttentionConfig, block: tuple[int, int]) -> AttentionConfig:
+    """With tiles that divide a block mask's blocks."""
+    block_m, block_n = math.gcd(config.block_m, block[0]), math.gcd(config.block_n, block[1])
+    warps = max(config.warps * block_m // config.block_m, min(config.warps, 4))
+    return config._replace(block_m=block_m, block_n=block_n, warps=warps)
 
 
 def prefill_splits(tiles: int, keys: int, settings: Mapping[str, int], gpu: Gpu) -> int:
@@ -141,18 +163,25 @@ def prefill_splits(tiles: int, keys: int, settings: Mapping[str, int], gpu: Gpu)
 def _intel_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
     """The reference tile, in halves or quarters. A warp has registers for 8 queries, and for 32 keys at the most."""
     if not gpu.matrix_units:
-        return _WITHOUT_MATRIX_UNITS
-    wide = shape.float32 or shape.value_dim > 128 or shape.key_bytes > 256
-    block_m, block_n = (128, 32) if wide or shape.key_bytes > 128 or shape.mask_bytes else (256, 64)
+        return _WITHOUT_MATRIX_UNITS._replace(depth=32 * shape.wide)
+    if shape.wide:
+        block_m = 64 if shape.float32 else 128
+        return AttentionConfig(block_m, 32, block_m // 8, 2, 16, 256, descriptors=1, fixed_max=0, depth=64)
+    large = shape.float32 or shape.value_dim > 128 or shape.key_bytes > 256
+    block_m, block_n = (128, 32) if large or shape.key_bytes > 128 or shape.mask_bytes else (256, 64)
     block_m = min(block_m, gpu.shared_bytes // 2 // shape.out_bytes)  # the output may pass through shared memory
     block_m = power_of_two(block_m + 1) // 2
-    step = 16 if wide or (shape.masked and shape.value_dim > 64) else 32
+    step = 16 if large or (shape.masked and shape.value_dim > 64) else 32
+    if shape.int8_pv:  # each step converts all its sums
+        step = block_n
     return AttentionConfig(block_m, block_n, block_m // 8, 2, step=step, registers=256, descriptors=1)
 
 
 def _nvidia_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
     """On Hopper, two programs of one warp group share a multiprocessor, so one's softmax overlaps the other's dots."""
     row_bytes = shape.key_bytes + shape.value_bytes + 64 * shape.mask_bytes
+    if shape.wide:
+        return _nvidia_wide(shape, gpu)
     if shape.float32:
         return (
             AttentionConfig(64, 32, 4, 1, fixed_max=0)
@@ -163,13 +192,28 @@ def _nvidia_prefill(shape: Shape, gpu: Gpu) -> AttentionConfig:
         small = row_bytes <= 384 and shape.value_dim <= 128 and not shape.mask_bytes
         return AttentionConfig(128, 64, 8, 2) if small else AttentionConfig(64, 32, 4, 2)
     block_n = 128 if row_bytes <= 384 and shape.value_dim <= 128 and not shape.mask_bytes else 64
+    if block_n == 128 and shape.block and shape.block[1] % 128:  # three or four programs make up for short tiles
+        registers = 0 if shape.value_bytes == shape.value_dim else 128 if shape.value_dim <= 64 else 168
+        return AttentionConfig(64, 64, 4, 2 if registers else 3, registers=registers, descriptors=1)
     return AttentionConfig(64, block_n, 4, 3 if block_n * row_bytes <= 32 << 10 else 2, descriptors=1)
+
+
+def _nvidia_wide(shape: Shape, gpu: Gpu) -> AttentionConfig:
+    """Hopper's dots read Q from shared memory, where it can stay. The others' would hold it in registers."""
+    if shape.float32:
+        return AttentionConfig(64, 32, 4, 2, fixed_max=0, depth=32)
+    if not is_like_hopper(gpu):
+        return AttentionConfig(64, 64, 4, 2, fixed_max=0, depth=64)
+    if shape.key_bytes <= 576 and not shape.mask_bytes:
+        return AttentionConfig(128, 64, 8, 2, descriptors=1)
+    return AttentionConfig(64, 32, 4, 2, descriptors=1)
 
 
 def decode_config(shape: Shape, rows: int, settings: Mapping[str, int], gpu: Gpu) -> AttentionConfig:
     """The default, overridden by the user's checked `settings`."""
     own = {key.removeprefix("decode_"): value for key, value in settings.items() if key.startswith("decode_")}
-    return _default_decode(shape, rows, gpu)._replace(**own)
+    config = _default_decode(shape, rows, gpu)._replace(depth=64 * shape.wide, **own)
+    return config._replace(block_n=math.gcd(config.block_n, shape.block[1])) if shape.block else config
 
 
 def _intel_decode(shape: Shape, rows: int) -> AttentionConfig:

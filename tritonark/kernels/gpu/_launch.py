@@ -2,7 +2,8 @@
 
 A kernel takes buffers, numbers and named tuples of those, and last `META`, a named tuple of constants or None.
 Unlike `kernel[grid](...)`, this never specializes on a number's value, so a new length compiles nothing. Every int
-arrives as int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first buffer.
+arrives as int64. A field called `pitch` must be a multiple of 16 bytes of its tuple's first buffer. An empty tuple
+stands for a group of arguments that a variant does not use, and takes no parameter.
 """
 
 from __future__ import annotations

@@ -124,11 +124,11 @@ def load_tile(
 
 
 @triton.jit
-def store_tile(matrix: Matrix, row: tl.tensor, x: tl.tensor, DESCRIBED: tl.constexpr) -> None:
-    """Writes the part of `x` that lies inside the matrix, from its left edge."""
+def store_tile(matrix: Matrix, row: tl.tensor, x: tl.tensor, DESCRIBED: tl.constexpr, column: tl.tensor = 0) -> None:
+    """Writes the part of `x` that lies inside the matrix."""
     tiles = open_tiles(matrix, x.shape[0], x.shape[1], DESCRIBED)
     if DESCRIBED:
-        tl.store_tensor_descriptor(tiles, [row, 0], x)
+        tl.store_tensor_descriptor(tiles, [row, column], x)
     else:
-        pointers, inside = _elements(tiles, row, 0, x.shape[0], x.shape[1])
+        pointers, inside = _elements(tiles, row, column, x.shape[0], x.shape[1])
         tl.store(pointers, x, inside)

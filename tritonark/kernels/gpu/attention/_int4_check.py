@@ -18,10 +18,13 @@ from tritonark.kernels._recipe import MEAN_BLOCK, SCALE
 from tritonark.kernels.gpu._int4_mma import Int4MmaError
 from tritonark.kernels.gpu._launch import Variant, signature_of
 from tritonark.kernels.gpu._tiles import padded_width
+from tritonark.kernels.gpu.attention._masks import Blocks
 from tritonark.kernels.gpu.attention._prefill import Arguments
 from tritonark.kernels.gpu.attention._problem import ROW_TILE, Rows, Sequences, Tiling, rows_of
-from tritonark.kernels.gpu.attention._scores import Meta, Operands
+from tritonark.kernels.gpu.attention._scores import Meta, Operands, Sinks
+from tritonark.kernels.gpu.attention._softcap import cap_of
 from tritonark.kernels.gpu.attention._split_k import Parts
+from tritonark.kernels.gpu.attention._tile_lists import TileLists
 
 _INNER_TILES = 3  # then comes a part-filled one, so that every loop over keys runs
 _TOLERANCE = 1e-4  # of a log-sum-exp. Taking nibbles for bytes moves it by tens
@@ -64,19 +67,20 @@ class _Known(NamedTuple):
 
 def _known_problem(meta: Meta, gpu: Gpu) -> _Known:
     keys, generator = _INNER_TILES * meta.block_n * meta.steps + 5, torch.Generator("cpu").manual_seed(0)
+    width = meta.pieces * meta.width
     q, k = (
-        torch.randint(-8, 8, (rows, meta.width, 2), generator=generator)
+        torch.randint(-8, 8, (rows, width, 2), generator=generator)
         for rows in (meta.block_m, round_up(keys, ROW_TILE.value))
     )
-    scale = 1 / (32 * meta.width**0.5)  # which gives scores of about 1
+    scale = 1 / (32 * width**0.5)  # which gives scores of about 1
     lse = (q.flatten(1).double() @ k[:keys].flatten(1).double().T * scale).logsumexp(1)
-    padding = (0, padded_width(meta.width, 1, gpu) - meta.width)
+    padding = (0, padded_width(width, 1, gpu) - width)
     q, k = (x[..., 0] & 15 | (x[..., 1] & 15) << 4 for x in (q, k))
     return _Known(torch.nn.functional.pad(q, padding), k, keys, scale, lse)
 
 
 def _arguments_for(known: _Known, like: Arguments, tensors: _Tensors, meta: Meta, gpu: Gpu) -> Arguments:
-    """One tile of queries, with scales of 1, nothing hidden and no corrections."""
+    """One tile of queries, with scales of 1, nothing hidden and no corrections. A cap or a sink changes nothing."""
     queries, keys, rows, own = len(known.q), len(known.k), tensors.rows, like.operands
     channels, terms = padded_width(meta.value_dim, 1, gpu), torch.zeros(queries, 3)
     terms[:, SCALE.value] = 1
@@ -92,13 +96,19 @@ def _arguments_for(known: _Known, like: Arguments, tensors: _Tensors, meta: Meta
         exact_keys=tensors.buffer(own.exact_keys, torch.full((1,), -1.0)),
         value_peaks=tensors.buffer(own.value_peaks, torch.zeros(channels)),
         scale=known.scale,
+        cap=own.cap and cap_of(1e30),
+        sinks=own.sinks and Sinks(tensors.buffer(own.sinks.data, torch.full((1,), -torch.inf)), 0),
+        blocks=own.blocks and Blocks(tensors.buffer(own.blocks.data, torch.ones(1)), 0, 0, 0, 0, queries, keys),
     )
+    tiles = _INNER_TILES + 1
+    every_tile = torch.tensor([0, tiles, *range(tiles + 1), *range(tiles)])
+    lists = like.lists and TileLists(tensors.buffer(like.lists.data, every_tile), 0, 0, 0, queries, tiles)
     offsets, everything = tensors.buffer(like.sequences.offsets, torch.zeros(4)), queries + keys
     sequences = Sequences(offsets, 0, 1, queries, known.keys, everything, everything, 0, 1, 1)
     out, scratch = (rows(x, torch.zeros(queries, channels)) for x in (like.out, like.scratch))
     parts = Parts._make([*(tensors.buffer(x, torch.zeros(1)) for x in like.parts[:3]), 0, 1])
     lse = rows(like.lse, torch.full((queries, 1), torch.nan))
-    return Arguments(sequences, operands, 0, Tiling(1, 1), out, scratch, lse, parts, known.keys)
+    return Arguments(sequences, operands, 0, Tiling(1, 1), out, scratch, lse, parts, known.keys, lists)
 
 
 def _check(kernel: Variant, like: Arguments, meta: Meta) -> None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu.attention._order import Order, inner_at, masked_step_at
-from tritonark.kernels.gpu.attention._scores import HIDDEN, NO_MASK, Keys, Queries, products_of, scores_of
+from tritonark.kernels.gpu.attention._masks import HIDDEN, NO_MASK
+from tritonark.kernels.gpu.attention._order import Order, inner_at, key_at, look_up, masked_step_at
+from tritonark.kernels.gpu.attention._scores import Keys, Queries, capped_scores, products_of, scores_of
 from tritonark.kernels.gpu.attention._softmax import (
     State,
     attend,
@@ -23,9 +24,11 @@ from tritonark.kernels.gpu.attention._softmax import (
 @triton.jit
 def _masked_loop(queries: Queries, keys: Keys, order: Order, left_out: tl.tensor, META: tl.constexpr) -> State:
     """Takes the edge tiles, and then inner ones until only `left_out` keys remain, with full online softmax."""
-    state = new_state(META)
+    state, tile = new_state(META), look_up(order, masked_step_at(order, order.start, META), META)
     for place in range(order.start, order.end - left_out, META.block_n):
-        state = attend(state, queries, keys, masked_step_at(order, place, META), True, META)
+        first = key_at(order, masked_step_at(order, place, META), tile, META)
+        tile = look_up(order, masked_step_at(order, place + META.block_n, META), META)
+        state = attend(state, queries, keys, first, True, META)
     return state
 
 
@@ -34,12 +37,14 @@ def _unmasked_loop(
     state: State, queries: Queries, keys: Keys, order: Order, left: tl.tensor, META: tl.constexpr
 ) -> State:
     """Takes the `left` keys that `_masked_loop` left out."""
+    following = look_up(order, inner_at(order, order.inner_end - left), META)
     for place in range(order.inner_end - left, order.inner_end, META.block_n * META.steps):
+        tile, following = following, look_up(order, inner_at(order, place + META.block_n * META.steps), META)
         before = state
         if META.sums_once:
             state = in_key_sums(before, META)
         for step in tl.static_range(META.steps):
-            first = inner_at(order, place) + step * META.block_n
+            first = key_at(order, inner_at(order, place), tile, META) + step * META.block_n
             if META.fixed_max:
                 state = attend_at_fixed_max(state, products_of(queries, keys, first, META), queries, keys, first, META)
             else:
@@ -55,18 +60,25 @@ def _pipelined_loop(state: State, queries: Queries, keys: Keys, order: Order, ME
 
     As in FlashAttention-3 (arXiv:2407.08608), Hopper then runs the two dots back to back. It reads the next tiles
     during softmax. The first Q.K sets the maximum, and the last is dropped.
+
+    It carries a listed tile's key, not its number: Triton does not pipeline a loop that hands a value on as it is.
     """
     products = tl.zeros([META.block_m, META.block_n], tl.int32 if META.scaled else tl.float32)
     largest = tl.full([META.block_m], HIDDEN, tl.float32)
+    first = key_at(order, order.opening, look_up(order, order.opening, META), META)
+    following = look_up(order, inner_at(order, order.inner_start + META.block_n), META)
     if order.inner_start < order.inner_end:
-        products = products_of(queries, keys, order.opening, META)
-        largest = tl.max(scores_of(products, queries, keys, order.opening, META), 1)
+        products = products_of(queries, keys, first, META)
+        largest = tl.max(capped_scores(scores_of(products, queries, keys, first, META), queries, META), 1)
     before = rescaled(state, largest, META)
 
     state = in_thread_sums(before)
     for place in range(order.inner_start, order.inner_end, META.block_n):
-        state = attend_at_fixed_max(state, products, queries, keys, inner_at(order, place), META)
-        products = products_of(queries, keys, inner_at(order, place + META.block_n), META)
+        own = first if META.listed else inner_at(order, place)
+        state = attend_at_fixed_max(state, products, queries, keys, own, META)
+        first = key_at(order, inner_at(order, place + META.block_n), following, META)
+        following = look_up(order, inner_at(order, place + 2 * META.block_n), META)
+        products = products_of(queries, keys, first, META)
     return in_rows(state, before, META)
 
 

@@ -65,6 +65,7 @@ class Sequence(NamedTuple):
     first_key: tl.tensor
     padded_query: tl.tensor
     padded_key: tl.tensor
+    cut: tl.tensor  # the keys before key 0
 
 
 class Tiling(NamedTuple):
@@ -135,6 +136,7 @@ def locate(sequences: Sequences, number: tl.tensor) -> Sequence:
         first_key + cut,
         (first_query // ROW_TILE + gap) * ROW_TILE,
         (first_key // ROW_TILE + gap) * ROW_TILE,
+        cut.to(tl.int32),
     )
 
 
@@ -187,11 +189,15 @@ def query_matrix(rows: Rows, sequence: Sequence, head: tl.tensor) -> Matrix:
 
 
 @triton.jit
-def key_matrix(rows: Rows, sequence: Sequence, head: tl.tensor, TRANSPOSED: tl.constexpr) -> Matrix:
-    """[key, channel], or [channel, key] for a padded tensor that lies that way."""
+def key_matrix(
+    rows: Rows, sequence: Sequence, head: tl.tensor, TRANSPOSED: tl.constexpr, REORDERED: tl.constexpr = False
+) -> Matrix:
+    """[key, channel], or [channel, key] for a padded tensor that lies that way. REORDERED keys fill their last tile."""
     start = rows.data + aligned(key_offset(rows, sequence, head), rows.data)
     if TRANSPOSED:
         return Matrix(start, rows.width, tl.cdiv(sequence.keys, ROW_TILE) * ROW_TILE, rows.pitch)
+    elif REORDERED:
+        return Matrix(start, tl.cdiv(sequence.keys, ROW_TILE) * ROW_TILE, rows.width, rows.pitch)
     else:
         return Matrix(start, sequence.keys, rows.width, rows.pitch)
 
@@ -207,7 +213,7 @@ def load_rows(
 
 
 @triton.jit
-def store_rows(rows: Rows, offsets: tl.tensor, wanted: tl.tensor, x: tl.tensor) -> None:
-    channel = tl.arange(0, x.shape[1])[None, :]
+def store_rows(rows: Rows, offsets: tl.tensor, wanted: tl.tensor, x: tl.tensor, first: tl.tensor = 0) -> None:
+    channel = first + tl.arange(0, x.shape[1])[None, :]
     inside = wanted[:, None] & (channel < aligned(rows.width, rows.data))
     tl.store(rows.data + aligned(offsets, rows.data)[:, None] + channel, x, inside)

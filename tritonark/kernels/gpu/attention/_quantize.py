@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
+from tritonark.common._sizes import power_of_two
 from tritonark.kernels._calls import AttentionCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import (
@@ -45,6 +46,8 @@ from tritonark.kernels.gpu.attention._problem import (
 )
 from tritonark.kernels.gpu.attention._smoothing import Statistics, channels_at, mean_of, typical_rows
 
+_TILE = 64 * 256  # the most elements at a time
+
 
 class Quantized(NamedTuple):
     q: Rows
@@ -55,7 +58,8 @@ class Quantized(NamedTuple):
 
 
 class _Meta(NamedTuple):
-    dim: int
+    dim: int  # padded to a power of two
+    rows: int  # at a time: ROW_TILE, or fewer of a wide head
     nibbles: bool
     transposes_keys: bool
     nvidia: bool
@@ -70,14 +74,14 @@ def block_mean(means: Rows, sequence: Sequence, head: tl.tensor, block: tl.tenso
 
 @triton.jit
 def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """float32 [ROW_TILE, dim]. NVIDIA's shape puts 32 channels in one thread, where they rotate with no shuffle."""
-    row = tl.arange(0, ROW_TILE)
+    """float32 [rows, dim]. NVIDIA's shape puts 32 channels in one thread, where they rotate with no shuffle."""
+    row = tl.arange(0, META.rows)
     if META.nvidia:
         runs = 32 * tl.arange(0, META.dim // 32)[:, None, None, None] + 8 * tl.arange(0, 4)[None, None, :, None]
         row, channel = row[None, :, None, None], runs + tl.arange(0, 8)[None, None, None, :]
         inside = (row < count) & (channel < aligned(rows.width.to(tl.int32), rows.data))
         x = tl.load(rows.data + aligned(offset, rows.data) + row * rows.pitch + channel, inside, 0.0)
-        x = tl.reshape(tl.permute(x, [1, 0, 2, 3]), [ROW_TILE, META.dim])
+        x = tl.reshape(tl.permute(x, [1, 0, 2, 3]), [META.rows, META.dim])
     else:
         x = load_rows(rows, offset + row * rows.pitch, row < count, META.dim)
     return x.to(tl.float32)
@@ -86,11 +90,12 @@ def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, META: tl.constex
 @triton.jit
 def _rotate(x: tl.tensor) -> tl.tensor:
     """A Hadamard transform of every 32 channels. It keeps dot products and spreads an outlier channel."""
+    ROWS: tl.constexpr = x.shape[0]
     DIM: tl.constexpr = x.shape[1]
     subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
     for step in tl.static_range(5):
-        pairs = tl.reshape(x, [ROW_TILE, DIM >> (step + 1), 2, 1 << step])
-        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROW_TILE, DIM])
+        pairs = tl.reshape(x, [ROWS, DIM >> (step + 1), 2, 1 << step])
+        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROWS, DIM])
     return x
 
 
@@ -115,12 +120,14 @@ def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tu
 
 @triton.jit
 def _store_tile(rows: Rows, offset: tl.tensor, x: tl.tensor, TRANSPOSED: tl.constexpr) -> None:
-    row, channel = tl.arange(0, ROW_TILE)[:, None], tl.arange(0, x.shape[1])[None, :]
+    """A wide head is stored without most of its padding."""
+    row, channel = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
     corner = rows.data + aligned(offset, rows.data)
+    inside = channel < aligned(rows.width, rows.data) if x.shape[0] < ROW_TILE else None
     if TRANSPOSED:
-        tl.store(corner + row + channel * aligned(rows.channel_stride, rows.data), x)
+        tl.store(corner + row + channel * aligned(rows.channel_stride, rows.data), x, inside)
     else:
-        tl.store(corner + row * aligned(rows.row_stride, rows.data) + channel, x)
+        tl.store(corner + row * aligned(rows.row_stride, rows.data) + channel, x, inside)
 
 
 @triton.jit
@@ -141,14 +148,26 @@ def _quantize_keys(
         result.k, key_offset(result.k, sequence, head) + first * result.k.row_stride, integers, META.transposes_keys
     )
     tl.store(
-        result.k_scales.data + key_offset(result.k_scales, sequence, head) + first + tl.arange(0, ROW_TILE), scales
+        result.k_scales.data + key_offset(result.k_scales, sequence, head) + first + tl.arange(0, META.rows), scales
     )
+
+
+@triton.jit
+def _mean_in_parts(q: Rows, sequence: Sequence, head: tl.tensor, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """Of a block of queries that is too wide to hold at once."""
+    sums, count = tl.zeros([META.dim], tl.float32), tl.zeros([], tl.float32)
+    for start in range(first, first + MEAN_BLOCK, META.rows):
+        x = _load_tile(q, query_offset(q, sequence, head) + start * q.row_stride, sequence.queries - start, META)
+        kept, _ = typical_rows(x, start + tl.arange(0, META.rows) < sequence.queries)
+        sums, count = sums + tl.sum(tl.where(kept[:, None], x, 0.0), 0), count + tl.sum(kept.to(tl.float32))
+    return sums / tl.maximum(count, 1.0)
 
 
 @triton.jit
 def _quantize_queries(
     q: Rows,
     exact_row: tl.tensor,
+    mean: tl.tensor,  # or None, if these rows are a whole block
     statistics: Statistics,
     result: Quantized,
     sequence: Sequence,
@@ -157,14 +176,15 @@ def _quantize_queries(
     first: tl.tensor,
     META: tl.constexpr,
 ) -> None:
-    query, q_scales = first + tl.arange(0, ROW_TILE), result.q_scales
+    query, q_scales = first + tl.arange(0, META.rows), result.q_scales
     terms = q_scales.data + query_offset(q_scales, sequence, head) + query * q_scales.row_stride
     x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, META)
     if META.nibbles:
-        exact_scores, mean = tl.sum(x * exact_row, 1), mean_of(x, typical_rows(x, query < sequence.queries)[0])
+        exact_scores = tl.sum(x * exact_row, 1)
+        center = mean_of(x, typical_rows(x, query < sequence.queries)[0]) if mean is None else mean
         offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
-        tl.store(result.means.data + offset + tl.arange(0, META.dim), mean)
-        x -= mean[None, :]
+        tl.store(result.means.data + offset + tl.arange(0, META.dim), center)
+        x -= center[None, :]
     shifts = tl.sum(x * tl.load(channels_at(statistics, item, KEY_MEAN, META.dim))[None, :], 1)
     tl.store(terms + LSE_SHIFT, shifts)
     if META.nibbles:
@@ -198,9 +218,9 @@ def _quantize(
     if index < 0:
         sequence, head, first = locate_keys(sequences, of_keys, ROW_TILE)
         if (sequence.queries > DECODE_QUERIES) & (first < sequence.keys):
-            _quantize_keys(
-                k, statistics, result, sequence, sequence.number * sequences.kv_heads + head, head, first, META
-            )
+            for part in range(0, ROW_TILE, META.rows):
+                item = sequence.number * sequences.kv_heads + head
+                _quantize_keys(k, statistics, result, sequence, item, head, first + part, META)
     else:
         tiles = of_queries.total.to(tl.int32)
         sequence, first = locate_tile(sequences, of_queries, index % tiles, ROW_TILE, False)
@@ -211,28 +231,33 @@ def _quantize(
             exact_key = tl.load(statistics.exact_keys + item + tl.arange(0, 1))
             exact_row = load_rows(
                 k, key_offset(k, sequence, kv_head) + exact_key * k.row_stride, exact_key < sequence.keys, META.dim
-            )
-            _quantize_queries(q, exact_row.to(tl.float32), statistics, result, sequence, item, head, first, META)
+            ).to(tl.float32)
+            mean = _mean_in_parts(q, sequence, head, first, META) if META.nibbles and META.rows < ROW_TILE else None
+            for part in range(0, ROW_TILE, META.rows):
+                _quantize_queries(q, exact_row, mean, statistics, result, sequence, item, head, first + part, META)
 
 
 def quantize(
     plan: Plan, call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, dim: int, gpu: Gpu
 ) -> Quantized:
+    """Q and K get `dim` channels."""
     nibbles, new = call.bits == 4, plan.empty
     width, dtype = (dim // 2, torch.uint8) if nibbles else (dim, torch.int8)
+    padded = power_of_two(dim)
+    meta = _Meta(padded, min(_TILE // padded, ROW_TILE.value), nibbles, gpu.intel, gpu.nvidia)
     queries, keys = padded_shape(call.q, sequences), padded_shape(call.k, sequences)
     tensors = (
         new(*queries, padded_width(width, 1, gpu), dtype=dtype),
         new(*keys[:2], width, keys[2], dtype=dtype).mT if gpu.intel else new(*keys, width, dtype=dtype),
         new(*queries, 3),
         new(*keys),
-        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, dim),
+        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, padded).narrow(3, 0, dim),
     )
     result = Quantized(*(rows_of(x, padded=True) for x in tensors))
     of_queries = tiling_of(sequences, call.q.shape[2], sequences.max_queries, ROW_TILE.value)
     of_keys = tiling_of(sequences, call.k.shape[2], sequences.max_keys, ROW_TILE.value)
     programs = queries[1] * of_queries.total + keys[1] * of_keys.total
-    options = Options.for_tile(ROW_TILE.value * dim, 32 if nibbles else 64, gpu)
-    kernel = _quantize.on(gpu, _Meta(dim, nibbles, gpu.intel, gpu.nvidia), options)
+    options = Options.for_tile(meta.rows * padded, 32 if nibbles else 64, gpu)
+    kernel = _quantize.on(gpu, meta, options)
     kernel.launch(plan, programs, sequences, of_queries, of_keys, q, k, statistics, result)
     return result

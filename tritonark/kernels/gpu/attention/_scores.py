@@ -1,12 +1,16 @@
 """The scores of a tile of queries against a tile of keys, for the prefill and decode kernels.
 
 Scores are in powers of two, except beside an additive mask, whose lowest finite value must stay finite.
+
+Heads of more than 256 channels are *wide*. Their Q.K is a sum of dots, so that 576 is not padded to 1024: of a power of
+two and a `tail`, where Q's tile fits in shared memory, or else of `pieces` that are read in turn, as in a GEMM. A
+program keeps the sums of one *slice* of V's channels, so the programs of other slices repeat its scores.
 """
 
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
@@ -15,11 +19,12 @@ from tritonark.kernels._recipe import MEAN_BLOCK
 from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._nibbles import RAISED_GAIN, raised_halves
 from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, load_tile, never_empty, open_tiles
+from tritonark.kernels.gpu.attention._masks import HIDDEN, KEY_MASK, NO_MASK, READABLE_MASK, Blocks, keys_kept
 from tritonark.kernels.gpu.attention._problem import ROW_TILE, Rows, Sequence, key_matrix, key_offset
+from tritonark.kernels.gpu.attention._softcap import Cap, capped
 
-NO_MASK, KEY_MASK, ANY_MASK, READABLE_MASK = map(tl.constexpr, range(4))  # a KEY_MASK is the same for every query
 LOG2_E = tl.constexpr(math.log2(math.e))
-HIDDEN = tl.constexpr(-math.inf)
+ABSENT: Any = ()  # an operand that takes no parameters
 _PAST_THE_END = tl.constexpr(1 << 30)  # of any tile of queries
 
 
@@ -27,28 +32,50 @@ class Meta(NamedTuple):
     block_m: int  # queries
     block_n: int  # keys in one step of softmax
     steps: int  # of those in one tile of keys
-    width: int  # of q and k as stored, padded to a power of two
-    value_dim: int  # likewise
+    width: int  # of one dot of q and k as stored, a power of two
+    pieces: int  # such dots, if there are several
+    tail: int  # the width of a second, narrower dot, or 0
+    value_dim: int  # of a slice, a power of two
+    slices: int
     scaled: bool  # q and k are integers
     nibbles: bool
     unpacks: bool  # those, to int8. Else the matrix units take them: see _int4_mma.py
     smoothed: bool  # they come from `quantize`
     corrected: bool  # and are INT4
     fp8: bool
+    int8_pv: bool
+    capped: bool
+    sinks: bool
+    blocks: bool  # there is a block mask
+    listed: bool  # tiles that the masks hide are skipped
     mask: int
     additive: bool
     described: bool  # see `open_tiles`
     keys_transposed: bool
+    values_transposed: bool
     nvidia: bool
     fixed_max: bool  # see `_softmax.attend_at_fixed_max`
     pipelined: bool  # see `_loops._pipelined_loop`
     sums_once: bool  # see `_softmax.in_key_sums`
     may_split: bool
-    narrow: bool  # weights are float16
+    narrow: bool  # weights have little range above the fixed maximum
+
+
+class Sinks(NamedTuple):
+    data: tl.tensor  # [head]
+    stride: tl.tensor
+
+
+class ValueScales(NamedTuple):
+    """Of an int8 V: see `_int8_values.py`."""
+
+    keys: Rows
+    channels: tl.tensor
+    dim: tl.tensor  # of those
 
 
 class Operands(NamedTuple):
-    """Those that `Meta` has no use for are stand-ins."""
+    """Those that `Meta` has no use for are stand-ins, or ABSENT."""
 
     q: Rows
     k: Rows
@@ -61,25 +88,35 @@ class Operands(NamedTuple):
     exact_keys: tl.tensor
     value_peaks: tl.tensor
     scale: tl.tensor
+    cap: Cap = ABSENT
+    sinks: Sinks = ABSENT
+    blocks: Blocks = ABSENT
+    value_scales: ValueScales = ABSENT
 
 
 class Queries(NamedTuple):
     """A tile's rows."""
 
-    low: tl.tensor  # the tile, or its low nibbles unpacked
-    high: tl.tensor
+    low: tl.tensor  # the tile, or its low nibbles unpacked; or with `pieces`, the Tiles to read it from
+    high: tl.tensor  # its high nibbles, or its tail
     factors: tl.tensor  # from a product with a key to a score
     gain: tl.tensor  # the same, less the row's scale
     positions: tl.tensor
     mask_offsets: tl.tensor  # one number for a KEY_MASK
     exact_scores: tl.tensor
+    shifts: tl.tensor  # what smoothing K took from the scores, which a cap must see
+    cap: Cap
+    block_rows: tl.tensor  # one offset for all, or a column of them
 
 
 class Keys(NamedTuple):
     """One head of one sequence."""
 
     k: Tiles
+    k_tail: Tiles
     v: Tiles
+    first_channel: tl.tensor  # of the slice
+    value_scales: tl.tensor
     scales: tl.tensor
     corrections: tl.tensor  # of the tile's first block of queries
     correction_pitch: tl.tensor
@@ -87,6 +124,7 @@ class Keys(NamedTuple):
     exact_key: tl.tensor
     sequence: Sequence
     mask: Rows
+    blocks: Blocks
 
 
 @triton.jit
@@ -98,13 +136,17 @@ def make_queries(
     positions: tl.tensor,
     mask_offsets: tl.tensor,
     exact_scores: tl.tensor,
+    shifts: tl.tensor,
+    block_rows: tl.tensor,
     META: tl.constexpr,
 ) -> Queries:
     gain = operands.scale if META.additive else operands.scale * LOG2_E
     factors = scales * gain
     if META.unpacks:
         factors *= 1.0 / (RAISED_GAIN * RAISED_GAIN)
-    return Queries(low, high, factors, gain, positions, mask_offsets, exact_scores)
+    return Queries(
+        low, high, factors, gain, positions, mask_offsets, exact_scores, shifts * gain, operands.cap, block_rows
+    )
 
 
 @triton.jit
@@ -113,20 +155,42 @@ def open_keys(
     sequence: Sequence,
     head: tl.tensor,
     kv_head: tl.tensor,
+    first_channel: tl.tensor,
     first_block: tl.tensor,  # of the corrections
     blocks: tl.tensor,
     exact_key: tl.tensor,
     META: tl.constexpr,
 ) -> Keys:
     spare = operands.q.data
-    k = _open(
-        key_matrix(operands.k, sequence, kv_head, META.keys_transposed), spare, META.width, META.keys_transposed, META
-    )
-    v = _open(key_matrix(operands.v, sequence, kv_head, META.fp8), spare, META.value_dim, META.fp8, META)
-    scales = operands.k_scales.data + aligned(key_offset(operands.k_scales, sequence, kv_head), operands.k_scales.data)
+    matrix = key_matrix(operands.k, sequence, kv_head, META.keys_transposed)
+    k = _open(matrix, spare, META.width, META.keys_transposed, META)
+    k_tail = _open(matrix, spare, META.tail, META.keys_transposed, META) if META.tail else k
+    matrix = key_matrix(operands.v, sequence, kv_head, META.values_transposed, META.int8_pv)
+    v = _open(matrix, spare, META.value_dim, META.values_transposed, META)
+    scales = _of_head(operands.k_scales, sequence, kv_head)
+    value_scales = _of_head(operands.value_scales.keys, sequence, kv_head) if META.int8_pv else scales
     lines = operands.corrections
-    corrections = lines.data + aligned(key_offset(lines, sequence, head), lines.data) + first_block * lines.pitch
-    return Keys(k, v, scales, corrections, lines.pitch, blocks, exact_key, sequence, operands.mask)
+    corrections = _of_head(lines, sequence, head) + first_block * lines.pitch
+    return Keys(
+        k,
+        k_tail,
+        v,
+        first_channel,
+        value_scales,
+        scales,
+        corrections,
+        lines.pitch,
+        blocks,
+        exact_key,
+        sequence,
+        operands.mask,
+        operands.blocks,
+    )
+
+
+@triton.jit
+def _of_head(rows: Rows, sequence: Sequence, head: tl.tensor) -> tl.tensor:
+    return rows.data + aligned(key_offset(rows, sequence, head), rows.data)
 
 
 @triton.jit
@@ -141,20 +205,25 @@ def _open(matrix: Matrix, spare: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.
 
 @triton.jit
 def _load(
-    tiles: Tiles, first: tl.tensor, WIDTH: tl.constexpr, TRANSPOSED: tl.constexpr, META: tl.constexpr
+    tiles: Tiles,
+    first: tl.tensor,
+    channel: tl.tensor,
+    WIDTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
+    META: tl.constexpr,
 ) -> tl.tensor:
     if TRANSPOSED:
         if not META.nvidia:  # Intel's compiler makes a block read only if it sees that the column is a product
             first = (first >> 4) * 16
-        return load_tile(tiles, 0, first, WIDTH, META.block_n, META.described)
+        return load_tile(tiles, channel, first, WIDTH, META.block_n, META.described)
     else:
-        return load_tile(tiles, first, 0, META.block_n, WIDTH, META.described)
+        return load_tile(tiles, first, channel, META.block_n, WIDTH, META.described)
 
 
 @triton.jit
 def load_values(keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """[key, channel], or for FP8 the reverse."""
-    return _load(keys.v, first, META.value_dim, META.fp8, META)
+    """[key, channel], or the reverse if `values_transposed`."""
+    return _load(keys.v, first, keys.first_channel, META.value_dim, META.values_transposed, META)
 
 
 @triton.jit
@@ -166,16 +235,34 @@ def _columns(k: tl.tensor, META: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _dot(low: tl.tensor, high: tl.tensor, k: tl.tensor, sums: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """`sums` may be None."""
+    if META.unpacks:
+        k_low, k_high = raised_halves(k, META.nvidia)
+        products = multiply(high, _columns(k_high, META), multiply(low, _columns(k_low, META), sums))
+    elif META.nibbles:
+        products = multiply(low.to(tl.int8), _columns(k, META).to(tl.int8), sums)
+    else:
+        products = multiply(low, _columns(k, META), sums)
+    return products
+
+
+@triton.jit
 def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """int32 or float32 [block_m, block_n], before any scale."""
-    k = _load(keys.k, first, META.width, META.keys_transposed, META)
-    if META.unpacks:
-        low, high = raised_halves(k, META.nvidia)
-        products = multiply(queries.high, _columns(high, META), multiply(queries.low, _columns(low, META), None))
-    elif META.nibbles:
-        products = multiply(queries.low.to(tl.int8), _columns(k, META).to(tl.int8), None)
+    if META.pieces > 1:
+        products = tl.zeros([META.block_m, META.block_n], tl.int32 if META.scaled else tl.float32)
+        for piece in range(META.pieces):
+            q = load_tile(queries.low, 0, piece * META.width, META.block_m, META.width, META.described)
+            low, high = raised_halves(q, META.nvidia) if META.unpacks else (q, q)
+            k = _load(keys.k, first, piece * META.width, META.width, META.keys_transposed, META)
+            products = _dot(low, high, k, products, META)
     else:
-        products = multiply(queries.low, _columns(k, META), None)
+        k = _load(keys.k, first, 0, META.width, META.keys_transposed, META)
+        products = _dot(queries.low, queries.high, k, None, META)
+        if META.tail:
+            k_tail = _load(keys.k_tail, first, META.width, META.tail, META.keys_transposed, META)
+            products = _dot(queries.high, queries.high, k_tail, products, META)
     return products
 
 
@@ -203,13 +290,20 @@ def corrections_of(keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def scores_of(products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """With nothing hidden. The two scales meet first, since either alone may overflow."""
+    """With nothing capped or hidden. The two scales meet first, since either alone may overflow."""
     factors = queries.factors[:, None]
     if META.scaled:
         factors = factors * of_keys(keys.scales, keys, first, META)
     scores = products.to(tl.float32) * factors
     if META.corrected:
         scores = tl.fma(corrections_of(keys, first, META), queries.gain, scores)
+    return scores
+
+
+@triton.jit
+def capped_scores(scores: tl.tensor, queries: Queries, META: tl.constexpr) -> tl.tensor:
+    if META.capped:
+        scores = capped(scores + queries.shifts[:, None] if META.smoothed else scores, queries.cap, META.nvidia)
     return scores
 
 
@@ -247,9 +341,11 @@ def _in_band(queries: Queries, sequence: Sequence, key: tl.tensor, META: tl.cons
 
 @triton.jit
 def visible(scores: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """What `scores_of` gave, with the exact key, the cap, the masks and the band applied in that order."""
     key = first + tl.arange(0, META.block_n)
     if META.corrected:
         scores = tl.where(key[None, :] == keys.exact_key, (queries.exact_scores * queries.gain)[:, None], scores)
+    scores = capped_scores(scores, queries, META)
     if META.mask != NO_MASK:
         mask = _mask_tile(queries, keys, key, META)
         if META.additive:
@@ -257,4 +353,8 @@ def visible(scores: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, M
             scores = tl.where(bias == HIDDEN, HIDDEN, scores + bias)
         else:
             scores = tl.where(mask != 0, scores, HIDDEN)
+    if META.blocks:
+        scores = tl.where(
+            keys_kept(keys.blocks, queries.block_rows, keys.sequence, first, META.block_n), scores, HIDDEN
+        )
     return tl.where(_in_band(queries, keys.sequence, key, META), scores, HIDDEN)

@@ -7,7 +7,6 @@ count.
 
 from __future__ import annotations
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,7 +17,6 @@ from tritonark.backends._gpus import Gpu
 from tritonark.kernels._calls import AttentionCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import (
-    HIDING_BIAS,
     KEY_FACTORS,
     KEY_MEAN,
     LARGEST_PEAK,
@@ -38,10 +36,10 @@ from tritonark.kernels.gpu.attention._problem import (
     load_rows,
     locate,
     query_offset,
-    rows_of,
 )
+from tritonark.kernels.gpu.attention._seen import is_masked, is_seen
 
-_SAMPLE = tl.constexpr(128)
+_SAMPLE_ROWS, _SAMPLE_ELEMENTS = 128, 128 * 256  # the most
 _SCAN = tl.constexpr(2048)
 
 
@@ -52,37 +50,13 @@ class Statistics(NamedTuple):
 
 class _Meta(NamedTuple):
     dim: int
+    sample: int  # rows
     centers_queries: bool
     masked: bool
 
 
-def seen_keys(plan: Plan, call: AttentionCall) -> Rows:
-    """For a call with a mask. Axes that the mask is the same along are reduced once."""
-    (batch, kv_heads, keys, _), mask = call.k.shape, call.mask.expand(*call.q.shape[:3], call.k.shape[2])
-    for axis in (axis for axis in range(4) if not mask.strides[axis]):
-        mask = mask.narrow(axis, 0, 1)
-    if mask.dtype == torch.bool and not (mask.strides[1] or mask.strides[2]):
-        seen = replace(mask, shape=(mask.shape[0], 1, mask.shape[3]), strides=(mask.strides[0], 0, mask.strides[3]))
-    else:
-        seen = plan.empty(mask.shape[0], kv_heads if mask.strides[1] else 1, mask.shape[3], dtype=torch.bool)
-        plan.in_torch(_find_seen, mask, seen)
-    return rows_of(seen.expand(batch, kv_heads, keys))
-
-
-def _find_seen(mask: torch.Tensor, seen: torch.Tensor) -> None:
-    groups = mask.unflatten(1, (seen.shape[1], -1))
-    if mask.dtype == torch.bool:
-        torch.any(groups, (2, 3), out=seen)
-    else:
-        torch.le(groups.amax((2, 3)), HIDING_BIAS.value, out=seen).logical_not_()
-
-
-@triton.jit
-def is_seen(seen: Rows, sequence: Sequence, kv_head: tl.tensor, key: tl.tensor, MASKED: tl.constexpr) -> tl.tensor:
-    shown = key < sequence.keys
-    if MASKED:
-        shown &= tl.load(seen.data + key_offset(seen, sequence, kv_head) + key * seen.row_stride, shown, 0) != 0
-    return shown
+def sample_rows(dim: int) -> int:
+    return min(_SAMPLE_ROWS, _SAMPLE_ELEMENTS // dim)
 
 
 @triton.jit
@@ -106,27 +80,29 @@ def mean_of(x: tl.tensor, kept: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _mean_square(x: tl.tensor, kept: tl.tensor, gain: tl.tensor) -> tl.tensor:
+def mean_square(x: tl.tensor, kept: tl.tensor, gain: tl.tensor) -> tl.tensor:
     """Of `x * gain`, whose squares neither overflow nor vanish."""
     x *= gain
     return mean_of(x * x, kept)
 
 
 @triton.jit
-def _spread(count: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Cuts `count` rows into _SAMPLE runs, and gives each one's start and end. Runs of fewer rows may be empty."""
-    run = tl.arange(0, _SAMPLE).to(tl.int64)
-    return run * count // _SAMPLE, (run + 1) * count // _SAMPLE
+def _spread(count: tl.tensor, RUNS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """Cuts `count` rows into runs, and gives each one's start and end. Runs of fewer rows may be empty."""
+    run = tl.arange(0, RUNS).to(tl.int64)
+    return run * count // RUNS, (run + 1) * count // RUNS
 
 
 @triton.jit
 def _scattered(start: tl.tensor, end: tl.tensor) -> tl.tensor:
     """A row of each run. Even steps would sample one column of an image, or one phase of a rotary embedding."""
-    return start + (tl.arange(0, _SAMPLE) * 40503 % 65536) * (end - start) // 65536
+    return start + (tl.arange(0, start.shape[0]) * 40503 % 65536) * (end - start) // 65536
 
 
 @triton.jit
-def _sample_seen_keys(seen: Rows, sequence: Sequence, kv_head: tl.tensor) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+def _sample_seen_keys(
+    seen: Rows, sequence: Sequence, kv_head: tl.tensor, RUNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
     """The first seen key of each run between the first and last seen keys; whether there is one; the very first."""
     lowest, highest = tl.zeros([_SCAN], tl.int32) + sequence.keys, tl.zeros([_SCAN], tl.int32)
     for first in range(0, sequence.keys, _SCAN):
@@ -135,18 +111,32 @@ def _sample_seen_keys(seen: Rows, sequence: Sequence, kv_head: tl.tensor) -> tup
         lowest, highest = tl.minimum(lowest, tl.where(shown, key, lowest)), tl.where(shown, key + 1, highest)
     exact_key = tl.min(lowest)
     count = tl.maximum(tl.max(highest) - exact_key, 0)
-    start, end = _spread(count)
+    start, end = _spread(count, RUNS)
     chosen = end
-    for step in range(tl.cdiv(count, _SAMPLE)):
+    for step in range(tl.cdiv(count, RUNS)):
         shown = is_seen(seen, sequence, kv_head, exact_key + start + step, True)
         chosen = tl.minimum(chosen, tl.where(shown, start + step, end))
     return exact_key + chosen, chosen < end, exact_key
 
 
 @triton.jit
+def sample_keys(
+    x: Rows, seen: Rows, sequence: Sequence, kv_head: tl.tensor, META: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor, tl.tensor]:
+    """float32 [sample, dim] of K or V; which of its rows are seen keys; and the first seen key of all."""
+    if META.masked:
+        key, wanted, first_seen = _sample_seen_keys(seen, sequence, kv_head, META.sample)
+    else:
+        start, end = _spread(sequence.keys, META.sample)
+        key, wanted, first_seen = _scattered(start, end), start < end, 0
+    rows = load_rows(x, key_offset(x, sequence, kv_head) + key * x.row_stride, wanted, META.dim)
+    return rows.to(tl.float32), wanted, first_seen
+
+
+@triton.jit
 def _query_variance(q: Rows, sequence: Sequence, kv_head: tl.tensor, group: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """Up to a factor. The variance within blocks is half the mean square of the differences of their rows."""
-    start, end = _spread(group * sequence.queries)
+    start, end = _spread(group * sequence.queries, META.sample)
     row = _scattered(start, end)
     offset, query = query_offset(q, sequence, kv_head * group + row // sequence.queries), row % sequence.queries
     x = load_rows(q, offset + query * q.row_stride, start < end, META.dim).to(tl.float32)
@@ -156,11 +146,11 @@ def _query_variance(q: Rows, sequence: Sequence, kv_head: tl.tensor, group: tl.t
         other = first + (query - first + size // 3 + 1) % size
         x -= load_rows(q, offset + other * q.row_stride, start < end, META.dim).to(tl.float32)
     kept, gain = typical_rows(x, start < end)
-    return _mean_square(x, kept, gain)
+    return mean_square(x, kept, gain)
 
 
 @triton.jit
-def _relative(variance: tl.tensor, dim: tl.tensor) -> tl.tensor:
+def relative(variance: tl.tensor, dim: tl.tensor) -> tl.tensor:
     return variance / (tl.sum(variance) / dim) + VARIANCE_FLOOR
 
 
@@ -171,28 +161,23 @@ def _measure(
 ) -> None:
     """SageAttention2's smoothing (arXiv:2411.10958), and SmoothQuant's channel balance (arXiv:2211.10438).
 
-    A program takes _SAMPLE rows of one sequence's key head, and as many of the query heads that share it.
+    A program takes a sample of the rows of one sequence's key head, and as many of the query heads that share it.
 
-        seen: bool [batch, key head, key], whether the mask shows a key to some query
+        seen: bool [batch, key head, key], whether the masks show a key to some query
         statistics.channels: float32 [sequence, key head, 3, dim], see KEY_MEAN, QUERY_FACTORS and KEY_FACTORS
         statistics.exact_keys: int32 [sequence, key head], the first key that some query sees
     """
     item = tl.program_id(0)
     sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
     if sequence.queries > DECODE_QUERIES:
-        if META.masked:
-            key, wanted, exact_key = _sample_seen_keys(seen, sequence, kv_head)
-        else:
-            start, end = _spread(sequence.keys)
-            key, wanted, exact_key = _scattered(start, end), start < end, 0
-        keys = load_rows(k, key_offset(k, sequence, kv_head) + key * k.row_stride, wanted, META.dim).to(tl.float32)
+        keys, wanted, exact_key = sample_keys(k, seen, sequence, kv_head, META)
         kept, gain = typical_rows(keys, wanted)
         mean = tl.where(smooth_k != 0, mean_of(keys, kept), 0.0)
         keys -= mean[None, :]
 
         # Q's factor is the fourth root of K's variance over Q's. Where either is all zero, it is 1.
-        of_keys = _relative(_mean_square(keys, kept, gain), k.width)
-        of_queries = _relative(_query_variance(q, sequence, kv_head, sequences.group, META), k.width)
+        of_keys = relative(mean_square(keys, kept, gain), k.width)
+        of_queries = relative(_query_variance(q, sequence, kv_head, sequences.group, META), k.width)
         factors = tl.sqrt(tl.sqrt(of_keys / of_queries))
         factors = tl.where((factors > 0) & finite(factors), factors, 1.0)
 
@@ -207,8 +192,7 @@ def measure_statistics(
 ) -> Statistics:
     shape = (sequences.total, sequences.kv_heads)
     statistics = Statistics(plan.empty(*shape, 3, dim), plan.empty(*shape, dtype=torch.int32))
-    kernel = _measure.on(
-        gpu, _Meta(dim, call.bits == 4, call.mask is not None), Options.for_tile(_SAMPLE.value * dim, 32, gpu)
-    )
+    meta = _Meta(dim, sample_rows(dim), call.bits == 4, is_masked(call))
+    kernel = _measure.on(gpu, meta, Options.for_tile(meta.sample * dim, 32, gpu))
     kernel.launch(plan, shape[0] * shape[1], sequences, q, k, seen, int(call.smooth_k), statistics)
     return statistics

@@ -8,11 +8,14 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels.gpu._arithmetic import multiply
+from tritonark.kernels.gpu.attention._int8_values import add_int8_products
+from tritonark.kernels.gpu.attention._masks import HIDDEN
 from tritonark.kernels.gpu.attention._scores import (
-    HIDDEN,
     LOG2_E,
     Keys,
     Queries,
+    Sinks,
+    capped_scores,
     corrections_of,
     load_values,
     of_keys,
@@ -20,7 +23,7 @@ from tritonark.kernels.gpu.attention._scores import (
     scores_of,
     visible,
 )
-from tritonark.kernels.gpu.attention._values import in_fp8_order
+from tritonark.kernels.gpu.attention._values import in_byte_order
 
 _TINY = tl.constexpr(2.0**-100)
 _THREAD_SUMS = tl.constexpr(4)
@@ -124,7 +127,9 @@ def _accumulate(
     weights = _after(total, weights, META)
     v = load_values(keys, first, META)
     if META.fp8:  # Hopper's FP8 products are summed in about 14 bits, so each tile starts from zero
-        sums = tl.fma(state.sums, decay[:, None], multiply(in_fp8_order(weights.to(v.dtype)), tl.trans(v), None))
+        sums = tl.fma(state.sums, decay[:, None], multiply(in_byte_order(weights.to(v.dtype)), tl.trans(v), None))
+    elif META.int8_pv:
+        sums = add_int8_products(state.sums * decay[:, None], weights, v, keys, first, META)
     else:
         sums = multiply(weights.to(v.dtype), v, state.sums * decay[:, None])
     return State(row_max, total, sums)
@@ -138,6 +143,8 @@ def attend(
     scores = scores_of(products_of(queries, keys, first, META), queries, keys, first, META)
     if HIDES:
         scores = visible(scores, queries, keys, first, META)
+    else:
+        scores = capped_scores(scores, queries, META)
     row_max = _raised(state.row_max, tl.max(scores, 1), META)
     return _accumulate(state, row_max, power(scores - finite_max(row_max)[:, None], META), keys, first, META)
 
@@ -152,20 +159,29 @@ def attend_at_fixed_max(
     (arXiv:2311.01282). So this keeps the `row_max` that it is given, and spares the maximum and the rescaling. FP8 has
     too little range for that, and only fuses a multiplication.
     """
-    products = products.to(tl.float32)
-    if META.scaled:
-        products *= of_keys(keys.scales, keys, first, META)
-    row_max = _raised(state.row_max, tl.max(products, 1) * queries.factors, META) if META.fp8 else state.row_max
-    exponents = tl.fma(products, queries.factors[:, None], -row_max[:, None])
-    if META.corrected:
-        exponents = tl.fma(corrections_of(keys, first, META), queries.gain, exponents)
+    row_max = state.row_max
+    if META.capped:
+        exponents = capped_scores(scores_of(products, queries, keys, first, META), queries, META) - row_max[:, None]
+    else:
+        products = products.to(tl.float32)
+        if META.scaled:
+            products *= of_keys(keys.scales, keys, first, META)
+        if META.fp8:
+            row_max = _raised(row_max, tl.max(products, 1) * queries.factors, META)
+        exponents = tl.fma(products, queries.factors[:, None], -row_max[:, None])
+        if META.corrected:
+            exponents = tl.fma(corrections_of(keys, first, META), queries.gain, exponents)
     weights = tl.exp2(exponents)
     if META.fp8:
         return _accumulate(state, row_max, weights, keys, first, META)
     else:
         v = load_values(keys, first, META)
         total = _added(state.total, None, weights)
-        return State(row_max, total, multiply(_after(total, weights, META).to(v.dtype), v, state.sums))
+        if META.int8_pv:
+            sums = add_int8_products(state.sums, weights, v, keys, first, META)
+        else:
+            sums = multiply(_after(total, weights, META).to(v.dtype), v, state.sums)
+        return State(row_max, total, sums)
 
 
 @triton.jit
@@ -176,6 +192,8 @@ def stayed_in_range(state: State, queries: Queries, META: tl.constexpr) -> tl.te
     in_range = (tl.sum(tl.abs(state.sums), 1) < 2.0**120) & (state.total < 2.0**64) & (state.total > 0.5)
     # Before a tiny factor, a product that overflowed downwards need not have had a weight of zero.
     in_range &= (tl.abs(queries.factors) > _TINY) | (largest < _TINY)
+    if META.int8_pv:  # the epilogue undoes V's factors, and adds its mean times the total
+        in_range &= (tl.sum(tl.abs(state.sums), 1) < 2.0**100) & (state.total < 2.0**20)
     if META.fp8:  # `row_max` was the rounded product of a maximum
         in_range &= (queries.factors >= 0) & (largest < 4096.0)
     return tl.min(in_range.to(tl.int32)) != 0
@@ -185,6 +203,15 @@ def stayed_in_range(state: State, queries: Queries, META: tl.constexpr) -> tl.te
 def log_sum_exp(row_max: tl.tensor, total: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """In natural units."""
     return (row_max if META.additive else row_max / LOG2_E) + tl.log(total)
+
+
+@triton.jit
+def with_sink(lses: tl.tensor, sinks: Sinks, head: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The keys' share of each row's softmax once the head's sink has joined it, and the new log-sum-exp."""
+    sink = tl.load(sinks.data + head * sinks.stride).to(tl.float32)
+    larger = tl.maximum(lses, sink, propagate_nan=tl.PropagateNan.ALL)
+    lesser = tl.where(larger == HIDDEN, 0.0, tl.exp(-tl.abs(lses - sink)))  # its weight, if the larger's is 1
+    return tl.where(lses >= sink, 1.0, lesser) / (1.0 + lesser), larger + tl.log(1.0 + lesser)
 
 
 @triton.jit

@@ -2,7 +2,7 @@
 
 A key head's rows are the queries of all the heads that share it.
 
-    parts: float32 [sequence, key head, row, split], for each field of `State`; `sums` has a last axis of channels
+    parts: float32 [slice, sequence, key head, row, split], for each field of `State`; `sums` has channels too
 """
 
 from __future__ import annotations
@@ -17,9 +17,10 @@ from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, MOST_PREFILL_SPLITS
 from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
 from tritonark.kernels.gpu._tiles import Matrix, store_tile
+from tritonark.kernels.gpu.attention._masks import HIDDEN
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, locate, query_offset, store_rows
-from tritonark.kernels.gpu.attention._scores import HIDDEN, Meta
-from tritonark.kernels.gpu.attention._softmax import State, finite_max, log_sum_exp, normalized, power
+from tritonark.kernels.gpu.attention._scores import Meta, Sinks
+from tritonark.kernels.gpu.attention._softmax import State, finite_max, log_sum_exp, normalized, power, with_sink
 
 
 class Parts(NamedTuple):
@@ -32,6 +33,8 @@ class Parts(NamedTuple):
 
 class _Meta(NamedTuple):
     value_dim: int
+    slices: int
+    sinks: bool
     additive: bool
     most_splits: int
     prefilled: bool  # which left in `lse` what must be added to it
@@ -39,9 +42,15 @@ class _Meta(NamedTuple):
 
 
 def new_parts(plan: Plan, sequences: Sequences, rows: int, splits: int, meta: Meta) -> Parts:
-    count = sequences.total * sequences.kv_heads * rows * splits
+    count = meta.slices * sequences.total * sequences.kv_heads * rows * splits
     row_max, total, sums = (plan.empty(count * width) for width in (1, 1, meta.value_dim))
     return Parts(row_max, total, sums, rows, splits)
+
+
+@triton.jit
+def of_slice(sequences: Sequences, item: tl.tensor, index: tl.tensor) -> tl.tensor:
+    """What `store_part` calls the slice at `index` of a sequence's key head."""
+    return item + index * sequences.total * sequences.kv_heads
 
 
 @triton.jit
@@ -73,21 +82,11 @@ def store_part_as_block(
     )
 
 
-@Kernel
 @triton.jit
-def _combine_splits(sequences: Sequences, parts: Parts, out: Rows, lse: Rows, META: tl.constexpr) -> None:
-    """Flash-Decoding's reduction: rescales a row's parts to their common maximum, and adds them in a fixed order.
-
-    A program takes one row, and writes out[batch, head, query, :] and its LSE.
-    """
-    await_earlier_kernels(META.early)
-    item, row = tl.program_id(0) // parts.rows, tl.program_id(0) % parts.rows
-    sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
-    if ((sequence.queries > DECODE_QUERIES) != META.prefilled) | (row >= sequences.group * sequence.queries):
-        return
-
+def _combined(parts: Parts, row: tl.tensor, META: tl.constexpr) -> State:
+    """Of one row, counting those of all slices and heads."""
     split = tl.arange(0, META.most_splits)
-    part, exists = tl.program_id(0) * parts.splits + split, split < parts.splits
+    part, exists = row * parts.splits + split, split < parts.splits
     maxima, totals = tl.load(parts.row_max + part, exists, HIDDEN), tl.load(parts.total + part, exists, 0.0)
     sums = tl.load(
         parts.sums + part[:, None] * META.value_dim + tl.arange(0, META.value_dim)[None, :], exists[:, None], 0.0
@@ -95,22 +94,53 @@ def _combine_splits(sequences: Sequences, parts: Parts, out: Rows, lse: Rows, ME
     row_max = tl.max(maxima, 0, keep_dims=True)
     shares = power(maxima - finite_max(row_max), META)
     total = tl.sum(totals * shares, 0, keep_dims=True)
-    result = normalized(tl.sum(sums * shares[:, None], 0, keep_dims=True), total, out.data.dtype.element_ty)
+    return State(row_max, total, tl.sum(sums * shares[:, None], 0, keep_dims=True))
+
+
+@Kernel
+@triton.jit
+def _combine_splits(sequences: Sequences, parts: Parts, sinks: Sinks, out: Rows, lse: Rows, META: tl.constexpr) -> None:
+    """Flash-Decoding's reduction: rescales a row's parts to their common maximum, and adds them in a fixed order.
+
+    A program takes one row, and writes out[batch, head, query, :] and its LSE. The sink joins here, and so only once.
+    """
+    await_earlier_kernels(META.early)
+    item, row = tl.program_id(0) // parts.rows, tl.program_id(0) % parts.rows
+    sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
+    if ((sequence.queries > DECODE_QUERIES) != META.prefilled) | (row >= sequences.group * sequence.queries):
+        return
 
     head, query = kv_head * sequences.group + row // sequence.queries, row % sequence.queries + tl.arange(0, 1)
-    store_rows(out, query_offset(out, sequence, head) + query * out.row_stride, query >= 0, result)
-    target, lses = lse.data + query_offset(lse, sequence, head) + query, log_sum_exp(row_max, total, META)
-    if META.prefilled:
-        lses = tl.where(total == 0, lses, lses + tl.load(target))
+    target, lses = lse.data + query_offset(lse, sequence, head) + query, tl.zeros([1], tl.float32)
+    for index in range(META.slices):
+        state = _combined(parts, tl.program_id(0) + index * tl.num_programs(0).to(tl.int64), META)
+        sums, lses = state.sums, log_sum_exp(state.row_max, state.total, META)
+        if META.prefilled:
+            lses = tl.where(state.total == 0, lses, lses + tl.load(target))
+        if META.sinks:
+            share, lses = with_sink(lses, sinks, head)
+            sums *= share[:, None]
+        result, offset = normalized(sums, state.total, out.data.dtype.element_ty), query_offset(out, sequence, head)
+        store_rows(out, offset + query * out.row_stride, query >= 0, result, index * META.value_dim)
     tl.store(target, lses)
 
 
 def combine_splits(
-    plan: Plan, sequences: Sequences, parts: Parts, out: Rows, lse: Rows, meta: Meta, gpu: Gpu, *, prefilled: bool
+    plan: Plan,
+    sequences: Sequences,
+    parts: Parts,
+    sinks: Sinks | tuple[()],
+    out: Rows,
+    lse: Rows,
+    meta: Meta,
+    gpu: Gpu,
+    *,
+    prefilled: bool,
 ) -> None:
     most = MOST_PREFILL_SPLITS if prefilled else MOST_DECODE_SPLITS
     options = Options.for_tile(most * meta.value_dim, 32, gpu)._replace(early=gpu.launches_early)
     if prefilled:  # there are thousands of rows, and every warp repeats their index arithmetic
         options = options._replace(warps=1)
-    kernel = _combine_splits.on(gpu, _Meta(meta.value_dim, meta.additive, most, prefilled, options.early), options)
-    kernel.launch(plan, sequences.total * sequences.kv_heads * parts.rows, sequences, parts, out, lse)
+    own = _Meta(meta.value_dim, meta.slices, meta.sinks, meta.additive, most, prefilled, options.early)
+    kernel = _combine_splits.on(gpu, own, options)
+    kernel.launch(plan, sequences.total * sequences.kv_heads * parts.rows, sequences, parts, sinks, out, lse)

@@ -1,7 +1,8 @@
-"""Unpacks INT4 Q and K to int8 ahead of the loop over keys, for an Intel GPU that is not using its 4-bit DPAS.
+"""Unpacks INT4 Q and K to int8 ahead of the loop over keys, for a GPU that is not using a 4-bit instruction.
 
-There a byte is unpacked in a lane of its own, and each of a tile's 32 warps would unpack all of K again. That takes
-six times the instructions of the rest of the loop. Unpacked once, the loop is INT8's.
+On Intel a byte is unpacked in a lane of its own, and each of a tile's 32 warps would unpack all of K again. That takes
+six times the instructions of the rest of the loop. Unpacked once, the loop is INT8's. NVIDIA does this only for wide
+heads, where each slice of V would repeat the work.
 """
 
 from __future__ import annotations
@@ -34,14 +35,14 @@ def _unpack_keys(packed: tl.tensor, integers: tl.tensor, keys: tl.tensor, META: 
     tl.store(integers + (2 * line + 1) * keys + key, high, key < keys)
 
 
-def _queries(plan: Plan, q: Rows, gpu: Gpu) -> Rows:
-    packed = q.data if q.data.is_contiguous() else padded_copy(plan, q.data, gpu)
+def _rows(plan: Plan, x: Rows, gpu: Gpu) -> Rows:
+    packed = x.data if x.data.is_contiguous() else padded_copy(plan, x.data, gpu)
     integers = plan.empty(*packed.shape[:3], 2 * packed.shape[3], dtype=torch.int8)
     launch_convert(plan, packed, integers, gpu)
-    return rows_of(integers, bool(q.padded))
+    return rows_of(integers, bool(x.padded))
 
 
-def _keys(plan: Plan, k: Rows, gpu: Gpu) -> Rows:
+def _columns(plan: Plan, k: Rows, gpu: Gpu) -> Rows:
     batch, heads, keys, width = k.data.shape
     integers = plan.empty(batch, heads, 2 * width, keys, dtype=torch.int8)
     programs = batch * heads * width * ceil_div(keys, _KEYS.value)
@@ -50,5 +51,7 @@ def _keys(plan: Plan, k: Rows, gpu: Gpu) -> Rows:
 
 
 def unpacked(plan: Plan, operands: Operands, gpu: Gpu) -> Operands:
-    """K must be padded and transposed."""
-    return operands._replace(q=_queries(plan, operands.q, gpu), k=_keys(plan, operands.k, gpu))
+    """On Intel, K must be padded and transposed."""
+    return operands._replace(
+        q=_rows(plan, operands.q, gpu), k=(_columns if gpu.intel else _rows)(plan, operands.k, gpu)
+    )
