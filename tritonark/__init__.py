@@ -10,6 +10,7 @@ from tritonark.attention import sage_s4, sage_s8, sageattn, sageattn_varlen
 from tritonark.attention._merge import merge_attention
 from tritonark.attention._prequantized import pack_int4, quantize_qk, unpack_int4
 from tritonark.attention._sdpa import scaled_dot_product_attention
+from tritonark.attention._select import select_blocks
 from tritonark.backends import backend_for
 from tritonark.integrations import _on_import
 from tritonark.integrations._pretrained import from_pretrained
@@ -40,6 +41,7 @@ __all__ = [
     "sageattn",
     "sageattn_varlen",
     "scaled_dot_product_attention",
+    "select_blocks",
     "unpack_int4",
     "w4a8_linear",
     "w4a16_linear",

@@ -47,6 +47,16 @@ def _attention(x: Inputs, queries: int = 333, is_causal: bool = False, **options
     return tritonark.sageattn(q, x.k, x.v, is_causal=is_causal, **options), _sdpa(q, x.k, x.v, is_causal)
 
 
+def _sparse(x: Inputs) -> _Results:
+    """With a cap and sinks too."""
+    kept, sinks = tritonark.select_blocks(x.q, x.k, 0.6), x.normal(4) + 4
+    seen = kept.cpu().repeat_interleave(128, 2).repeat_interleave(64, 3)[..., :333, :333]
+    k, v = (_exact(each).repeat_interleave(2, 1) for each in (x.k, x.v))
+    weights = (2 * torch.tanh(_exact(x.q) @ k.mT / 16)).exp() * seen
+    exact = weights @ v / (weights.sum(3, keepdim=True) + _exact(sinks).exp()[:, None, None])
+    return tritonark.sageattn(x.q, x.k, x.v, softcap=2.0, sinks=sinks, block_mask=kept), exact
+
+
 def _drop_in(x: Inputs) -> _Results:
     return as_pytorch(x.q, x.k, x.v, enable_gqa=True), _sdpa(x.q, x.k, x.v)
 
@@ -109,6 +119,8 @@ CHECKS = (
     Check("sageattn, int4", 0.18, _with(_attention, qk_dtype="int4")),
     Check("sageattn, unquantized", _ROUNDING, _with(_attention, qk_dtype=None)),
     Check("sageattn, one query", _ROUNDING, _with(_attention, queries=1)),
+    Check("sageattn, int8 P.V", 0.025, _with(_attention, pv_dtype="int8")),
+    Check("select_blocks, softcap, sinks", 0.015, _sparse),
     Check("sageattn_varlen", 0.015, _varlen),
     Check("scaled_dot_product_attention", 0.015, _drop_in),
     Check("merge_attention", 0.015, _merged),
