@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import tritonark
-from tests.attention import oracle
+from tests.attention import oracle, test_int8_pv
 from tritonark.integrations import ark
 
 BOTTOM_RIGHT = {"is_causal": True, "causal_align": "bottom_right"}
@@ -71,10 +71,37 @@ def test_sagev1_and_sageattn_align_bottom_right(queries, keys):
     out, lse = ark.sagev1(q, k, v, mask, 0.0, True, 0.1, False, 128, "HND", True, True)
     oracle.assert_within_budget(out, expected.out, "int8")
     assert_base_2(lse[..., -min(queries, keys) :], expected.lse[..., -min(queries, keys) :], "int8")
-    for kernel in ("v1_pvhalf", "v1_pvi8"):
+    for kernel, budgets in (("v1_pvhalf", oracle), ("v1_pvi8", test_int8_pv)):
         same, same_lse = ark.sageattn(*rows_first(q, k, v), "NHD", True, 0.1, True, kernel, attn_mask=mask)
-        oracle.assert_within_budget(same.transpose(1, 2), expected.out, "int8")
+        budgets.assert_within_budget(same.transpose(1, 2), expected.out, "int8")
         torch.testing.assert_close(same_lse, lse)
+
+
+def test_the_pvi8_functions_multiply_v_in_int8():
+    q, k, v = oracle.random_qkv(70, 100, dtype=torch.float16)
+    expected = tritonark.sageattn(q, k, v, pv_dtype="int8")
+    assert not torch.equal(expected, tritonark.sageattn(q, k, v))
+    assert torch.equal(ark.sagev1_pvi8(q, k, v), expected)
+    assert torch.equal(ark.sageattn(q, k, v, kernel="v1_pvi8"), expected)
+    assert torch.equal(ark.sagev1_pvi8(q, k, v, quant_block_size=0), ark.sdpa(q, k, v))
+    packed = *(x[0].transpose(0, 1) for x in (q, k, v)), torch.tensor([0, 70]), torch.tensor([0, 100]), 70, 100
+    expected = tritonark.sageattn_varlen(*packed, pv_dtype="int8")
+    assert torch.equal(ark.sageattn_varlen(*packed, kernel="v1_pvi8"), expected)
+
+
+@pytest.mark.parametrize("layout", ["HND", "NHD"])
+def test_sage_pvi8_scales_each_block_and_channel_of_v(layout):
+    q, k, _ = oracle.random_qkv(70, 100, heads=4, kv_heads=2)
+    q, k, qscale, kscale = tritonark.quantize_qk(q, k, "int8")
+    v, vscale = (32 * torch.randn(1, 2, 100, 64)).clamp(-127, 127).to(torch.int8), torch.rand(1, 2, 2, 64) + 0.5
+    scaled = [oracle.dequantized(x, scales, 64) for x, scales in ((q, qscale), (k, kscale), (v, vscale))]
+    qkv = (q, k, v) if layout == "HND" else rows_first(q, k, v)
+    out = ark.sage_pvi8(*qkv, is_causal=True, qscale=qscale, kscale=kscale, vscale=vscale, tensor_layout=layout)
+    assert out.dtype == torch.float16
+    expected = oracle.attention(*scaled, **BOTTOM_RIGHT).out
+    test_int8_pv.assert_within_budget(out if layout == "HND" else out.transpose(1, 2), expected, None)
+    with pytest.raises(ValueError, match=r"vscale has shape .* \[1, 2, 2, 64\]"):
+        ark.sage_pvi8(q, k, v, qscale=qscale, kscale=kscale, vscale=kscale)
 
 
 def test_smooth_k_is_honoured():
