@@ -30,10 +30,11 @@ def under(name, model, run):
 def assert_matches_eager(model, run, names=BUDGETS):
     expected = under("eager", model, run)
     for name in names:
-        with mock.patch.object(_attention, "sageattn", wraps=tritonark.sageattn) as spy:
+        dense, packed = (mock.Mock(wraps=op) for op in (tritonark.sageattn, tritonark.sageattn_varlen))
+        with mock.patch.multiple(_attention, sageattn=dense, sageattn_varlen=packed):
             assert relative_error(under(name, model, run), expected) < BUDGETS[name], name
         qk_dtype = {"tritonark": "int8", "tritonark_int4": "int4"}.get(name)
-        assert {call.kwargs["qk_dtype"] for call in spy.call_args_list} == {qk_dtype}
+        assert {call.kwargs["qk_dtype"] for call in dense.call_args_list + packed.call_args_list} == {qk_dtype}
 
 
 def padding(side, length=48):
@@ -137,7 +138,6 @@ def test_a_sink_for_each_query():
 @pytest.mark.parametrize(
     ("kind", "settings", "options", "words"),
     [
-        ("gemma2", {}, {}, "softcap"),
         ("llama", {"attention_dropout": 0.1}, {}, "dropout is 0.1"),
         ("llama", {}, {"output_attentions": True}, "output_attentions"),
         ("llama", {}, {"cu_seq_lens_q": torch.tensor([0, 5, 20])}, "cu_seq_lens_q"),
@@ -148,6 +148,11 @@ def test_what_is_not_computed_is_refused(kind, settings, options, words):
     model = tiny.model_of(kind, **settings).train()
     with pytest.raises(ValueError, match=words):
         under("tritonark", model, lambda: model(tiny.tokens(), **options))
+
+
+def test_a_model_that_makes_its_own_masks_and_ignores_our_attention_says_so():
+    with pytest.warns(RuntimeWarning, match="deberta-v2 models compute attention by themselves"):
+        transformers.AutoModel.from_config(tiny.config_of("deberta-v2"), attn_implementation="tritonark")
 
 
 def test_training_fails_at_the_backward_pass():

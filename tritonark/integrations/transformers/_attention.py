@@ -2,68 +2,28 @@
 
 from __future__ import annotations
 
-import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from transformers.integrations.sdpa_attention import create_position_bias_mask
-from transformers.masking_utils import eager_mask, sdpa_mask
 
-from tritonark.attention import sageattn
+from tritonark.attention import sageattn, sageattn_varlen
 from tritonark.attention._sdpa import autocast
+from tritonark.integrations.transformers import _traits
+from tritonark.integrations.transformers._lazy_mask import LazyMask, dense, is_untouched
+from tritonark.integrations.transformers._masks import mask
+from tritonark.integrations.transformers._patterns import Pattern
 
-_UNSERVED = ("softcap", "head_mask", "indices", "block_indices")
+__all__ = ["attention_in", "mask"]
+
+_UNSERVED = ("head_mask", "indices", "block_indices")
 _INSTEAD = "use attn_implementation='eager'"
+_Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # Q, K and V as [batch, length, heads, head dim]
+_Results = tuple[torch.Tensor, torch.Tensor]  # the output likewise, and the LSE
 
 
-@functools.cache
-def _traits_of(source: str) -> tuple[bool, bool]:
-    """Whether the models of a source file call a registered attention, and whether they expect SDPA's masks.
-
-    transformers accepts a registered name for any model. One that computes attention by itself would ignore the name,
-    and misread those masks. A file that we cannot see gets the benefit of the doubt.
-    """
-    if (module := sys.modules.get(source.replace(".configuration_", ".modeling_"))) is None:
-        return True, True
-    classes = [x for x in vars(module).values() if isinstance(x, type) and x.__module__ == module.__name__]
-    supports = [x._supports_sdpa for x in classes if hasattr(x, "_supports_sdpa")]
-    has_attention = any("Attention" in x.__name__ for x in classes)
-    return hasattr(module, "ALL_ATTENTION_FUNCTIONS") or not has_attention, any(supports) or not supports
-
-
-@torch.compiler.assume_constant_result
-def _traits(source: str) -> tuple[bool, bool]:
-    return _traits_of(source)
-
-
-def mask(*arguments: Any, config: Any = None, **options: Any) -> Any:
-    calls_us, like_sdpa = _traits(type(config).__module__)
-    if not calls_us:
-        raise ValueError(
-            f"{config.model_type} models compute attention by themselves, so attn_implementation cannot be "
-            f"{config._attn_implementation!r}; leave it out"
-        )
-    return (sdpa_mask if like_sdpa else eager_mask)(*arguments, config=config, **options)
-
-
-def _check(dropout: float, attention_mask: torch.Tensor | None, options: dict[str, Any]) -> None:
-    if dropout:
-        raise ValueError(f"dropout is {dropout}, and tritonark's attention is for inference; call model.eval()")
-    if options.get("output_attentions"):
-        raise ValueError(f"output_attentions is set, but tritonark never forms the attention weights; {_INSTEAD}")
-    for name in _UNSERVED:
-        if options.get(name) is not None:
-            raise ValueError(f"this model passes {name}, which tritonark's attention does not compute; {_INSTEAD}")
-    if attention_mask is None and (offsets := options.get("cu_seq_lens_q")) is not None and len(offsets) > 2:
-        raise ValueError(
-            "cu_seq_lens_q marks packed sequences, but no mask keeps them apart; pass position_ids that start again "
-            "with each sequence, and use_cache=False"
-        )
-
-
-def attention_in(qk_dtype: str) -> Callable[..., tuple[torch.Tensor, None]]:
+def attention_in(qk_dtype: str | None) -> Callable[..., tuple[torch.Tensor, None]]:
     def attention(
         module: torch.nn.Module,
         query: torch.Tensor,
@@ -77,26 +37,129 @@ def attention_in(qk_dtype: str) -> Callable[..., tuple[torch.Tensor, None]]:
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
         """Takes [batch, heads, length, head dim] and returns [batch, length, heads, head dim]."""
-        _check(dropout, attention_mask, options)
-        if attention_mask is not None or query.shape[2] == 1:
-            is_causal = False
-        elif is_causal is None:
-            is_causal = _traits(type(module).__module__)[1] and bool(getattr(module, "is_causal", True))
-        if position_bias is not None:
-            attention_mask = create_position_bias_mask(position_bias, attention_mask, is_causal, query, key)
         if len(query) == 1 != len(key):  # learned queries, shared by a batch
             query = query.expand(len(key), -1, -1, -1)
-
         q, k, v = [autocast(x).transpose(1, 2) for x in (query, key, value)]
-        # Causal with more keys than queries and no mask is a static cache that was empty: the last keys are unused.
-        out, lse = sageattn(
-            q, k, v, "NHD", is_causal, scaling, True, qk_dtype=qk_dtype, attn_mask=attention_mask,
-            causal_align="top_left",
-        )  # fmt: skip
+        pattern, attention_mask = pattern_or_mask(module, attention_mask, is_causal, q, k)
+        _check(dropout, pattern, options)
+
         # A sink is one more score, whose value is zero. There is one for each head, or for each query of each head.
-        sinks = options.get("sinks") if options.get("s_aux") is None else options["s_aux"].view(-1, 1, 1)
-        if sinks is not None:
+        head_sinks = None if options.get("s_aux") is None else options["s_aux"].flatten()
+        shared: dict[str, Any] = {"sm_scale": scaling, "qk_dtype": qk_dtype, "return_lse": True}
+        shared |= {"softcap": options.get("softcap"), "sinks": head_sinks}
+        results = None if pattern is None else _by_pattern((q, k, v), pattern, position_bias, shared)
+        if results is None:
+            attention_mask = attention_mask if pattern is None else pattern.dense(q.device)
+            results = sageattn(q, k, v, "NHD", attn_mask=_biased(attention_mask, position_bias, q, k), **shared)
+        out, lse = results
+        if head_sinks is None and (sinks := options.get("sinks")) is not None:
             out = (out * (lse[..., None] - sinks).sigmoid().transpose(1, 2)).to(out.dtype)
         return out, None
 
     return attention
+
+
+def pattern_or_mask(
+    module: torch.nn.Module, given: torch.Tensor | None, is_causal: bool | None, q: torch.Tensor, k: torch.Tensor
+) -> tuple[Pattern | None, torch.Tensor | None]:
+    batch, queries, keys = q.shape[0], q.shape[1], k.shape[1]
+    if given is None:
+        if is_causal is None:
+            is_causal = _traits.is_like_sdpa(type(module).__module__) and getattr(module, "is_causal", True)
+        # Causal with more keys than queries is a static cache that was empty: the last keys are unused.
+        return Pattern(batch, queries, keys, 0, right=0 if is_causal and queries != 1 else None), None
+    if not isinstance(given, LazyMask):
+        return None, given
+    pattern = given.pattern
+    if is_untouched(given) and pattern.batch == batch and pattern.queries == queries and pattern.keys == keys:
+        return pattern, None
+    return None, dense(given)
+
+
+def _check(dropout: float, pattern: Pattern | None, options: dict[str, Any]) -> None:
+    if dropout:
+        raise ValueError(f"dropout is {dropout}, and tritonark's attention is for inference; call model.eval()")
+    if options.get("output_attentions"):
+        raise ValueError(f"output_attentions is set, but tritonark never forms the attention weights; {_INSTEAD}")
+    for name in _UNSERVED:
+        if options.get(name) is not None:
+            raise ValueError(f"this model passes {name}, which tritonark's attention does not compute; {_INSTEAD}")
+    is_one_sequence = pattern is not None and pattern.offsets is None and pattern.real is None
+    if is_one_sequence and (offsets := options.get("cu_seq_lens_q")) is not None and len(offsets) > 2:
+        raise ValueError(
+            "cu_seq_lens_q marks packed sequences, but no mask keeps them apart; pass position_ids that start again "
+            "with each sequence, and use_cache=False"
+        )
+
+
+def _biased(seen: torch.Tensor | None, bias: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> Any:
+    return seen if bias is None else create_position_bias_mask(bias, seen, False, q.transpose(1, 2), k.transpose(1, 2))
+
+
+def _by_pattern(qkv: _Tensors, pattern: Pattern, bias: torch.Tensor | None, shared: dict[str, Any]) -> _Results | None:
+    """None where the ops' options cannot express it."""
+    if pattern.offsets is not None:
+        return _packed(qkv, pattern, shared) if bias is None and pattern.queries == pattern.keys else None
+    if pattern.chunk is not None:
+        is_causal = pattern.right == 0 and pattern.left is None and 0 <= pattern.shift <= pattern.keys - pattern.queries
+        return _chunked(qkv, pattern, shared) if bias is None and is_causal and pattern.queries else None
+    return _banded(qkv, pattern, bias, shared)
+
+
+def _banded(qkv: _Tensors, pattern: Pattern, bias: torch.Tensor | None, shared: dict[str, Any]) -> _Results | None:
+    """Leaves out the keys after the last query's band. The window is then told from the bottom right's diagonal."""
+    (q, k, v), left, right = qkv, pattern.left, pattern.right
+    first, end, diagonal_end = 0, pattern.keys, pattern.shift + pattern.queries
+    if right is not None:
+        end = min(end, diagonal_end + right)
+    if pattern.queries == 1:  # it sees all that remain, as when decoding
+        first, left, right = 0 if left is None else max(pattern.shift - left, 0), None, None
+    left = None if left is None else left + end - diagonal_end
+    right = None if right is None else right - end + diagonal_end
+    if end < first or (left is not None and left < 0):
+        return None
+    if first != 0 or end != pattern.keys:
+        k, v, pattern = k[:, first:end], v[:, first:end], pattern.of_keys(first, end)
+        bias = bias if bias is None or bias.shape[-1] == 1 else bias[..., first:end]
+    real = None if pattern.real is None else pattern.real[:, None, None]
+    band: dict[str, Any] = {"window_size": (left, right), "causal_align": "bottom_right"}
+    results: _Results = sageattn(q, k, v, "NHD", attn_mask=_biased(real, bias, q, k), **band, **shared)
+    return results
+
+
+def _packed(qkv: _Tensors, pattern: Pattern, shared: dict[str, Any]) -> _Results:
+    (q, k, v), rows = [x.flatten(0, 1) for x in qkv], (pattern.batch, pattern.queries)
+    offsets, longest = pattern.offsets, pattern.longest
+    assert offsets is not None
+    options: dict[str, Any] = {"window_size": (pattern.left, pattern.right), "causal_align": "bottom_right", **shared}
+    out, lse = sageattn_varlen(q, k, v, offsets, offsets, longest, longest, **options)
+    return out.unflatten(0, rows), lse.unflatten(1, rows).transpose(0, 1)
+
+
+def _chunked(qkv: _Tensors, pattern: Pattern, shared: dict[str, Any]) -> _Results:
+    """A causal call for each chunk, and for each row too if their chunks start apart."""
+    together = all(origin == pattern.origins[0] for origin in pattern.origins)
+    groups = [slice(None)] if together else [slice(row, row + 1) for row in range(pattern.batch)]
+    results = [_chunks_of(qkv, pattern, rows, shared) for rows in groups]
+    return _joined([out for out, _ in results], 0), _joined([lse for _, lse in results], 0)
+
+
+def _chunks_of(qkv: _Tensors, pattern: Pattern, rows: slice, shared: dict[str, Any]) -> _Results:
+    assert pattern.chunk is not None
+    (q, k, v), shift, outs, lses = [x[rows] for x in qkv], pattern.shift, [], []
+    start = shift - (shift - pattern.origins[rows][0]) % pattern.chunk
+    while start < shift + pattern.queries:
+        end = min(start + pattern.chunk, shift + pattern.queries)
+        queries, keys = slice(max(start - shift, 0), end - shift), slice(max(start, 0), end)
+        real = None if pattern.real is None else pattern.real[rows, None, None, keys]
+        out, lse = sageattn(
+            q[:, queries], k[:, keys], v[:, keys], "NHD", True, attn_mask=real, causal_align="bottom_right", **shared
+        )
+        outs.append(out)
+        lses.append(lse)
+        start += pattern.chunk
+    return _joined(outs, 1), _joined(lses, 2)
+
+
+def _joined(parts: list[torch.Tensor], axis: int) -> torch.Tensor:
+    return parts[0] if len(parts) == 1 else torch.cat(parts, axis)

@@ -30,12 +30,12 @@ from tritonark.models import _layers
 from tritonark.weights import Int4Weight
 
 
-class TritonarkConfig(Settings, QuantizationConfigMixin):  # type: ignore[misc]
+class TritonarkConfig(Settings, QuantizationConfigMixin):
     __doc__ = Settings.__doc__
     _source: dict[str, Any] | None = None  # another quantizer's settings, while its checkpoint loads
 
     @classmethod
-    def from_dict(cls, config_dict: Mapping[str, Any], **overrides: Any) -> Any:
+    def from_dict(cls, config_dict: Mapping[str, Any], **overrides: Any) -> Any:  # type: ignore[override]
         config = super().from_dict(config_dict, **overrides)
         config._source = config_dict.get("source")
         return config

@@ -14,7 +14,8 @@ from tritonark.nn import Int4Linear
 
 def _in_floats(head: Int4Linear) -> torch.nn.Linear:
     floats = torch.nn.Linear(head.in_features, head.out_features, bias=False, device="meta")
-    floats.weight, floats.bias = torch.nn.Parameter(head.weight.dequantize(head.weight.dtype)), head.bias
+    floats.weight = torch.nn.Parameter(head.weight.dequantize(head.weight.dtype))
+    floats.register_parameter("bias", head.bias)
     return floats
 
 
