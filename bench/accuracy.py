@@ -7,6 +7,7 @@ import copy
 import inspect
 import statistics
 import wave
+from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 from pydoc_data.topics import topics
@@ -17,10 +18,17 @@ import torch
 
 import tritonark
 from bench import models
-from bench.measure import cosine, require_native
+from bench.measure import cosine, print_row, require_native
 from bench.models import Layer
 
-MODES = ("int8", "int4")
+MODES = {
+    "INT8": partial(Layer.sageattn, qk_dtype="int8"),
+    "INT8 with INT8 P.V": partial(Layer.sageattn, qk_dtype="int8", pv_dtype="int8"),
+    "INT4": partial(Layer.sageattn, qk_dtype="int4"),
+}
+SPARSE_MODES = {f"{keep:.0%} kept": partial(Layer.sparse, keep=keep) for keep in (0.75, 0.5, 0.25, 0.1)}
+LONG_TOKENS = 4096
+Mode = Callable[[Layer], torch.Tensor]
 ENCODERS = ("openai/whisper-tiny", "openai/whisper-base")
 
 
@@ -32,9 +40,9 @@ def default_texts() -> dict[str, str]:
     }
 
 
-def cosines(layers: list[Layer], qk_dtype: str) -> list[float]:
+def cosines(layers: list[Layer], mode: Mode) -> list[float]:
     """Each layer is given the float32 model's inputs."""
-    return [cosine(layer.sageattn(qk_dtype), layer.sdpa()) for layer in layers]
+    return [cosine(mode(layer), layer.sdpa()) for layer in layers]
 
 
 @torch.no_grad()
@@ -42,10 +50,10 @@ def perplexity(model: Any, tokens: torch.Tensor) -> float:
     return float(model(tokens, labels=tokens).loss.exp())
 
 
-def perplexity_change(model: Any, tokens: torch.Tensor, qk_dtype: str) -> float:
+def perplexity_change(model: Any, tokens: torch.Tensor, mode: Mode) -> float:
     """With every layer quantized, so that errors carry forward."""
     exact = perplexity(model, tokens)
-    with models.attention_replaced(partial(tritonark.scaled_dot_product_attention, qk_dtype=qk_dtype)):
+    with models.attention_by(mode):
         return perplexity(model, tokens) / exact - 1
 
 
@@ -83,12 +91,15 @@ def read_audio(path: Path) -> np.ndarray:
         return np.frombuffer(audio.readframes(audio.getnframes()), "<i2").astype(np.float32) / 32768
 
 
-def print_row(name: str, layers: list[Layer], changes: list[str]) -> None:
-    cells = [name]
-    for mode, change in zip(MODES, changes, strict=True):
+def print_rows(name: str, layers: list[Layer], modes: Mapping[str, Mode], change: Callable[[Mode], str]) -> None:
+    for label, mode in modes.items():
         values = cosines(layers, mode)
-        cells += [f"{statistics.mean(values):.5f}", f"{min(values):.5f}", change]
-    print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(name, label, f"{statistics.mean(values):.5f}", f"{min(values):.5f}", change(mode))
+
+
+def print_text_rows(name: str, model: Any, tokens: torch.Tensor, modes: Mapping[str, Mode]) -> None:
+    label, layers = f"{name}, {tokens.shape[1]} tokens", models.layers_of(model, tokens)
+    print_rows(label, layers, modes, lambda mode: f"{perplexity_change(model, tokens, mode):+.2%}")
 
 
 def main() -> None:
@@ -102,18 +113,18 @@ def main() -> None:
     except (OSError, EOFError, UnicodeError, wave.Error) as error:
         parser.error(f"cannot read an input: {error}")
 
-    print(require_native())
-    print("\n| Input | INT8 cosine | Worst layer | Perplexity | INT4 cosine | Worst layer | Perplexity |")
-    print("|" + "---|" * 7)
+    print(require_native(), end="\n\n")
+    print_row("Input", "Mode", "Cosine", "Worst layer", "Perplexity", header=True)
     model, tokenize = models.load_language_model()
     for name, text in texts.items():
         if (tokens := tokenize(text)).shape[1] < 2:
             parser.error(f"{name} is too short to measure")
-        changes = [f"{perplexity_change(model, tokens, mode):+.2%}" for mode in MODES]
-        print_row(f"{name}, {tokens.shape[1]} tokens", models.layers_of(model, tokens), changes)
+        print_text_rows(name, model, tokens, MODES)
+    longest = max(texts, key=lambda name: len(texts[name]))
+    print_text_rows(longest, model, tokenize(texts[longest], LONG_TOKENS), SPARSE_MODES)
     for name, samples in recordings.items():
         for encoder in ENCODERS:
-            print_row(f"{name}, {encoder}", encoder_layers(encoder, samples), ["", ""])
+            print_rows(f"{name}, {encoder}", encoder_layers(encoder, samples), MODES, lambda _: "")
     print_linear_table(model, {name: tokenize(text) for name, text in texts.items()})
 
 

@@ -33,9 +33,12 @@ class Layer(NamedTuple):
         q, k, v, is_causal, scale = self
         return F.scaled_dot_product_attention(q, k, v, is_causal=is_causal, scale=scale, enable_gqa=True)
 
-    def sageattn(self, qk_dtype: str) -> torch.Tensor:
+    def sageattn(self, qk_dtype: str | None, **options: Any) -> torch.Tensor:
         q, k, v, is_causal, scale = self
-        return tritonark.sageattn(q, k, v, is_causal=is_causal, sm_scale=scale, qk_dtype=qk_dtype)
+        return tritonark.sageattn(q, k, v, is_causal=is_causal, sm_scale=scale, qk_dtype=qk_dtype, **options)
+
+    def sparse(self, keep: float) -> torch.Tensor:
+        return self.sageattn("int8", block_mask=tritonark.select_blocks(self.q, self.k, keep, is_causal=self.is_causal))
 
 
 def _hub_answers() -> bool:
@@ -48,7 +51,7 @@ def _hub_answers() -> bool:
         return False
 
 
-def load_language_model() -> tuple[Any, Callable[[str], torch.Tensor]]:
+def load_language_model() -> tuple[Any, Callable[..., torch.Tensor]]:
     """The model, and a function that gives a text's first tokens."""
     import transformers
 
@@ -57,11 +60,24 @@ def load_language_model() -> tuple[Any, Callable[[str], torch.Tensor]]:
     where = {"local_files_only": not _hub_answers()}
     tokenizer = transformers.AutoTokenizer.from_pretrained(LANGUAGE_MODEL, **where)
     model = transformers.AutoModelForCausalLM.from_pretrained(LANGUAGE_MODEL, dtype=torch.float32, **where)
-    return model, lambda text: tokenizer(text, return_tensors="pt", truncation=True, max_length=TOKENS).input_ids
+
+    def tokenize(text: str, most: int | None = None) -> torch.Tensor:
+        return tokenizer(text, return_tensors="pt", truncation=True, max_length=most or TOKENS).input_ids
+
+    return model, tokenize
 
 
 def attention_replaced(function: Callable[..., torch.Tensor]) -> AbstractContextManager[Any]:
     return mock.patch.object(F, "scaled_dot_product_attention", function)
+
+
+def attention_by(compute: Callable[[Layer], torch.Tensor]) -> AbstractContextManager[Any]:
+    """For a model that passes no mask."""
+
+    def attention(*qkv: torch.Tensor, is_causal: bool, scale: float | None, **_: Any) -> torch.Tensor:
+        return compute(Layer(*qkv, is_causal, scale))
+
+    return attention_replaced(attention)
 
 
 @torch.no_grad()

@@ -26,9 +26,10 @@ def model_and_tokens():
 def test_cosine_and_perplexity(model_and_tokens):
     layers = models.layers_of(*model_and_tokens)
     assert [layer.q.shape for layer in layers] == [(1, 9, 1024, 64)] * 30
-    for qk_dtype, least_cosine, most_change in [("int8", 0.9997, 0.002), ("int4", 0.995, 0.02)]:
-        assert statistics.mean(accuracy.cosines(layers, qk_dtype)) >= least_cosine
-        assert 0 < abs(accuracy.perplexity_change(*model_and_tokens, qk_dtype)) <= most_change
+    budgets = [("INT8", 0.9997, 0.002), ("INT8 with INT8 P.V", 0.9995, 0.003), ("INT4", 0.995, 0.02)]
+    for name, least_cosine, most_change in budgets:
+        assert statistics.mean(accuracy.cosines(layers, accuracy.MODES[name])) >= least_cosine
+        assert 0 < abs(accuracy.perplexity_change(*model_and_tokens, accuracy.MODES[name])) <= most_change
 
 
 def test_rounding_activations_costs_little_perplexity(model_and_tokens):
