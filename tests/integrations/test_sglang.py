@@ -126,10 +126,10 @@ def test_ops_compile_whole(ops, inplace, mode):
         assert torch.equal(torch.compile(model, fullgraph=True, backend="aot_eager")(x), model(x))
 
 
-def test_a_backward_pass_is_refused(ops):
-    out = ops.int4_scaled_mm_cpu(torch.randn(2, 128, requires_grad=True), *converted(ops, random_truth(32, 128)), None)
-    with pytest.raises(RuntimeError, match="no backward pass"):
-        out.sum().backward()
+def test_the_input_gets_the_gradient_of_the_dequantized_weight(ops):
+    x, truth = torch.randn(2, 128, requires_grad=True), random_truth(32, 128)
+    ops.int4_scaled_mm_cpu(x, *converted(ops, truth), None).sum().backward()
+    torch.testing.assert_close(x.grad, truth.weight().dequantize(torch.float32).sum(0).expand(2, -1))
 
 
 def test_tensors_that_are_not_one_conversions_are_refused(ops):

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+import torch
 
 from tests.models import tiny
 
@@ -36,6 +37,17 @@ def test_the_example_quantizes_saves_and_loads(float_folder, tmp_path, monkeypat
     assert run("--model", tmp_path / "saved", "--head").out == first.out
     with pytest.raises(SystemExit, match=r"error: .*absent.* is not a folder"):
         run("--model", tmp_path / "absent")
+
+
+def test_the_lora_example_follows_its_twin(float_folder, tmp_path, monkeypatch, capsys):
+    (text := tmp_path / "text").write_text("w5 w6 w7 w8 " * 5, encoding="utf-8-sig")
+    arguments = [text, "--model", float_folder, "--steps", 4, "--tokens", 20, "--twin", "--save", tmp_path / "adapter"]
+    monkeypatch.setattr(sys, "argv", ["train_lora.py", *map(str, arguments)])
+    with torch.enable_grad():
+        runpy.run_path(str(EXAMPLE.with_name("train_lora.py")), run_name="__main__")
+    _, ours, twins = zip(*(map(float, line.split()) for line in capsys.readouterr().out.splitlines()[1:]), strict=True)
+    assert ours == pytest.approx(twins, abs=1e-3) and ours[-1] < ours[0] - 0.1
+    assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
 def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(float_folder, monkeypatch):

@@ -60,7 +60,7 @@ def _place_adapters(model: Any) -> None:
     """An offloaded layer's adapter stays on its device. transformers would load it to where the layer's weight is."""
     for name, wrapper in model.named_modules() if hasattr(model, "hf_device_map") else ():
         if isinstance(wrapper, BaseTunerLayer) and getattr(layer := wrapper.get_base_layer(), "_offloaded", None):
-            parts = [part for part, child in wrapper.named_children() if child is not layer]
+            parts = [part for part, child in model.get_submodule(name).named_children() if child is not layer]
             model.hf_device_map.update({f"{name}.{part}": layer.weight.device for part in parts})
 
 
@@ -85,9 +85,9 @@ def _kept_adapters(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Iter
                 f"adapter first, or add {name.rpartition('.')[2]!r} to skip"
             )
     yield
-    for wrapper in wrappers.values():
+    for name, wrapper in wrappers.items():
         if getattr(wrapper, "fan_in_fan_out", False):  # GPT-2's weights were transposed
-            for module in wrapper.modules():
+            for module in model.get_submodule(name).modules():
                 vars(module).update({key: False for key in ("fan_in_fan_out",) if key in vars(module)})
 
 

@@ -129,6 +129,6 @@ def _library() -> torch.library.Library:
     for schema in _SCHEMAS:
         library.define(schema)
         name = schema.partition("(")[0]
-        # As composites, they are traced down to tritonark's own ops, which know how to compile and refuse gradients.
+        # As composites, they are traced down to tritonark's own ops, which compile and see to gradients.
         library.impl(name, functions[name.partition(".")[0]], "CompositeImplicitAutograd")
     return library

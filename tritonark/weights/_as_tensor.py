@@ -35,7 +35,8 @@ def _written_by(function: Callable[..., Any], arguments: Sequence[Any], keywords
 
 def _guarded(result: Any, copies: Sequence[torch.Tensor]) -> Any:
     def guard(x: torch.Tensor) -> torch.Tensor:
-        return x.as_subclass(_View) if any(torch._C._is_alias_of(x, copy) for copy in copies) else x
+        is_view = any(torch._C._is_alias_of(x, copy) for copy in copies)  # type: ignore[attr-defined]
+        return x.as_subclass(_View) if is_view else x
 
     return result if torch.compiler.is_compiling() else tree_map_only(torch.Tensor, guard, result)
 

@@ -69,7 +69,8 @@ def _expand_flux_lora(expand: Method, _: Any, arguments: Any, keywords: Any) -> 
 
     def add_weights(model: Any, state: dict[str, Any], *_: Any) -> None:
         for name, layer in _staging.converted(model).items():
-            state[f"{name}.weight"] = torch.zeros((), device=layer.weight.device).expand(layer.weight.shape)
+            weight: Any = layer.weight
+            state[f"{name}.weight"] = torch.zeros((), device=weight.device).expand(weight.shape)
 
     with (arguments[0] if arguments else keywords["transformer"]).register_state_dict_post_hook(add_weights):
         return expand(*arguments, **keywords)
