@@ -202,6 +202,6 @@ def test_threads_that_miss_together_search_once(searches):
     assert len(results) == 4 and len(searches) == 1 and all(torch.equal(results[0], each) for each in results)
 
 
-def test_the_fallback_has_nothing_to_tune(fallback, monkeypatch):
-    monkeypatch.setenv("TRITONARK_AUTOTUNE", "strict")
-    assert call_of("moe")().isfinite().all()
+def test_the_fallback_has_nothing_to_tune(fallback, searches, monkeypatch):
+    monkeypatch.setenv("TRITONARK_AUTOTUNE", "on")
+    assert call_of("moe")().isfinite().all() and not searches

@@ -94,14 +94,23 @@ def test_help(command, capsys):
 
 
 SIZES = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
+FLOAT_LAYERS = ["experts", "router", "lm_head"]
+ONE_KV_HEAD = {"num_key_value_heads": 1}
 MODELS = {
-    "Mixtral": ("CausalLM", SIZES | {"num_key_value_heads": 1, "num_local_experts": 4, "sliding_window": 8}),
+    "Mixtral": ("CausalLM", SIZES | {"num_local_experts": 4, "sliding_window": 8} | ONE_KV_HEAD),
+    "GptOss": (
+        "CausalLM",
+        SIZES | {"num_hidden_layers": 2, "num_local_experts": 4, "sliding_window": 12} | ONE_KV_HEAD,
+    ),
+    "Gemma2": ("CausalLM", SIZES | {"num_hidden_layers": 2, "head_dim": 64, "sliding_window": 12} | ONE_KV_HEAD),
     "Bert": ("MaskedLM", SIZES),
     "T5": ("Seq2SeqLM", {"d_model": 128, "d_kv": 32, "d_ff": 64, "num_layers": 1, "decoder_start_token_id": 0}),
 }
 
 
-@pytest.mark.parametrize(("name", "batch"), [("Mixtral", 1), ("Mixtral", 2), ("Bert", 2), ("T5", 1)])
+@pytest.mark.parametrize(
+    ("name", "batch"), [("Mixtral", 1), ("Mixtral", 2), ("GptOss", 1), ("Gemma2", 2), ("Bert", 2), ("T5", 1)]
+)
 def test_a_models_config_gives_every_shape_that_it_calls(name, batch, tmp_path, searches, capsys, monkeypatch):
     transformers, (head, sizes) = pytest.importorskip("transformers", "5.27"), MODELS[name]
     __import__("tritonark.integrations.transformers")
@@ -109,22 +118,10 @@ def test_a_models_config_gives_every_shape_that_it_calls(name, batch, tmp_path, 
     model = getattr(transformers, auto).from_config(config, attn_implementation="tritonark", dtype=torch.float16)
     model.save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    run(
-        capsys,
-        "warmup",
-        "model",
-        tmp_path,
-        "--max-tokens",
-        40,
-        "--batch",
-        batch,
-        "--group-size",
-        64,
-        "--act-dtype",
-        "s8",
-    )
+    limits = "--max-tokens", 40, "--batch", batch
+    run(capsys, "warmup", "model", tmp_path, *limits, "--group-size", 64, "--act-dtype", "s8")
 
-    tritonark.quantize_model(model.eval(), 64, act_dtype="int8")
+    tritonark.quantize_model(model.eval(), 64, act_dtype="int8", skip=FLOAT_LAYERS if name == "GptOss" else None)
     monkeypatch.setenv("TRITONARK_AUTOTUNE", "strict")
     for rows, length in ((batch, 3), (batch, 25), (1, 20)):
         ids, mask = torch.randint(3, 96, (rows, length)), torch.ones(rows, length, dtype=torch.int64)
@@ -153,6 +150,22 @@ def test_a_checkpoints_config_tells_its_groups_and_scales(scheme, expected, tmp_
     entries = list(_model_shapes.entries(str(tmp_path), {"qk_dtype": "none", "dtype": "fp32"}))
     assert {(entry["group_size"], entry["scale_dtype"], entry["act_order"]) for entry in entries} == {expected}
     assert {(entry["in_features"], entry["out_features"]) for entry in entries} == {(128, 128), (128, 64), (64, 128)}
+
+
+@pytest.mark.parametrize(
+    ("scheme", "words"),
+    [
+        ({"quant_method": "compressed-tensors", "config_groups": [{"weights": {"num_bits": 4}}]}, "config_groups"),
+        ({"quant_method": "gptq", "bits": 3, "group_size": 32}, "has 3-bit weights"),
+        ({"quant_method": "bitsandbytes", "load_in_4bit": True}, "bitsandbytes"),
+        ({"quant_method": "fp8"}, "fp8"),
+    ],
+)
+def test_warm_up_names_a_scheme_that_cannot_be_loaded(scheme, words, tmp_path, capsys):
+    pytest.importorskip("transformers", "5.27")
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": "llama", "quantization_config": scheme, **SIZES}))
+    assert cli.main(["warmup", "model", str(tmp_path), "--device", devices.NAME]) != 0
+    assert words in (message := capsys.readouterr().err) and "give --group-size" in message
 
 
 PROGRAM = """

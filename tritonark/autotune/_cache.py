@@ -94,6 +94,9 @@ def load(shape: dict[str, Any], machine: Machine) -> Entry | None:
         return read_cached(path)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    except PermissionError:
+        warn(f"may not read {folder()}, and is ignoring it. Point {_policy.FOLDER_VARIABLE} at a cache that it may")
+        return None
     except (OSError, ValueError) as error:
         warn(f"is ignoring a tuning cache entry: {error}. Warming up its shape replaces it")
         return None
@@ -127,7 +130,7 @@ def has_unsaved() -> bool:
 
 def our_files() -> list[Path]:
     """With any that an interrupted writer left."""
-    if not folder().is_dir():
+    if not (os.path.isdir(folder()) and os.access(folder(), os.R_OK | os.X_OK)):
         return []
     return sorted(path for path in folder().iterdir() if _OUR_FILE.fullmatch(path.name) and not path.is_dir())
 

@@ -22,7 +22,7 @@ _known: dict[object, Settings] = {}  # for exact shapes and for buckets
 
 
 class NotTunedError(RuntimeError):
-    """`TRITONARK_AUTOTUNE` is `strict`, and a call's shape has no tuned config."""
+    """`TRITONARK_AUTOTUNE` is `strict`, and a call has no tuned config, or no kernel to run."""
 
 
 def with_tuned(bind: Callable[[Settings], _T], shape: Shape, kernels: Kernels, device: torch.device) -> _T:
@@ -113,5 +113,5 @@ def _explain_miss(shape: Shape, space: Space) -> str:
         f"{_policy.MODE_VARIABLE} is strict, and {_cache.folder()} has no config for {json.dumps(written(shape))}. "
         + (f"The nearest entry has {'; '.join(nearest)}. " if nearest else "")
         + "Put that shape in a file, or list a run's shapes with tritonark.autotune.record, and run "
-        "`tritonark warmup file` on it."
+        f"`tritonark warmup file` on it. If that was done, point {_policy.FOLDER_VARIABLE} at the cache that it filled."
     )

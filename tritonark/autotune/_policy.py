@@ -10,6 +10,7 @@ import threading
 from collections.abc import Callable, Hashable, Iterator
 from typing import NamedTuple, TypeVar
 
+from tritonark.backends._first_use import freed_in_children
 from tritonark.common._environment import getenv
 from tritonark.kernels._space import Shape
 
@@ -31,7 +32,7 @@ recorders: list[Callable[[Shape], None]] = []
 _overrides: list[Policy] = []
 _epochs = itertools.count()
 _epoch = next(_epochs)
-_changing = threading.Lock()
+_changing = freed_in_children(threading.Lock())
 
 
 def stamp() -> Hashable:
@@ -49,6 +50,11 @@ def current() -> Policy:
     if (mode := given.strip().lower() or "off") not in _MODES:
         raise ValueError(f"{MODE_VARIABLE} is {given!r}; unset it or use one of {', '.join(_MODES)}")
     return [Policy(mode), *_overrides][-1]
+
+
+def is_strict() -> bool:
+    """Quicker than `current`, which every new length would pay for."""
+    return not _overrides and (getenv(_MODE_NAME) or b"").strip().lower() == b"strict"
 
 
 @contextlib.contextmanager

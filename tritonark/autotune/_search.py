@@ -15,6 +15,8 @@ import torch
 
 from tritonark.autotune._clocks import Clock
 from tritonark.autotune._ops import Trial
+from tritonark.backends._first_use import delaying_forks
+from tritonark.backends._toolchain import CannotCompileError
 from tritonark.kernels._space import Settings
 
 _SAMPLE_SECONDS = 0.004
@@ -69,12 +71,16 @@ def search(
             if compilers > 1:
                 _compile_together(trial, candidates[number : number + compilers])
         try:
-            if trial.is_right(settings):
+            with delaying_forks:  # a child would inherit the lock of the trial's cached properties
+                is_right = trial.is_right(settings)
+            if is_right:
                 runners.append(_Runner(settings, trial.launcher(settings)))
                 once = once or clock.seconds(runners[0].launch, 1)
             else:
                 wrong.append(settings)
         except Exception as error:  # compilers fail in many ways
+            if isinstance(error, CannotCompileError) and not settings:
+                raise
             failed.append((settings, f"{type(error).__name__}: {str(error).strip():.300}"))
         progress(_ADMISSION_SHARE * (number + 1) / len(candidates))
     if not runners:

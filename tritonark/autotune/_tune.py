@@ -14,12 +14,13 @@ from tritonark.autotune._cache import Entry
 from tritonark.autotune._clocks import clock_for
 from tritonark.autotune._ops import OPS, Trial, written
 from tritonark.autotune._search import Progress, search
+from tritonark.backends._first_use import freed_in_children
 from tritonark.kernels._interface import Kernels
 from tritonark.kernels._space import Shape, Space
 
 _MOST_COMPILERS = 8
 
-searching = threading.RLock()  # two searches at once would time each other
+searching = freed_in_children(threading.RLock())  # two searches at once would time each other
 
 
 def trial_of(shape: Shape, kernels: Kernels, space: Space, device: torch.device) -> Trial:

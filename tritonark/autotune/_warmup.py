@@ -18,6 +18,7 @@ from tritonark.autotune._search import Progress
 from tritonark.autotune._shape_files import entries_in, read_shapes
 from tritonark.autotune._tune import searching, trial_of, tune
 from tritonark.backends import backend_for
+from tritonark.backends._first_use import delaying_forks
 from tritonark.backends._gpus import gpu_names
 from tritonark.common import _checks
 from tritonark.kernels._interface import kernels_on
@@ -41,7 +42,10 @@ def usable_device(device: torch.device | str | None) -> torch.device:
     device = _checks.device(device)
     if reason := backend_for(device).reason:
         raise ValueError(f"device is '{device}', which has no kernels to warm up: {reason}")
-    return torch.empty(0, device=device).device
+    device = torch.empty(0, device=device).device
+    with delaying_forks:
+        kernels_on(device)  # imports them
+    return device
 
 
 def _warm(shape: Shape, device: torch.device, budget: float, again: bool, progress: Progress) -> Warmed:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from tritonark.backends import _gpus, _install, _isa, _toolchain
+from tritonark.backends import _first_use, _gpus, _install, _isa, _toolchain
 from tritonark.common import _checks
 
 __all__ = ["Backend", "backend_for"]
@@ -18,6 +18,7 @@ __all__ = ["Backend", "backend_for"]
 
 _OLDEST_TRITONS = {"cuda": ("Triton", "3.6"), "xpu": ("triton-xpu", "3.7.2")}
 _TRITON_BACKENDS = {"cuda": "nvidia", "xpu": "intel"}
+_OR_WARMED = "Or point TRITON_CACHE_DIR at a cache that was warmed up."
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,10 @@ def _gpu_obstacle(device_type: str) -> str | None:
     if _is_interpreting():
         return "TRITON_INTERPRET is set, and the kernels would be too slow to use. Unset it."
     try:
-        import triton
+        with _first_use.importing_triton():
+            import triton
+
+            from tritonark.backends import _kernel_cache
 
         if _TRITON_BACKENDS[device_type] not in triton.backends.backends:
             return f"this Triton has no backend for {device_type} devices. {fix}"
@@ -68,11 +72,11 @@ def _gpu_obstacle(device_type: str) -> str | None:
         if _release(triton.__version__) < _release(oldest):
             remedy = "Install torch 2.13 or later, which brings it." if device_type == "xpu" else fix
             return f"{name} is {triton.__version__}, and the GPU kernels need {oldest} or later. {remedy}"
-        if obstacle := _toolchain.windows_obstacle(device_type) if os.name == "nt" else _toolchain.obstacle(gpu=True):
-            return obstacle
+        _kernel_cache.serve_triton()
     except Exception as error:  # a damaged Triton can fail in any way
         return f"Triton failed to load ({type(error).__name__}: {error}). {fix}"
-    return _driver_obstacle(device_type)
+    with _first_use.delaying_forks:
+        return _driver_obstacle(device_type)
 
 
 def _release(version: str) -> tuple[int, ...]:
@@ -80,12 +84,14 @@ def _release(version: str) -> tuple[int, ...]:
 
 
 def _driver_obstacle(device_type: str) -> str | None:
-    """Triton builds its driver's bindings on first use."""
+    """Triton builds its driver's bindings on first use. Once they are cached, it needs no compiler for them."""
     try:
         driver = _active_driver(_TRITON_BACKENDS[device_type])
         _ = driver.utils
         serves = driver.get_current_target().backend
     except Exception as error:
+        if obstacle := _toolchain.gpu_obstacle(device_type):
+            return f"{obstacle} {_OR_WARMED}"
         needs = (
             "a C++ compiler and Level Zero's headers and loader" if device_type == "xpu" else "a C compiler and libcuda"
         )
@@ -128,10 +134,14 @@ def _cpu_backend(_setting: str | None) -> Backend:
 def _cpu_obstacle() -> str | None:
     if _is_interpreting():
         return "TRITON_INTERPRET is set, and the CPU kernels cannot be interpreted. Unset it."
-    if obstacle := _install.inspect_triton().obstacle() or _toolchain.obstacle():
-        return obstacle
-    try:
-        import tritonark.backends._cpu  # noqa: F401
-    except Exception as error:  # a damaged Triton can fail in any way
-        return f"Triton failed to load ({type(error).__name__}: {error}). Run `{_install.FIX_COMMAND}`."
+    with _first_use.delaying_forks:
+        if obstacle := _install.inspect_triton().obstacle():
+            return obstacle
+        try:
+            with _first_use.importing_triton():
+                from tritonark.backends import _cpu, _libraries  # noqa: F401
+        except Exception as error:  # a damaged Triton can fail in any way
+            return f"Triton failed to load ({type(error).__name__}: {error}). Run `{_install.FIX_COMMAND}`."
+        if not _libraries.is_built(_libraries.CPU_RUNNER) and (obstacle := _toolchain.obstacle()):
+            return f"{obstacle} {_OR_WARMED}"
     return None

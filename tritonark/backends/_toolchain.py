@@ -11,6 +11,10 @@ import sysconfig
 _PROBE = b"#if !__has_include(<stdlib.h>) || !__has_include(<omp.h>)\n#error\n#endif\n"
 
 
+class CannotCompileError(RuntimeError):
+    """A kernel is not in the cache, and this machine lacks the means to build it."""
+
+
 def compiler() -> str | None:
     """As Triton picks it."""
     return os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang")
@@ -39,6 +43,10 @@ def obstacle(gpu: bool = False) -> str | None:
     return None
 
 
+def gpu_obstacle(device_type: str) -> str | None:
+    return windows_obstacle(device_type) if os.name == "nt" else obstacle(gpu=True)
+
+
 def windows_obstacle(device_type: str) -> str | None:
     """The same for an Intel GPU on Windows, looking where its Triton does."""
     if device_type != "xpu":
@@ -60,9 +68,10 @@ def windows_obstacle(device_type: str) -> str | None:
 
 
 def _has_openmp(compiler: str) -> bool:
+    """In a session of its own, or a terminal's Ctrl-C would end the compiler and pass for a no."""
     command = [compiler, "-x", "c", "-fopenmp", "-E", "-"]
     try:
-        return subprocess.run(command, input=_PROBE, capture_output=True, check=False).returncode == 0
+        return subprocess.run(command, input=_PROBE, capture_output=True, start_new_session=True).returncode == 0
     except OSError:
         return False
 

@@ -18,13 +18,14 @@ from tqdm import tqdm
 
 import tritonark
 from tritonark.autotune import _cache, _files, _policy
-from tritonark.backends import _install, _usable_gpu
+from tritonark.backends import _install, _toolchain, _usable_gpu
 from tritonark.backends._gpus import Gpu, gpu_names
 from tritonark.cli import _common, _s4_s8
 from tritonark.cli import _parity as parity
 from tritonark.kernels._interface import kernels_on
 
 _FORMAT = "tritonark-doctor-report"
+_ONLY_CACHED = "Until then, only kernels that are in the cache can run."
 _Say = Callable[[str, object], None]
 
 
@@ -172,8 +173,12 @@ def _install_problems(
             if gpu["reason"]:
                 mixed = f" Several builds share its folder: first uninstall {' and '.join(builds)}." * (len(builds) > 1)
                 yield f"{gpu['device']}: {gpu['reason']}{mixed * ('Triton' in gpu['reason'])}"
+            elif obstacle := _toolchain.gpu_obstacle(torch.device(gpu["device"]).type):
+                yield f"{gpu['device']}: {obstacle} {_ONLY_CACHED}"
     elif cpu["reason"]:
         yield cpu["reason"]
+    elif obstacle := _toolchain.obstacle():
+        yield f"{obstacle} {_ONLY_CACHED}"
     elif install.foreign:
         yield (
             f"another Triton build left files among fbtriton's ({len(install.foreign)}, such as {install.foreign[0]}), "

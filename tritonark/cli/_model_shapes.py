@@ -11,7 +11,8 @@ import torch
 from tritonark.autotune import _cache
 from tritonark.autotune._fields import FLAG, Field, choice, count, read_fields
 from tritonark.autotune._scratch import FLOAT
-from tritonark.cli._model_attention import SIZES, Attention, attentions_of
+from tritonark.cli._model_attention import SIZES, Attention, Mask, attentions_of
+from tritonark.cli._model_scheme import Stored, stored_scheme
 from tritonark.common._sizes import power_of_two
 from tritonark.kernels._calls import MAX_HEAD_DIM
 from tritonark.linear._tuning import GROUP_SIZE
@@ -26,7 +27,6 @@ FIELDS = (
     Field("group_size", GROUP_SIZE, "of the weights (default: the checkpoint's, or 128)"),
     Field("head", FLAG, "the output head and the routers will be at 4 bits too"),
 )
-_FLOAT16_SCALES = ("awq", "gptq", "auto-round")
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")
 
 
@@ -34,12 +34,14 @@ def entries(name_or_dir: str, given: Mapping[str, Any]) -> Iterator[dict[str, An
     """As a file of shapes would hold them."""
     combinations, model = list(read_fields(given, FIELDS)), _empty_model(name_or_dir)
     config = model.config.get_text_config(decoder=True)
-    scheme = getattr(model.config, "quantization_config", None) or getattr(config, "quantization_config", None) or {}
+    stated = getattr(model.config, "quantization_config", None) or getattr(config, "quantization_config", None)
+    scheme = stored_scheme(name_or_dir, stated, all("group_size" in options for options in combinations))
     dtype = str(model.config.dtype or config.dtype or torch.float32).removeprefix("torch.")
     combinations = [
         {"max_tokens": 2048, "batch": 1, "dtype": dtype, "qk_dtype": "int8", **each} for each in combinations
     ]
-    attentions = attentions_of(model) if any(options["qk_dtype"] for options in combinations) else []
+    attends = any(options["qk_dtype"] for options in combinations)
+    attentions = attentions_of(model, any(options["batch"] > 1 for options in combinations)) if attends else []
     for options in combinations:
         yield from _layer_entries(model, config, _numerics(scheme, dtype, options), options)
         for attention in attentions if options["qk_dtype"] else []:
@@ -70,17 +72,14 @@ def _empty_model(name_or_dir: str) -> Any:
     return model.eval()
 
 
-def _numerics(scheme: Mapping[str, Any], saved_dtype: str, options: Mapping[str, Any]) -> dict[str, Any]:
-    """`scheme` is the config's `quantization_config`. Scales keep the dtype that they were made in."""
-    groups = [group.get("weights") for group in (scheme.get("config_groups") or {}).values() if isinstance(group, dict)]
-    weights = next(filter(None, groups), scheme)
-    method = str(scheme.get("quant_method")).lower()
+def _numerics(scheme: Stored, saved_dtype: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Scales keep the dtype that they were made in."""
     return {
-        "group_size": options.get("group_size") or weights.get("group_size") or weights.get("q_group_size") or 128,
+        "group_size": options.get("group_size") or scheme.group_size or 128,
         "dtype": options["dtype"],
-        "scale_dtype": "float16" if method in _FLOAT16_SCALES else saved_dtype if scheme else options["dtype"],
-        "act_dtype": options.get("act_dtype"),
-        "act_order": bool(weights.get("desc_act")) or weights.get("actorder") in ("group", "dynamic"),
+        "scale_dtype": "float16" if scheme.float16_scales else saved_dtype if scheme.quantized else options["dtype"],
+        "act_dtype": options.get("act_dtype", scheme.act_dtype),
+        "act_order": scheme.act_order,
     }
 
 
@@ -107,20 +106,15 @@ def _layer_entries(
 
 
 def _attention_entries(attention: Attention, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """For padding and for windows, transformers passes a mask in place of `is_causal`."""
     lengths, sizes = _lengths(options["max_tokens"]), {name: getattr(attention, name) for name in SIZES}
     shared = {"op": "attention", **sizes, "batch": _lengths(options["batch"])}
     shared |= {name: options[name] for name in ("dtype", "qk_dtype")}
-    may_be_masked = options["batch"] > 1 or (attention.window is not None and attention.window <= lengths[-1])
-    for masked in (False, True) if may_be_masked else (False,):
-        mask = (
-            {"mask": "heads", "mask_dtype": options["dtype"]}
-            if attention.biased
-            else {"mask": "queries"}
-            if masked
-            else {}
-        )
-        if not attention.crosses:
-            yield {**shared, **mask, "seq": lengths, "causal": attention.causal and not masked}
-        if attention.causal or attention.crosses:
-            yield {**shared, **mask, "seq": 1, "kv_seq": lengths}
+    shared |= {"softcap": attention.softcap, "sinks": options["dtype"] if attention.sinks else None}
+
+    def masked(mask: Mask) -> dict[str, Any]:
+        return {**shared, "mask": mask.axes, "mask_dtype": options["dtype"] if mask.is_float else "bool"}
+
+    for mask in () if attention.crosses else attention.masks:
+        yield {**masked(mask), "seq": lengths, "causal": attention.causal, "window": attention.window}
+    for mask in attention.step_masks if attention.decodes or attention.crosses else ():
+        yield {**masked(mask), "seq": 1, "kv_seq": lengths}

@@ -128,7 +128,10 @@ def _run(source: _Source, arguments: argparse.Namespace) -> int:
     if len(results) < len(shapes):
         print(f"Interrupted after {len(results)} of {len(shapes)} shapes. Run it again to go on.", file=sys.stderr)
         return 130
-    return int(_cache.has_unsaved() or any(result.status == "failed" for result in results))
+    from tritonark.backends import _kernel_cache  # imports Triton
+
+    unsaved = _cache.has_unsaved() or _kernel_cache.has_unsaved()
+    return int(unsaved or any(result.status == "failed" for result in results))
 
 
 def _row(result: Warmed) -> list[object]:

@@ -6,45 +6,16 @@ kernel's arguments. An argument's value is `table[i] + addresses[memories[i]]`, 
 
 from __future__ import annotations
 
-import contextlib
-import ctypes
 import functools
-import hashlib
 import operator
-import platform
 import struct
-import subprocess
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 from typing import Any
 
-from triton.runtime.cache import get_cache_manager
-
-from tritonark.backends._toolchain import compiler
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._plan import Plan, Stage, Step, leaves
 
 Pack = Callable[..., bytes]
-
-
-def cached_library(key: str, build: Callable[[], bytes]) -> ctypes.CDLL:
-    """The shared library that Triton's cache holds for `key`. It is built if that is missing or does not load."""
-    cache, name = get_cache_manager(hashlib.sha256(key.encode()).hexdigest()), "tritonark.so"
-    if path := cache.get_file(name):
-        with contextlib.suppress(OSError):
-            return ctypes.CDLL(path)
-    return ctypes.CDLL(cache.put(build(), name))
-
-
-def library_from(source: Path, *flags: str) -> ctypes.CDLL:
-    def build() -> bytes:
-        with tempfile.TemporaryDirectory() as folder:
-            target = Path(folder, "library.so")
-            subprocess.run([compiler() or "cc", "-O2", "-shared", "-fPIC", source, "-o", target, *flags], check=True)
-            return target.read_bytes()
-
-    return cached_library(f"{platform.machine()} {source.read_text(encoding='utf-8')}", build)
 
 
 def _word_of(argument: Any) -> tuple[int, int]:

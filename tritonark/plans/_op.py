@@ -10,14 +10,16 @@ from typing import Any, ClassVar, Generic, NamedTuple, TypeVar, get_type_hints
 
 import torch
 
-from tritonark.autotune import _policy
+from tritonark.autotune import _policy, _strict
 from tritonark.autotune._lookup import with_tuned
 from tritonark.backends import _isa
+from tritonark.backends._first_use import delaying_forks, freed_in_children
+from tritonark.backends._toolchain import CannotCompileError
 from tritonark.common._environment import getenv
 from tritonark.common._formulas import Formulas
 from tritonark.kernels._buffers import LINE, Buffer
 from tritonark.kernels._calls import Length, OptionalTensor, Tensor
-from tritonark.kernels._interface import Kernels, kernels_on
+from tritonark.kernels._interface import Kernels
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import DEFAULT, Settings, Shape
 from tritonark.plans._run import Bound, Sized
@@ -55,7 +57,7 @@ class Description(NamedTuple):
 
 _plans: OrderedDict[Description, tuple[Bound, ...]] = OrderedDict()
 _recent: OrderedDict[Hashable, Sized] = OrderedDict()  # plans whose formulas were evaluated for some call's sizes
-_remembering = threading.Lock()
+_remembering = freed_in_children(threading.Lock())
 
 
 def _remember(table: OrderedDict[Any, Any], key: object, value: object) -> None:
@@ -148,13 +150,19 @@ class Op(Generic[Call]):
         if sized := _recent.get(sizes := tuple(key)):
             return sized.run(call, addresses)
 
-        self.check(call)
-        results, device = self.allocate(call), inputs[0].device
-        kernels, explicit = kernels_on(device), dict(getattr(call, "config", ()))
-        if explicit or (shape := self.shape_of(call)) is None:
-            sized = self.sized(call, kernels, explicit or DEFAULT, results)
-        else:
-            sized = with_tuned(lambda settings: self.sized(call, kernels, settings, results), shape, kernels, device)
+        with delaying_forks:  # the first call imports the kernels
+            self.check(call)
+            results, device = self.allocate(call), inputs[0].device
+            kernels, explicit = _strict.kernels_for(device), dict(getattr(call, "config", ()))
+        try:
+            if explicit or (shape := self.shape_of(call)) is None:
+                sized = self.sized(call, kernels, explicit or DEFAULT, results)
+            else:
+                sized = with_tuned(lambda tuned: self.sized(call, kernels, tuned, results), shape, kernels, device)
+        except CannotCompileError as error:
+            if not kernels.waits and getattr(call, "offsets", None) is not None:  # only a kernel would check them
+                raise
+            sized = self.sized(call, _strict.fallback_after(error), DEFAULT, results)
         _remember(_recent, sizes, sized)
         return sized.run(call, addresses, results)
 
@@ -165,7 +173,8 @@ class Op(Generic[Call]):
         for bound in known:
             if sized := bound.sized(sizes, call[0], results):
                 return sized
-        bound = self._bind(call, description, sizes)
+        with delaying_forks:
+            bound = self._bind(call, description, sizes)
         _remember(_plans, description, (bound, *known)[:_MOST_VARIANTS])
         sized = bound.sized(sizes, call[0], results)
         assert sized

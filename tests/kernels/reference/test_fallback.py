@@ -59,7 +59,9 @@ sys.modules["triton"] = None
     ],
     ids=["native", "no extra", "no compiler", "interpreter"],
 )
-def test_import_needs_no_triton_and_one_warning_names_the_fix(prelude, environment, fix):
+def test_import_needs_no_triton_and_one_warning_names_the_fix(prelude, environment, fix, tmp_path):
+    if "CC" in environment:  # cached kernels need no compiler
+        environment = {**environment, "TRITON_CACHE_DIR": str(tmp_path)}
     command = [sys.executable, "-c", PROGRAM.format(prelude=prelude)]
     imported, backend, results, warned = json.loads(subprocess.check_output(command, env={**os.environ, **environment}))
     assert not imported

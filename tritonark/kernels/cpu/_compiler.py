@@ -25,7 +25,7 @@ from triton.compiler import ASTSource
 from tritonark.backends._cpu import host_features, host_name
 from tritonark.backends._install import fbtriton_identity
 from tritonark.backends._isa import LEVELS, Isa
-from tritonark.kernels._native import cached_library
+from tritonark.backends._libraries import cached_library
 from tritonark.kernels._plan import leaves
 from tritonark.kernels.cpu._instructions import DEFINITIONS, ORDERED
 

@@ -10,7 +10,6 @@ import functools
 import itertools
 import threading
 from collections.abc import Hashable
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -18,11 +17,13 @@ import triton
 import triton.language as tl
 from triton.compiler import ASTSource
 
+from tritonark.backends._first_use import freed_in_children
 from tritonark.backends._isa import Isa
+from tritonark.backends._libraries import CPU_RUNNER, library_from
 from tritonark.common._sizes import largest, round_up, smallest
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._hashing import with_stable_hash
-from tritonark.kernels._native import NativeRunner, Pack, library_from
+from tritonark.kernels._native import NativeRunner, Pack
 from tritonark.kernels._plan import Plan, Step, mapped
 from tritonark.kernels.cpu._compiler import entry_of
 
@@ -102,7 +103,7 @@ class Loaded(NamedTuple):
 
 class _Runner(NativeRunner):
     def __init__(self) -> None:
-        self._run = library_from(Path(__file__).with_name("_runner.c"), "-fopenmp").tritonark_run
+        self._run = library_from(CPU_RUNNER, "-fopenmp").tritonark_run
 
     def header(self, step: Step) -> tuple[int, ...]:
         return step.function.entry, step.programs, round_up(step.function.counters, _LINE_COUNTERS)
@@ -114,7 +115,7 @@ class _Runner(NativeRunner):
 
 
 _runner = functools.cache(_Runner)
-_compiling = threading.Lock()
+_compiling = freed_in_children(threading.Lock())
 
 
 class Kernel:

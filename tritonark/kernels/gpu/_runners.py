@@ -10,6 +10,7 @@ import contextvars
 import ctypes
 import functools
 import re
+import subprocess
 import sys
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,9 +19,11 @@ from typing import Any, NamedTuple
 import torch
 import triton
 
+from tritonark.backends import _toolchain
 from tritonark.backends._gpus import Gpu
+from tritonark.backends._libraries import library_from, not_cached
 from tritonark.kernels._buffers import Buffer
-from tritonark.kernels._native import NativeRunner, Pack, library_from
+from tritonark.kernels._native import NativeRunner, Pack
 from tritonark.kernels._plan import Plan, Stage, Step, evaluated, leaves
 from tritonark.kernels._space import UnfitConfigError
 
@@ -100,8 +103,13 @@ class TritonRunner:
         context.run(run, *arguments)
 
     def load(self, compiled: Any) -> None:
-        """On the current device."""
-        _ = compiled.run
+        """On the current device. Triton may build a launcher for the kernel's signature."""
+        try:
+            _ = compiled.run
+        except (RuntimeError, OSError, subprocess.CalledProcessError) as error:
+            if obstacle := _toolchain.gpu_obstacle(self._gpu.device_type):
+                raise not_cached(obstacle) from error
+            raise
 
 
 class CudaRunner(NativeRunner):
