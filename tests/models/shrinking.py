@@ -11,7 +11,7 @@ KINDS = sorted(transformers.models.auto.modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPIN
 _MOST_PARAMETERS = 40_000_000
 # The first pattern that matches a whole field's name gives its value.
 _SIZES = {
-    r"vocab_size(_per_layer_input)?|(text|audio)_vocab_size": VOCABULARY,
+    r"vocab_size(_per_layer_input)?|(text|audio|unpadded)_vocab_size": VOCABULARY,
     r"hidden_size|d_model|n_embd|emb_dim|embed_dim|embedding_(dim|size)|word_embed_proj_dim|lru_width": 64,
     r"(input|output)_embedding_size|attention_hidden_size|dim|out_hidden_size|mm_embed_dim": 64,
     r"\w*intermediate_size\w*|\w*ffn_(dim|hidden_size)|d_ff|dff|d_inner|n_inner|feed_forward_size|dim_ff": 128,

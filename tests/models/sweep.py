@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 import tritonark
-from bench.measure import relative_error
+from bench.measure import print_row, relative_error
 from tests.models import shrinking, tiny
 from tests.models.tiny import transformers
 from tritonark.models import _layers
@@ -144,7 +144,7 @@ def main():
     print(f"\nWith transformers {transformers.__version__}:\n")
     print("| `quantize_model` | AWQ | Count | Model types |\n|---|---|---|---|")
     for results, kinds in sorted(table.items()):
-        print("", *results, len(kinds), ", ".join(kinds), "", sep=" | ")
+        print_row(*results, len(kinds), ", ".join(kinds))
     raise SystemExit(any("FAILS" in results for results in table))
 
 

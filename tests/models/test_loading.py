@@ -323,7 +323,10 @@ def test_a_tensor_that_no_layer_takes_is_named(name, checkpoint):
         tritonark.from_pretrained(folder)
 
 
-@pytest.mark.parametrize("kind", ["deepseek_v3", "glm4_moe", "mamba", "gpt2", "jamba", "falcon_h1", "gemma3_text"])
+@pytest.mark.parametrize(
+    "kind",
+    ["deepseek_v3", "glm4_moe", "mamba", "gpt2", "jamba", "falcon_h1", "gemma3_text", "rwkv", "laguna", "zamba2"],
+)
 def test_a_sample_of_the_sweep(kind):
     assert sweep.outcomes(kind) == (sweep.MATCHES, sweep.MATCHES)
 

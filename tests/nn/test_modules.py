@@ -237,3 +237,14 @@ def test_a_state_dict_is_a_copy_unless_a_loader_fills_it(x):
     words = weakref.ref(state["weight.words"].untyped_storage())
     del state
     assert words() is None
+
+
+@pytest.mark.parametrize("factor", [2.0**-12, 0.3])
+def test_scaling_a_weight_in_place_does_not_round_it_again(factor):
+    layer = tritonark.nn.Int4Linear(tritonark.Int4Weight.quantize(torch.randn(40, 128).half() / 50))
+    before = layer.weight.dequantize()
+    layer.weight.mul_(factor)
+    torch.testing.assert_close(layer.weight.dequantize(), before * factor, rtol=1e-6, atol=0)
+    layer.weight /= factor
+    torch.testing.assert_close(layer.weight.dequantize(), before, rtol=1e-6, atol=0)
+    assert layer.weight.dtype == torch.float16

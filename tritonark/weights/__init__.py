@@ -187,13 +187,12 @@ class Int4Weight(AsTensor):
         return self.dequantize(dtype or self.dtype)
 
     def _write(self, values: torch.Tensor) -> None:
-        if self._place is None:
-            raise TypeError("this Int4Weight belongs to no module, and never changes; quantize new values instead")
+        module, name = self._holder()
         if values.shape != self.shape:
             raise ValueError(
                 f"a 4-bit weight of shape {list(self._shape)} cannot take the shape {list(values.shape)}; {WAY_OUT}"
             )
-        (module, name), old = self._place, self._integers()
+        old = self._integers()
         size = self._group_size if _integers.is_group_size(self._group_size) else _integers.SMALLEST_GROUP
         symmetric = not old.zeros.is_meta and bool((old.zeros == _integers.SYMMETRIC_ZERO).all())
         new = Int4Weight.quantize(values.to(self.device, old.scales.dtype), size, symmetric=symmetric)
@@ -204,6 +203,21 @@ class Int4Weight(AsTensor):
         )
         module._hold(name, new)
         self._packed, self._group_size = new._packed, size
+
+    def _rescale(self, factor: float) -> None:
+        """The scales become float32 if their own dtype would round them."""
+        (module, name), old = self._holder(), self._integers()
+        exact = old.scales.float() * factor
+        if exact.is_meta or torch.equal(exact.to(old.scales.dtype).float(), exact):
+            exact = exact.to(old.scales.dtype)
+        module._dtype = self._dtype = self.dtype
+        module._hold(name, new := self._of(old._replace(scales=exact), len(self._shape) == 3))
+        self._packed = new._packed
+
+    def _holder(self) -> tuple[Any, str]:
+        if self._place is None:
+            raise TypeError("this Int4Weight belongs to no module, and never changes; quantize new values instead")
+        return self._place
 
     def _mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> Int4Weight:
         return self._around(self._packed.mapped(function), self._shape, self._group_size)

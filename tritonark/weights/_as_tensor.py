@@ -1,12 +1,13 @@
 """Lets other libraries treat a layer's 4-bit weight as the float tensor that it replaced.
 
-A read gets a float copy, and a write rounds the whole weight again. Having `__torch_function__` also turns PyTorch's
-fused fast paths away, which would read the weight's memory.
+A read gets a float copy, and a write that does more than scale rounds the whole weight again. Having
+`__torch_function__` also turns PyTorch's fused fast paths away, which would read the weight's memory.
 """
 
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -23,6 +24,7 @@ _OPERATORS = (
     "__neg__",
     *(f"__{side}{name}__" for name in (*_ARITHMETIC, "matmul") for side in ("", "r")),
 )
+_SCALING = {"mul_": 1, "__imul__": 1, "div_": -1, "__itruediv__": -1}
 WAY_OUT = "keep that layer in floats, by naming it in quantize_model's skip"
 
 
@@ -31,6 +33,12 @@ def _written_by(function: Callable[..., Any], arguments: Sequence[Any], keywords
     if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
         return arguments[0] if arguments else keywords.get("tensor")  # as torch.nn.init passes it
     return keywords.get("out")
+
+
+def _factor_of(function: Callable[..., Any], arguments: Sequence[Any]) -> float | None:
+    """Of a write that only scales, as RWKV's does."""
+    power, number = _SCALING.get(function.__name__), arguments[-1] if arguments else None
+    return float(number) ** power if power and isinstance(number, (int, float)) and 0 < number < math.inf else None
 
 
 def _guarded(result: Any, copies: Sequence[torch.Tensor]) -> Any:
@@ -67,6 +75,9 @@ class AsTensor:
     def _write(self, values: torch.Tensor) -> None:
         raise NotImplementedError
 
+    def _rescale(self, factor: float) -> None:
+        raise NotImplementedError
+
     @property
     def data(self) -> Any:
         return self
@@ -84,6 +95,9 @@ class AsTensor:
     @classmethod
     def __torch_function__(cls, function: Any, _types: Any, arguments: Any = (), keywords: Keywords = None) -> Any:
         target, copies = _written_by(function, arguments, keywords or {}), dict[int, torch.Tensor]()
+        if isinstance(target, AsTensor) and not keywords and (factor := _factor_of(function, arguments)):
+            target._rescale(factor)
+            return target
 
         def floats(weight: AsTensor) -> torch.Tensor:
             return copies.setdefault(id(weight), weight._floats(torch.float32 if weight is target else None))

@@ -181,13 +181,28 @@ def place(model: Any, keys: Collection[str], scheme: Scheme | None, conversions:
         raise ValueError(f"the checkpoint is labelled as quantized, but no tensor's name ends in {quantized[0]}")
     placed = {name: _placed(name, names.modules[name], stems, fields, scheme) for name, stems in layers.items()}
     _refuse_strays(set(keys).difference(*(layer.keys for layer in placed.values())), placed, names)
-    return placed
+    return placed | _tied_to(placed, model, keys, names)
+
+
+def _tied_to(placed: dict[str, Placed], model: Any, keys: Collection[str], names: _Names) -> dict[str, Placed]:
+    """Blocks that a model uses several times are stored once, under their first name."""
+    ties = {x.removesuffix(".weight"): y.removesuffix(".weight") for x, y in model.all_tied_weights_keys.items()}
+    ties = {x: y for x, y in ties.items() if y in placed and isinstance(names.modules[y], torch.nn.Linear)}
+    stored = {reading for key in keys for reading in names.readings(key)} if ties else set()
+    return {
+        target: placed[source]
+        for target, source in ties.items()
+        if isinstance(names.modules.get(target), torch.nn.Linear)
+        and target not in placed
+        and f"{target}.weight" not in stored
+    }
 
 
 def _refuse_strays(keys: Collection[str], layers: Collection[str], names: _Names) -> None:
     """transformers is told to pass over all that lies under a quantized layer, so it will not report these."""
     for key in sorted(keys):
-        for parts in (reading.split(".") for reading in names.readings(key)):
+        readings = names.readings(key)
+        for parts in (reading.split(".") for reading in [x for x in readings if x in names.tensors][:1] or readings):
             for depth in range(1, len(parts)):
                 if ".".join(parts[:depth]) in layers and ".".join(parts[depth:]) not in _FLOAT_MATRICES:
                     raise ValueError(f"the checkpoint has {key}, for which a 4-bit layer has no place")
