@@ -24,13 +24,13 @@ _OPERATORS = (
     "__neg__",
     *(f"__{side}{name}__" for name in (*_ARITHMETIC, "matmul") for side in ("", "r")),
 )
-_SCALING = {"mul_": 1, "__imul__": 1, "div_": -1, "__itruediv__": -1}
+_SCALING = {"mul_": 1, "__imul__": 1, "div_": -1, "__idiv__": -1}
 WAY_OUT = "keep that layer in floats, by naming it in quantize_model's skip"
 
 
 def _written_by(function: Callable[..., Any], arguments: Sequence[Any], keywords: Mapping[str, Any]) -> Any:
     name = function.__name__
-    if name in _WRITING_OPERATORS or (name.endswith("_") and not name.endswith("__")):
+    if name in (*_WRITING_OPERATORS, "__idiv__") or (name.endswith("_") and not name.endswith("__")):
         return arguments[0] if arguments else keywords.get("tensor")  # as torch.nn.init passes it
     return keywords.get("out")
 
