@@ -1,4 +1,4 @@
-"""llama.cpp at Q4_0, as a peer. Its programs must be on PATH, and the `gguf` library writes its input."""
+"""llama.cpp, as a peer. Its programs must be on PATH, and the `gguf` library writes its input."""
 
 from __future__ import annotations
 
@@ -81,7 +81,7 @@ def _tensors(model: Any) -> dict[str, torch.Tensor]:
     return tensors
 
 
-def convert(model: Any, tokenizer: Any, path: Path) -> None:
+def convert(model: Any, tokenizer: Any, path: Path, kind: str = "Q4_0") -> None:
     """Writes the float model, and has llama.cpp quantize it."""
     import gguf
 
@@ -98,8 +98,27 @@ def convert(model: Any, tokenizer: Any, path: Path) -> None:
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
         writer.close()
-        _run("llama-quantize", floats, quantized, "Q4_0")
+        _run("llama-quantize", floats, quantized, kind)
         quantized.replace(path)
+
+
+@torch.no_grad()
+def load_into(model: Any, path: Path) -> tuple[int, int]:
+    """Gives `model` the file's values. Returns the bytes of its blocks' matrices, and of its embedding and head."""
+    import gguf
+
+    targets, blocks, ends = _tensors(model), 0, 0
+    for tensor in gguf.GGUFReader(path).tensors:
+        name = tensor.name.removesuffix(".weight")
+        values = torch.from_numpy(gguf.dequantize(tensor.data, tensor.tensor_type).copy()).view(targets[name].shape)
+        if name.endswith(("attn_q", "attn_k")):
+            attention = model.model.layers[int(name.split(".")[1])].self_attn
+            values = values.unflatten(0, (-1, attention.head_dim // 2, 2)).transpose(1, 2).flatten(0, 2)
+            targets[name] = getattr(attention, f"{name[-1]}_proj").weight
+        targets[name].copy_(values)
+        if values.ndim > 1 and not name.endswith("gate_inp"):
+            blocks, ends = (blocks + tensor.n_bytes, ends) if "blk" in name else (blocks, ends + tensor.n_bytes)
+    return blocks, ends
 
 
 def perplexity_and_build(path: Path, text: Path, length: int) -> tuple[float, str]:

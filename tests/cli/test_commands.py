@@ -94,7 +94,6 @@ def test_help(command, capsys):
 
 
 SIZES = {"hidden_size": 128, "intermediate_size": 64, "num_attention_heads": 2, "num_hidden_layers": 1}
-FLOAT_LAYERS = ["experts", "router", "lm_head"]
 ONE_KV_HEAD = {"num_key_value_heads": 1}
 MODELS = {
     "Mixtral": ("CausalLM", SIZES | {"num_local_experts": 4, "sliding_window": 8} | ONE_KV_HEAD),
@@ -118,10 +117,10 @@ def test_a_models_config_gives_every_shape_that_it_calls(name, batch, tmp_path, 
     model = getattr(transformers, auto).from_config(config, attn_implementation="tritonark", dtype=torch.float16)
     model.save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").unlink()
-    limits = "--max-tokens", 40, "--batch", batch
+    limits = "--max-tokens", 40, "--batch", batch, *["--head-dtype", "int8"] * (name == "Gemma2")
     run(capsys, "warmup", "model", tmp_path, *limits, "--group-size", 64, "--act-dtype", "s8")
 
-    tritonark.quantize_model(model.eval(), 64, act_dtype="int8", skip=FLOAT_LAYERS if name == "GptOss" else None)
+    tritonark.quantize_model(model.eval(), 64, act_dtype="int8", head_dtype="int8" if name == "Gemma2" else None)
     monkeypatch.setenv("TRITONARK_AUTOTUNE", "strict")
     for rows, length in ((batch, 3), (batch, 25), (1, 20)):
         ids, mask = torch.randint(3, 96, (rows, length)), torch.ones(rows, length, dtype=torch.int64)

@@ -109,6 +109,23 @@ def test_experts_under_each_revisions_signature(ops, method):
     assert torch.equal(call[0], expected)
 
 
+@pytest.mark.parametrize(
+    "gate", [{"activation": "gelu"}, {"activation": "gpt_oss", "alpha": 1.5, "limit": 0.5}], ids=["gelu", "gpt-oss"]
+)
+def test_experts_with_biases_and_other_gates(ops, gate):
+    first, second = random_truth(4, 256, 128, group_size=64), random_truth(4, 128, 128, group_size=64)
+    x, (weights, ids) = torch.randn(6, 128).bfloat16(), oracle.random_routing(6, 4, 2)
+    bias1, bias2 = torch.randn(4, 256), torch.randn(4, 128)
+    expected = oracle.check_moe(x, first, second, weights, ids, "int8", None, bias1, bias2, **gate)
+    rest = None, None, True, "gelu"
+    if "alpha" in gate:
+        rows, rest = torch.arange(256).view(2, -1).T.flatten(), (1.5, 0.5, True)
+        first, bias1 = Truth(*(each[:, rows] for each in first[:3]), first.groups), bias1[:, rows]
+    (w1, z1, s1), (w2, z2, s2) = converted(ops, first), converted(ops, second)
+    call = x, w1, w2, weights, ids.int(), False, INT4_W4A8, s1, s2, z1, z2, None
+    assert torch.equal(ops.fused_experts_cpu(*call, bias1, bias2, *rest), expected)
+
+
 @pytest.mark.parametrize("inplace", [False, True])
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
 def test_ops_compile_whole(ops, inplace, mode):
@@ -173,11 +190,11 @@ def test_expert_options_that_cannot_be_served_are_refused(ops):
         (ValueError, "moe_comp_method is 0", 6, 0),
         (TypeError, "w2_zero is a NoneType", 10, None),
         (ValueError, "block_size is a list", 11, [128, 128]),
-        (ValueError, "w1_bias is a Tensor", 12, torch.zeros(4, 256)),
-        (ValueError, "w2_bias is a Tensor", 13, torch.zeros(4, 128)),
-        (ValueError, "alpha is a float", 14, 1.7),
-        (ValueError, "limit is a float", 15, 7.0),
-        (ValueError, "activation is 'gelu'", 17, "gelu"),
+        (ValueError, r"bias1 has shape \[4, 128\]", 12, torch.zeros(4, 128)),
+        (ValueError, r"bias2 has shape \[4, 256\]", 13, torch.zeros(4, 256)),
+        (ValueError, "alpha is 1.7 and limit is None", 14, 1.7),
+        (ValueError, "alpha is None and limit is 7.0", 15, 7.0),
+        (ValueError, "activation is 'swish'", 17, "swish"),
     ]:
         arguments = [*call, None, None, None, None, True, None]
         arguments[position] = value

@@ -36,10 +36,10 @@ else:
     )
 
 
-def words(nibbles):
-    """Packs the last axis, eight to an int32, first in the lowest bits."""
-    padded = F.pad(nibbles.long(), (0, -nibbles.shape[-1] % 8)).unflatten(-1, (-1, 8))
-    return (padded << torch.arange(0, 32, 4)).sum(-1).to(torch.int32)
+def words(values, bits=4):
+    """Packs the last axis into int32, first in the lowest bits."""
+    padded = F.pad(values.long(), (0, -values.shape[-1] % (32 // bits))).unflatten(-1, (-1, 32 // bits))
+    return (padded << torch.arange(0, 32, bits)).sum(-1).to(torch.int32)
 
 
 class Truth(NamedTuple):
@@ -73,7 +73,40 @@ class Truth(NamedTuple):
         )
 
     def expert(self, index):
-        return Truth(*(x[index] for x in self))
+        return type(self)(*(x[index] for x in self))
+
+
+class Int8Truth(Truth):
+    @classmethod
+    def random(cls, *shape, **options):
+        _, zeros, scales, groups = Truth.random(*shape, **options)
+        return cls(torch.randint(256, shape), torch.randint(256, zeros.shape), scales / 16, groups)
+
+    def weight(self):
+        tensors = words(self.values, 8), self.scales, self.values.shape, words(self.zeros.mT, 8).mT, self.groups
+        return Int4Weight.from_compressed_tensors(*tensors, bits=8)
+
+
+class Mxfp4Truth(Truth):
+    """Its `values` are codes, and its `zeros` the bytes of the scales."""
+
+    @classmethod
+    def random(cls, *shape, **_):
+        *leading, inputs = shape
+        exponents = torch.randint(-8, -4, (*leading, inputs // 32))
+        groups = (torch.arange(inputs) // 32).expand(*shape[:-2], inputs)
+        return cls(torch.randint(16, shape), exponents + 127, (2.0**exponents).bfloat16(), groups)
+
+    def matrix(self):
+        sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
+        return torch.cat([sizes, -sizes])[self.values] * (2.0 ** (self.zeros.double() - 127)).repeat_interleave(32, -1)
+
+    def tensors(self):
+        blocks = (self.values[..., ::2] + 16 * self.values[..., 1::2]).unflatten(-1, (-1, 16))
+        return blocks.to(torch.uint8), self.zeros.to(torch.uint8)
+
+    def weight(self):
+        return Int4Weight.from_mxfp4(*self.tensors())
 
 
 def rounded_to_8_bits(x, groups, block):
@@ -117,19 +150,44 @@ def check_linear(x, truth, act_dtype, bias=None, config=None):
     return out
 
 
-def random_experts(experts, hidden, inner, **options):
-    return Truth.random(experts, 2 * inner, hidden, **options), Truth.random(experts, hidden, inner, **options)
+def random_experts(experts, hidden, inner, kind=Truth, parts=2, **options):
+    return kind.random(experts, parts * inner, hidden, **options), kind.random(experts, hidden, inner, **options)
+
+
+def gated(both, slack, activation="silu", alpha=None, limit=None):
+    """An expert's activation, and the error that it carries on. No gate's slope is above 1.13."""
+    if activation == "relu2":
+        return both.relu().square(), slack * (2 * both.abs() + slack)
+    (gate, up), (gate_slack, up_slack) = both.chunk(2, 1), slack.chunk(2, 1)
+    if limit := limit or (7.0 if activation == "gpt_oss" else None):
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    if activation == "gpt_oss":
+        curve, up = gate * torch.sigmoid((alpha or 1.702) * gate), up + 1
+    else:
+        curve = F.silu(gate) if activation == "silu" else F.gelu(gate, approximate=activation[5:] or "none")
+    steepest = 1.1 if activation == "silu" else 1.13
+    return curve * up, steepest * gate_slack * up.abs() + up_slack * curve.abs()
 
 
 def random_routing(tokens, experts, k):
     return torch.randn(tokens, experts).softmax(1).topk(k)
 
 
-def check_moe(x, first, second, weights, ids, act_dtype, config=None):
+def with_bias(result, slack, bias, expert):
+    return (
+        (result, slack)
+        if bias is None
+        else (result + bias[expert], slack + FLOAT32_ERROR * bias[expert].double().abs())
+    )
+
+
+def check_moe(x, first, second, weights, ids, act_dtype, config=None, bias1=None, bias2=None, **gate):
     """Against a loop over the experts, with the first product's error bound carried through the second."""
     w1, w2 = first.weight(), second.weight()
     with launched("gemm") as launches:
-        out = tritonark.fused_moe(x, w1, w2, weights, ids, act_dtype=act_dtype, config=config)
+        out = tritonark.fused_moe(
+            x, w1, w2, weights, ids, act_dtype=act_dtype, config=config, bias1=bias1, bias2=bias2, **gate
+        )
     narrows = devices.is_gpu() or (
         x.dtype == torch.bfloat16 and tritonark.backend_for("cpu").isa in ("avx512_bf16", "amx")
     )
@@ -138,10 +196,9 @@ def check_moe(x, first, second, weights, ids, act_dtype, config=None):
     for expert in range(len(first.values)):
         tokens, choices = torch.where(ids == expert)
         both, slack = product(x[tokens], first.expert(expert), w1, act_dtype, *launches[:1])
-        (gate, up), (gate_slack, up_slack) = both.chunk(2, 1), slack.chunk(2, 1)
-        inner = F.silu(gate) * up
-        inner_slack = 1.1 * gate_slack * up.abs() + up_slack * F.silu(gate).abs() + rounding * inner.abs()
-        down, slack = product(inner, second.expert(expert), w2, act_dtype, *launches[1:2])
+        inner, inner_slack = gated(*with_bias(both, slack, bias1, expert), **gate)
+        inner_slack += rounding * inner.abs()
+        down, slack = with_bias(*product(inner, second.expert(expert), w2, act_dtype, *launches[1:2]), bias2, expert)
         slack += inner_slack @ second.expert(expert).matrix().abs().T
         factors = weights[tokens, choices, None].double()
         expected.index_add_(0, tokens, down * factors)

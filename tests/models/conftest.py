@@ -5,6 +5,7 @@ import pytest
 import torch
 
 _OVERRIDES = {"model.layers.0.mlp.up_proj": {"bits": 16}, "model.layers.1.mlp.down_proj": {"group_size": 64}}
+_IN_8_BITS = {"model.layers.0.self_attn.v_proj": {"bits": 8}, "model.layers.1.mlp.down_proj": {"bits": 8}}
 # What auto-round is asked for: the model, the format and its settings.
 RECIPES = {
     "awq": ("llama", "auto_awq", {"sym": False}),
@@ -13,6 +14,9 @@ RECIPES = {
     "auto_round:auto_awq": ("llama", "auto_round:auto_awq", {"sym": False}),
     "auto_round:gptqmodel": ("llama", "auto_round:gptqmodel", {"sym": False}),
     "compressed-tensors": ("llama", "llm_compressor", {}),
+    "gptq, 8 bits": ("llama", "auto_gptq", {"bits": 8}),
+    "auto_round, mixed": ("llama", "auto_round:gptqmodel", {"sym": False, "layer_config": _IN_8_BITS}),
+    "compressed-tensors, mixed": ("llama", "llm_compressor", {"layer_config": _IN_8_BITS}),
     "gpt2": ("gpt2", "auto_gptq", {}),
     "qwen2_moe": ("qwen2_moe", "auto_awq", {"sym": False}),
     "mixtral": ("mixtral", "auto_gptq", {}),

@@ -79,8 +79,8 @@ def test_the_saved_config_has_a_version_and_a_newer_one_is_refused(tmp_path):
     tritonark.quantize_model(tiny.model_of("llama")).save_pretrained(tmp_path)
     with tiny.edited_settings(tmp_path) as settings:
         assert settings == {"quant_method": "tritonark", "format_version": 1}
-        settings["format_version"] = 2
-    with pytest.raises(ValueError, match="format_version 2, and this release reads 1; upgrade"):
+        settings["format_version"] = 3
+    with pytest.raises(ValueError, match="format_version 3, and this release reads 1 and 2; upgrade"):
         tritonark.from_pretrained(tmp_path)
 
 
@@ -155,7 +155,7 @@ def hook(model):
         ({}, poison, {}, "model.layers.1.mlp.experts cannot be quantized: weight holds NaN"),
         ({}, hook, {}, "model.layers.1.self_attn.o_proj has hooks"),
         ({}, torch.nn.Module.double, {}, "torch.float64"),
-        ({"hidden_act": "gelu"}, None, {}, "use the activation GELUActivation"),
+        ({"hidden_act": "tanh"}, None, {}, "use the activation Tanh"),
     ],
 )
 def test_a_refusal_leaves_the_model_untouched(settings, spoil, options, words):
@@ -168,12 +168,17 @@ def test_a_refusal_leaves_the_model_untouched(settings, spoil, options, words):
     assert (list(model.modules()), model.config.to_dict()) == (modules, config)
 
 
-@pytest.mark.parametrize(("kind", "words"), [("gpt_oss", "have biases"), ("llama4_text", "a forward method of their")])
-def test_other_kinds_of_experts_are_refused_until_skipped(kind, words, tmp_path):
+@pytest.mark.parametrize(
+    ("kind", "trait", "words"),
+    [("gpt_oss", "has_post_expert_norm", "end in a norm"), ("mixtral", "_is_expert_parallel", "spread over processes")],
+)
+def test_other_kinds_of_experts_are_refused_until_skipped(kind, trait, words, tmp_path):
     model = tiny.model_of(kind)
+    setattr(experts := model.model.layers[0].mlp.experts, trait, True)
     with pytest.raises(ValueError, match=f"{words}.*add 'experts' to skip"):
         tritonark.quantize_model(model)
     tritonark.quantize_model(model, 32, skip=["experts", "lm_head"]).save_pretrained(tmp_path)
+    setattr(experts, trait, False)
     assert relative_error(tiny.logits_of(model), tiny.logits_of(dequantized(tiny.model_of(kind), model))) < 1e-4
     assert torch.equal(tiny.logits_of(tritonark.from_pretrained(tmp_path)), tiny.logits_of(model))
 

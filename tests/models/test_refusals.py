@@ -32,7 +32,7 @@ def group(**changes):
         ("awq", {"quant_method": "bitsandbytes"}, "quant_method is 'bitsandbytes'"),
         ("awq", {"quant_method": "gptq", "version": None}, "cannot be loaded: scales has shape"),
         ("awq", {"quant_method": "compressed-tensors", "version": None, **group()}, "ends in weight_packed"),
-        ("gptq", {"bits": 8}, "8-bit weights"),
+        ("gptq", {"bits": 3}, "3-bit weights"),
         ("gptq", {"bits": "four"}, "bits='four'"),
         ("gptq", {"checkpoint_format": "marlin"}, "format 'marlin'"),
         ("gptq", {"dynamic": {"+:.*up_proj": {"bits": 3}}}, "dynamic['+:.*up_proj'] has 3-bit"),
@@ -86,7 +86,7 @@ def test_act_order_without_its_indices(checkpoint):
 @pytest.mark.parametrize(
     ("recipe", "key", "make", "words"),
     [
-        ("gptq", f"{DOWN}.qweight", lambda x: x.repeat(2, 1), "does not hold [64, 128] values of 4 bits"),
+        ("gptq", f"{DOWN}.qweight", lambda x: x.repeat(3, 1), "does not hold [64, 128] values of 4 or 8 bits"),
         ("gptq", f"{DOWN}.scales", lambda x: x / 0, f"{DOWN} cannot be loaded: scales holds NaN"),
         ("gptq", f"{DOWN}.bias", lambda _: torch.ones(3), f"{DOWN}.bias cannot be loaded"),
         ("gptq", f"{DOWN}.lora_A", lambda _: torch.ones(3), f"{DOWN}.lora_A, which is no part"),
@@ -113,7 +113,7 @@ def test_experts_under_another_prefix(checkpoint):
 
 
 def test_experts_with_another_activation(checkpoint):
-    assert_refused(checkpoint("mixtral")[0], "use the activation GELUActivation", hidden_act="gelu")
+    assert_refused(checkpoint("mixtral")[0], "use the activation Tanh", hidden_act="tanh")
 
 
 @pytest.mark.parametrize("kept", [0, 0.001, 0.999])

@@ -71,10 +71,17 @@ def dequantized(floats, quantized):
     for name, layer in int4_layers(quantized).items():
         target = floats.get_submodule(name)
         if isinstance(layer, tritonark.nn.Int4Experts):
-            target.gate_up_proj.data, target.down_proj.data = layer.w1.dequantize(), layer.w2.dequantize()
+            first, second = layer.w1.dequantize(), layer.w2.dequantize()
+            if not getattr(target, "is_concatenated", True):
+                first = torch.stack(first.chunk(2, 1), 2).flatten(1, 2)
+            for parameter, x in zip((x for x in target.parameters() if x.ndim == 3), (first, second), strict=True):
+                parameter.data = x.mT.contiguous() if getattr(target, "is_transposed", True) else x
         else:
             weight = layer.weight.dequantize()
             target.weight = torch.nn.Parameter(weight if isinstance(target, torch.nn.Linear) else weight.T)
+    for name, layer in quantized.named_modules():
+        if isinstance(layer, torch.nn.Embedding) and isinstance(layer.weight, tritonark.Int4Weight):
+            floats.get_submodule(name).weight = torch.nn.Parameter(layer.weight.dequantize())
     return floats
 
 

@@ -130,7 +130,7 @@ def test_torch_save_of_a_whole_module_holds_only_the_versioned_form(x):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"w2.format": torch.tensor([2, 70, 128])}, "w2.format has version 2, .* upgrade tritonark"),
+        ({"w2.format": torch.tensor([3, 70, 128])}, "w2.format has version 3, .* upgrade tritonark"),
         ({"w2.format": torch.tensor([1, 70, 100])}, "must be .version, inputs, group size"),
         ({"w2.format": torch.tensor([1, 70, 32])}, r"w2.scales has shape \[3, 100, 1\]"),
         ({"w2.format": torch.tensor([1, 69, 128])}, r"w2 has shape \[3, 100, 69\]; this module's is \[3, 100, 70\]"),

@@ -18,6 +18,7 @@ class Stored(NamedTuple):
     float16_scales: bool = False
     act_order: bool = False
     act_dtype: str | None = None
+    codings: tuple[str, ...] = ("int4",)  # that some layer may have
 
 
 def stored_scheme(name_or_dir: str, stated: Any, has_group_size: bool) -> Stored:
@@ -34,13 +35,16 @@ def stored_scheme(name_or_dir: str, stated: Any, has_group_size: bool) -> Stored
         return Stored()
     except ValueError as error:
         refusal = f"cannot load the weights of {name_or_dir} as they are: {error}"
-        # transformers unpacks MXFP4, which gpt-oss comes in, by itself.
-        if not (has_group_size or (isinstance(stated, Mapping) and stated.get("quant_method") == "mxfp4")):
+        if not has_group_size:
             raise ValueError(f"{refusal}. If you will pass it to quantize_model in floats, give --group-size") from None
         _cache.warn(f"{refusal}. It is warming up what quantize_model makes of them in floats")
         return Stored()
-    rule = next((rule for rule in (scheme.default, *scheme.named.values()) if rule.group_size), scheme.default)
-    return Stored(True, rule.group_size, scheme.layout != "compressed-tensors", rule.act_order)
+    if scheme.layout == "mxfp4":
+        return Stored(True, codings=("mxfp4",))
+    rules = scheme.default, *scheme.named.values()
+    rule = next((rule for rule in rules if rule.group_size), scheme.default)
+    codings = tuple(dict.fromkeys(f"int{each.bits}" for each in rules if each.bits <= 8))
+    return Stored(True, rule.group_size, scheme.layout != "compressed-tensors", rule.act_order, None, codings)
 
 
 def _without_presets(stated: Any) -> Any:

@@ -17,6 +17,7 @@ from tritonark.common._sizes import power_of_two
 from tritonark.kernels._calls import MAX_HEAD_DIM
 from tritonark.linear._tuning import GROUP_SIZE
 from tritonark.models import _layers
+from tritonark.weights._integers import MXFP4_GROUP
 
 FIELDS = (
     Field("max_tokens", count(1 << 24), "the longest prompt with its answer (default: 2048)"),
@@ -26,6 +27,7 @@ FIELDS = (
     Field("qk_dtype", choice("int8", "int4", optional=True), "for attention: int8 (default), int4, or none to skip it"),
     Field("group_size", GROUP_SIZE, "of the weights (default: the checkpoint's, or 128)"),
     Field("head", FLAG, "the output head and the routers will be at 4 bits too"),
+    Field("head_dtype", choice("int8", optional=True), "int8 if the output head will be at 8 bits"),
 )
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")
 
@@ -80,7 +82,8 @@ def _numerics(scheme: Stored, saved_dtype: str, options: Mapping[str, Any]) -> d
         "scale_dtype": "float16" if scheme.float16_scales else saved_dtype if scheme.quantized else options["dtype"],
         "act_dtype": options.get("act_dtype", scheme.act_dtype),
         "act_order": scheme.act_order,
-    }
+        "weight_dtype": list(scheme.codings),
+    } | ({"group_size": MXFP4_GROUP, "scale_dtype": "bfloat16"} if "mxfp4" in scheme.codings else {})
 
 
 def _lengths(longest: int) -> list[int]:
@@ -97,12 +100,19 @@ def _layer_entries(
             model.set_submodule(name, torch.nn.Identity())
     layers = _layers.layers_to_convert(model, () if options.get("head") else None).values()
     shared = {"tokens": _lengths(options["batch"] * options["max_tokens"]), **numerics}
-    for *experts, outputs, inputs in dict.fromkeys(_layers.matrices_of(layer)[-1].shape for layer in layers):
-        if not experts:
+    kinds = ((_layers.matrices_of(layer), bool(_layers.names_of(layer)[1])) for layer in layers)
+    for first, (*experts, outputs, inputs), biased in dict.fromkeys((x[0].shape, x[-1].shape, b) for x, b in kinds):
+        if experts:
+            top_k = next((value for name in _TOP_K if (value := getattr(config, name, None))), None)
+            sizes = {"experts": experts[0], "top_k": top_k, "hidden": outputs, "intermediate": inputs}
+            if config.model_type == "llama4_text":  # each expert gets a row for every token
+                sizes |= {"top_k": 1, "tokens": _lengths(experts[0] * options["batch"] * options["max_tokens"])}
+            yield {"op": "moe", **shared, **sizes, "gated": first[1] != inputs, "biased": biased}
+        elif numerics["weight_dtype"] != ["mxfp4"]:  # which gpt-oss has only for experts
             yield {"op": "linear", "in_features": inputs, "out_features": outputs, **shared}
-            continue
-        top_k = next((value for name in _TOP_K if (value := getattr(config, name, None))), None)
-        yield {"op": "moe", "experts": experts[0], "top_k": top_k, "hidden": outputs, "intermediate": inputs, **shared}
+    for head in _layers.output_heads(model).values() if options.get("head_dtype") else ():
+        outputs, inputs = _layers.matrices_of(head)[0].shape
+        yield {"op": "linear", "in_features": inputs, "out_features": outputs, **shared, "weight_dtype": "int8"}
 
 
 def _attention_entries(attention: Attention, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:

@@ -20,7 +20,7 @@ def from_pretrained(
     """Loads a transformers model whose 4-bit layers become `Int4Linear` and `Int4Experts`, without unpacking them.
 
     Args:
-        name_or_dir: a name on the Hugging Face hub, or a folder. It holds an AWQ, GPTQ, AutoRound or
+        name_or_dir: a name on the Hugging Face hub, or a folder. It holds an AWQ, GPTQ, AutoRound, MXFP4 or
             compressed-tensors checkpoint, or one that a model from here or from `quantize_model` saved.
         act_dtype: None for W4A16, or "int8" for W4A8.
         transformers_kwargs: as for transformers' `from_pretrained`, such as `dtype`, `device_map` or `revision`.

@@ -13,17 +13,16 @@ from tritonark.models._quantize import check_options
 from tritonark.weights import Int4Weight
 
 METHOD = "tritonark"
-FORMAT_VERSION = 1
+_FORMAT_VERSIONS = (1, 2)  # see `_staging.format_version`
 
 _Method = enum.Enum("_Method", {METHOD: METHOD}, type=str, module=__name__)  # type: ignore[misc]  # diffusers reads its value
 _DEFAULTS = {"group_size": 128, "symmetric": False, "act_dtype": None, "skip": None}
 
 
 def check_version(version: object) -> None:
-    if version != FORMAT_VERSION:
+    if version not in _FORMAT_VERSIONS:
         raise ValueError(
-            f"quantization_config has format_version {version!r}, and this release reads {FORMAT_VERSION}; "
-            "upgrade tritonark"
+            f"quantization_config has format_version {version!r}, and this release reads 1 and 2; upgrade tritonark"
         )
 
 
@@ -40,7 +39,7 @@ class Settings:
     ) -> None:
         check_options(group_size, symmetric, act_dtype)
         self.quant_method: Any = _Method(METHOD)
-        self.format_version = FORMAT_VERSION
+        self.format_version = 1
         self.group_size, self.symmetric, self.act_dtype = group_size, symmetric, act_dtype
         self.skip = None if skip is None else _layers.patterns_of(skip)
 
@@ -55,7 +54,7 @@ class Settings:
 
     def to_dict(self) -> dict[str, Any]:
         options = {key: value for key, default in _DEFAULTS.items() if (value := getattr(self, key)) != default}
-        return {"quant_method": METHOD, "format_version": FORMAT_VERSION, **options}
+        return {"quant_method": METHOD, "format_version": self.format_version, **options}
 
     to_diff_dict = to_dict
 

@@ -16,13 +16,15 @@ import safetensors.torch
 import torch
 
 from tritonark.models import _layers
-from tritonark.nn import _offload, module_around
+from tritonark.nn import Int4Experts, _offload
+from tritonark.nn._embedding import TiedEmbedding
 from tritonark.nn._holder import WeightHolder
 from tritonark.weights import Int4Weight
 
 Reader = Callable[[], Int4Weight]
 
 _MARK, _BALLAST = "_tritonark_mark", "_tritonark_ballast"
+TIED = ".weight.tied"  # ends the key that stands for an embedding whose rows are in the output head
 BYTES_PER_VALUE = 0.625  # with the scales and zero points of groups of 64, and a little over
 
 
@@ -43,19 +45,20 @@ def drop_ballast(model: torch.nn.Module) -> None:
         layer._parameters.pop(_BALLAST, None)
 
 
-def loaded_bias(layer: Any) -> torch.Tensor | None:
-    """Of a layer whose bias the library loaded, and may have offloaded."""
-    bias: torch.Tensor | None = getattr(layer, "bias", None)
-    if bias is not None and bias.is_meta and (hook := _offload.offloading_part(getattr(layer, _offload.HOOK, None))):
-        bias = hook.weights_map["bias"]
-    return bias
+def loaded_biases(layer: Any) -> list[torch.Tensor]:
+    """Of a layer whose biases the library loaded, and may have offloaded."""
+    hook, biases = _offload.offloading_part(getattr(layer, _offload.HOOK, None)), []
+    for name in _layers.names_of(layer)[1]:
+        bias = getattr(layer, name)
+        biases.append(hook.weights_map[name] if bias.is_meta and hook else bias)
+    return biases
 
 
 def install(
     model: Any,
     name: str,
     readers: Sequence[Reader],
-    bias: torch.Tensor | None,
+    biases: Sequence[torch.Tensor | None],
     dtype: torch.dtype,
     act_dtype: str | None,
     *,
@@ -65,7 +68,8 @@ def install(
     old = model.get_submodule(name)
     device, hook = old.get_buffer(_MARK).device, getattr(old, _offload.HOOK, None)
     weights = [read() for read in readers]
-    layer = module_around(weights, None if bias is None else bias.to(weights[0].device), dtype, act_dtype).eval()
+    biases = [None if bias is None else bias.to(weights[0].device) for bias in biases]
+    layer = _layers.module_for(old, weights, biases, dtype, act_dtype).eval()
     if offloading := _offload.offloading_part(hook):
         folder = getattr(offloading.weights_map.dataset, "save_folder", None)
         for key, weight, read in zip(layer._held, weights, readers, strict=True):
@@ -111,6 +115,16 @@ def converted(model: torch.nn.Module) -> dict[str, WeightHolder]:
     return {name: x for name, x in model.named_modules(remove_duplicate=False) if isinstance(x, WeightHolder)}
 
 
+def format_version(model: torch.nn.Module) -> int:
+    """The least that says what the model holds. Version 1 has only INT4 weights, and experts with a plain SiLU gate."""
+    for layer in converted(model).values():
+        if any(held.format.weight_dtype != "int4" for held in layer._held.values()):
+            return 2
+        if isinstance(layer, Int4Experts) and (layer.activation != "silu" or layer.limit or [*layer.parameters()]):
+            return 2
+    return 1
+
+
 def to_save(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
     """The model's `state` with offloaded weights fetched, and one number under the name of each float matrix.
 
@@ -122,6 +136,9 @@ def to_save(model: torch.nn.Module, state: dict[str, torch.Tensor]) -> dict[str,
             state.update({f"{name}.{key}.{field}": x for field, x in saved.items()})
         for matrix in _layers.EXPERT_MATRICES if len(layer._held) > 1 else ("weight",):
             state[f"{name}.{matrix}"] = torch.zeros(1, device="cpu")
+    for name, layer in model.named_modules(remove_duplicate=False):
+        if isinstance(layer, TiedEmbedding):
+            state.update({key: torch.zeros(1, device="cpu") for key in (f"{name}.weight", name + TIED)})
     return state
 
 

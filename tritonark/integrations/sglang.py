@@ -9,8 +9,10 @@ import torch
 
 from tritonark.common import _checks
 from tritonark.integrations import _sglang_weights
+from tritonark.kernels._calls import MoeCall
 from tritonark.linear import w4a8_linear
-from tritonark.moe import fused_moe
+from tritonark.moe._op import moe
+from tritonark.moe._validation import checked_gate
 
 __all__ = ["convert_weight_packed_scale_zp", "fused_experts_cpu", "int4_scaled_mm_cpu", "register"]
 
@@ -73,24 +75,30 @@ def fused_experts_cpu(
     Args:
         inplace: writes the result over `hidden_states`, and returns that.
         moe_comp_method: 3, which is SGLang's INT4_W4A8.
-        block_size, w1_bias, w2_bias, alpha, limit: None. Older callers pass `is_vnni` in the place of `w1_bias`.
+        block_size: None.
+        w1_bias, w2_bias: as `fused_moe`'s. Older callers pass `is_vnni` in the place of `w1_bias`.
+        alpha, limit: together they mean gpt-oss's gate, and that w1's rows are a gate's and an up projection's in turn.
         is_vnni: says that the weights are packed, which is checked anyway.
-        activation: None or "silu".
+        activation: None or "silu", or "gelu" or "gelu_tanh".
     """
     if (method := _checks.integer("moe_comp_method", moe_comp_method, 0)) != _INT4_W4A8:
         raise ValueError(f"moe_comp_method is {method}; it must be {_INT4_W4A8}, since only INT4_W4A8 is served")
     if isinstance(w1_bias, bool):
         w1_bias, is_vnni = None, w1_bias
-    unserved = {"block_size": block_size, "w1_bias": w1_bias, "w2_bias": w2_bias, "alpha": alpha, "limit": limit}
-    for name, value in unserved.items():
-        if value is not None:
-            raise ValueError(f"{name} is a {type(value).__name__}; with INT4 experts it must be None")
-    _checks.one_of("activation", activation, (None, "silu"))
+    if block_size is not None:
+        raise ValueError(f"block_size is a {type(block_size).__name__}; with INT4 experts it must be None")
+    is_gpt_oss = alpha is not None or limit is not None
+    if is_gpt_oss and (alpha is None or limit is None):
+        raise ValueError(f"alpha is {alpha} and limit is {limit}; both must be given, or neither")
+    _checks.one_of("activation", activation, (None, "silu") if is_gpt_oss else (None, "silu", "gelu", "gelu_tanh"))
+    activation = "gpt_oss" if is_gpt_oss else activation or "silu"
+    alpha, limit = checked_gate(activation, alpha, limit)
     _checks.flag("is_vnni", is_vnni)
     inplace = _checks.flag("inplace", inplace)
     first = _sglang_weights.from_tensors(True, w1=w1, w1_zero=w1_zero, w1_scale=w1_scale)
     second = _sglang_weights.from_tensors(True, w2=w2, w2_zero=w2_zero, w2_scale=w2_scale)
-    out = fused_moe(hidden_states, first, second, topk_weights, topk_ids, act_dtype="int8")
+    shared = hidden_states, topk_weights, topk_ids, True, (), first._packed, second._packed
+    [out] = moe(MoeCall(*shared, activation, w1_bias, w2_bias, alpha, limit, interleaved=is_gpt_oss))
     return hidden_states.copy_(out) if inplace else out
 
 

@@ -117,3 +117,9 @@ class MoeCall(NamedTuple):
     config: Config
     w1: PackedWeight
     w2: PackedWeight
+    activation: str = "silu"
+    bias1: OptionalTensor = None  # [E, w1's outputs]
+    bias2: OptionalTensor = None
+    alpha: float | None = None  # of the sigmoid, if it is not the activation's own
+    limit: float | None = None  # likewise
+    interleaved: bool = False  # w1's rows are a gate's and an up projection's in turn

@@ -1,5 +1,6 @@
-"""The constants with which every backend quantizes Q and K. docs/accuracy.md gives the recipe. Imports Triton."""
+"""The constants with which every backend quantizes Q and K, and reads MXFP4. See docs/accuracy.md. Imports Triton."""
 
+import triton
 import triton.language as tl
 
 MEAN_BLOCK = tl.constexpr(64)  # INT4: queries that share a mean
@@ -22,3 +23,11 @@ LEAST_PEAK = tl.constexpr(1e-36)  # whose reciprocal, times 127, is finite
 SCALE = tl.constexpr(0)
 LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores
 EXACT_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT
+
+
+@triton.jit
+def doubled_mxfp4(codes: tl.tensor) -> tl.tensor:
+    """Twice the numbers that int32 codes from 0 to 15 stand for: 0, 1, 2, 3, 4, 6, 8, 12, and then their negatives."""
+    low = codes & 7
+    sizes = tl.where(low < 2, low, (2 + (low & 1)) << (low >> 1) >> 1)
+    return tl.where(codes < 8, sizes, -sizes)

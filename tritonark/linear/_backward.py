@@ -22,13 +22,12 @@ def _times_weight(
     format: list[int],
 ) -> torch.Tensor:
     """grad [..., N] @ W [N, K]. A tile holds every output of a few inputs, so each sum is within one product."""
-    weight = _layouts.checked(PackedWeight(words, scales, zeros, order, WeightFormat(1, *format)))
+    weight = _layouts.checked(PackedWeight(words, scales, zeros, order, WeightFormat.of_numbers(1, format)))
     rows = grad.float() if grad.is_cpu else grad  # most CPUs multiply 16-bit floats slowly
     with torch.autocast(grad.device.type, enabled=False):
         tiles = _layouts.float_tiles(weight, _CPU_TILE if grad.is_cpu else _GPU_TILE, rows.dtype)
         by_slot = torch.cat([(rows @ tile).to(grad.dtype) for tile in tiles], -1)
-    inputs = weight.format.inputs
-    return (by_slot[..., :inputs] if order is None else by_slot[..., order[0].argsort()[-inputs:]]).contiguous()
+    return _layouts.by_input(by_slot, weight).contiguous()
 
 
 times_weight = torch.library.custom_op("tritonark::_times_weight", _times_weight, mutates_args=())
@@ -36,7 +35,7 @@ times_weight = torch.library.custom_op("tritonark::_times_weight", _times_weight
 
 @times_weight.register_fake
 def _(grad: torch.Tensor, *weight: Any) -> torch.Tensor:
-    return grad.new_empty(*grad.shape[:-1], WeightFormat(1, *weight[-1]).inputs)
+    return grad.new_empty(*grad.shape[:-1], WeightFormat.of_numbers(1, weight[-1]).inputs)
 
 
 class WithGradients(torch.autograd.Function):

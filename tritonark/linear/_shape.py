@@ -12,6 +12,7 @@ import torch
 from tritonark.common._checks import DTYPE_NAMES
 from tritonark.common._sizes import power_of_two
 from tritonark.kernels._calls import LinearCall
+from tritonark.weights._integers import INT8
 from tritonark.weights._packed import PackedWeight
 
 
@@ -24,6 +25,7 @@ class LinearShape(NamedTuple):
     scale_dtype: str
     act_dtype: str | None = None
     act_order: bool = False
+    weight_dtype: str = "int4"
 
     @classmethod
     def of(cls, call: LinearCall) -> LinearShape:
@@ -47,12 +49,13 @@ class LinearShape(NamedTuple):
         return self._replace(tokens=power_of_two(self.tokens))
 
 
-def numerics(x: torch.Tensor, weight: PackedWeight, rounds: bool) -> tuple[int, str, str, str | None, bool]:
+def numerics(x: torch.Tensor, weight: PackedWeight, rounds: bool) -> tuple[int, str, str, str | None, bool, str]:
     act_dtype = "int8" if rounds else None
     return (
         weight.format.block,
         DTYPE_NAMES[x.dtype],
         DTYPE_NAMES[weight.scales.dtype],
         act_dtype,
-        weight.order is not None,
+        weight.order is not None and weight.format.coding != INT8,
+        weight.format.weight_dtype,
     )

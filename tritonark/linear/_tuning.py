@@ -21,7 +21,16 @@ from tritonark.linear import _op
 from tritonark.linear._shape import LinearShape
 from tritonark.plans._trials import PlanTrial
 from tritonark.weights import Int4Weight, _panels
-from tritonark.weights._integers import Integers, is_group_size, word_count
+from tritonark.weights._integers import (
+    CODINGS,
+    MXFP4,
+    MXFP4_GROUP,
+    MXFP4_ZERO,
+    Integers,
+    bits_of,
+    is_group_size,
+    word_count,
+)
 from tritonark.weights._layouts import arranged
 from tritonark.weights._packed import PackedWeight
 from tritonark.weights._panels import BLOCKS, block_of
@@ -48,6 +57,7 @@ NUMERICS = (
     Field("act_dtype", choice("int8", optional=True), "int8 for W4A8, or none (default) for W4A16"),
     Field("scale_dtype", FLOAT, "of the weights' scales, often float16 in checkpoints (default: as dtype)"),
     Field("act_order", FLAG, "the weights' groups are irregular, as from GPTQ's desc_act", aliases=("desc_act",)),
+    Field("weight_dtype", choice(*CODINGS), "int4 (default), int8 or mxfp4"),
 )
 _FIELDS = (
     TOKENS,
@@ -59,20 +69,27 @@ _FIELDS = (
 
 def with_defaults(fields: Mapping[str, Any], device: torch.device) -> dict[str, Any]:
     dtype = fields.get("dtype", default_dtype(device))
-    return {"group_size": BLOCKS[0], "dtype": dtype, "scale_dtype": dtype, **fields}
+    if fields.get("weight_dtype") != "mxfp4":
+        return {"group_size": BLOCKS[0], "dtype": dtype, "scale_dtype": dtype, **fields}
+    if fields.get("group_size", MXFP4_GROUP) != MXFP4_GROUP:
+        raise ValueError(f"group_size is {fields['group_size']}; for mxfp4 it must be {MXFP4_GROUP}")
+    return {"group_size": MXFP4_GROUP, "dtype": dtype, "scale_dtype": "bfloat16", **fields}
 
 
 def drawn_weight(shape: Shape, sizes: tuple[int, int, int], kernels: Kernels, draws: Draws) -> PackedWeight:
     """[E, N, K]. Its products are about as large as its inputs."""
     experts, outputs, inputs = sizes
-    per_group, typical = (experts, outputs, ceil_div(inputs, shape.group_size)), 0.15 * inputs**-0.5
+    bits = bits_of(coding := CODINGS.index(shape.weight_dtype))
+    per_group, typical = (experts, outputs, ceil_div(inputs, shape.group_size)), 2.4 / 2**bits * inputs**-0.5
+    zeros = (MXFP4_ZERO, MXFP4_ZERO + 1) if coding == MXFP4 else (0, 2**bits)
     integers = Integers(
-        draws.integers(torch.int32, -(2**31), 2**31, experts, outputs, word_count(inputs)),
+        draws.integers(torch.int32, -(2**31), 2**31, experts, outputs, word_count(inputs, bits)),
         draws.uniform(shape.scale_dtype, typical / 2, typical * 2, *per_group),
-        draws.integers(torch.uint8, 0, 16, *per_group),
+        draws.integers(torch.uint8, *zeros, *per_group),
         (draws.orders(experts, inputs) // shape.group_size).int() if shape.act_order else None,
         inputs,
         shape.group_size,
+        coding,
     )
     return arranged(Int4Weight._of(integers, True)._packed, kernels.layout)
 

@@ -10,75 +10,74 @@ import ast
 import fnmatch
 import functools
 import inspect
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch.nn import Module
 
+from tritonark.models import _experts
+from tritonark.models._experts import are_experts as are_experts
+from tritonark.models._experts import why_unserved as why_unserved
+from tritonark.nn import Int4Experts, Int4Linear
 from tritonark.nn._holder import WeightHolder
+from tritonark.weights import Int4Weight
 
-EXPERT_MATRICES = ("gate_up_proj", "down_proj")
+EXPERT_MATRICES = _experts.MATRICES
 _HEADS = ("lm_head", "head", "output", "classifier", "score")
 _RESCALED = {"RwkvSelfAttention": ("output",), "RwkvFeedForward": ("value",)}  # in place, by the model around them
 _ANSWERED_BY_INT4_WEIGHT = ("dtype", "device", "shape")
-# What transformers says of its experts, and what `fused_moe` needs it to say.
-_EXPERT_TRAITS = (
-    ("has_bias", False, "have biases"),
-    ("has_gate", True, "have no gate"),
-    ("is_transposed", False, "are stored transposed"),
-    ("is_concatenated", True, "interleave gate and up rows"),
-    ("has_post_expert_norm", False, "end in a norm"),
-    ("_is_expert_parallel", False, "are spread over processes"),
-)
+
+
+def names_of(layer: Module) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Of a convertible layer's matrices, and of their biases."""
+    if are_experts(layer):
+        return _experts.design_of(layer)[:2]
+    return ("weight",), ("bias",) * (getattr(layer, "bias", None) is not None)
 
 
 def matrices_of(layer: Module) -> list[torch.Tensor]:
-    """Views of what Int4Linear takes, [N, K], or of the two that Int4Experts takes. Other layers have none."""
+    """Views of what Int4Linear takes, [N, K], or of experts' two, [E, N, K]. Other layers have none."""
     forward = getattr(type(layer).forward, "__qualname__", "")
     if isinstance(layer, torch.nn.Linear):
         plain = type(layer).forward is torch.nn.Linear.forward or forward == "FalconLinear.forward"
         return [layer.weight] if plain else []
-    if is_transposed(layer):
-        return [layer.get_parameter("weight").mT]
-    if are_experts(layer) and not why_unserved(layer):
-        return [layer.get_parameter(name) for name in EXPERT_MATRICES]
+    if _is_conv1d(layer) or (are_experts(layer) and not why_unserved(layer)):
+        matrices = [getattr(layer, name) for name in names_of(layer)[0]]
+        return [x.mT for x in matrices] if is_transposed(layer) else matrices
     return []
 
 
-def is_transposed(layer: Module) -> bool:
-    """Whether it is GPT-2's kind of linear layer, whose weight is [K, N]."""
+def in_order(layer: Module, index: int, x: Any) -> Any:
+    """One of the layer's quantized weights or biases, with its outputs as our modules take them."""
+    return _experts.design_of(layer).gates_first(x) if are_experts(layer) and index == 0 else x
+
+
+def module_for(
+    layer: Module,
+    weights: Sequence[Int4Weight],
+    biases: Sequence[torch.Tensor | None],
+    dtype: torch.dtype,
+    act_dtype: str | None,
+) -> WeightHolder:
+    """What stands in for a float `layer` of `dtype`. `weights` and `biases` are `in_order`."""
+    if len(weights) == 1:
+        return Int4Linear(weights[0], *biases, act_dtype=act_dtype).to(dtype)
+    design, (bias1, bias2) = _experts.design_of(layer), biases or (None, None)
+    gate: dict[str, Any] = {"activation": design.activation, "alpha": design.alpha, "limit": design.limit}
+    return Int4Experts(*weights, act_dtype=act_dtype, bias1=bias1, bias2=bias2, **gate).to(dtype)
+
+
+def _is_conv1d(layer: Module) -> bool:
+    """GPT-2's kind of linear layer."""
     forward = getattr(type(layer).forward, "__qualname__", "")
     return forward == "Conv1D.forward" and type(layer).__module__.startswith("transformers.")
 
 
-def are_experts(layer: Module) -> bool:
-    """Whether `layer` holds the float matrices of several experts in one tensor."""
-    stacked = any(x.ndim == 3 for x in layer.parameters(recurse=False))
-    return hasattr(layer, "is_concatenated") or (stacked and "expert" in type(layer).__name__.lower())
-
-
-def why_unserved(experts: Module) -> str | None:
-    """How these experts differ from what `fused_moe` computes."""
-    if not hasattr(experts, "is_concatenated"):
-        return "have a forward method of their own"
-    for trait, wanted, difference in _EXPERT_TRAITS:
-        if getattr(experts, trait, wanted) != wanted:
-            return difference
-    if getattr(experts._apply_gate, "__name__", None) != "_default_apply_gate":
-        return "have a gating function of their own"
-    activation = getattr(experts, "act_fn", None)
-    if activation is not F.silu and type(activation).__name__ not in ("SiLU", "SiLUActivation"):
-        return f"use the activation {type(activation).__name__}"
-    if others := sorted(set(experts.state_dict()) ^ set(EXPERT_MATRICES)):
-        return f"differ in the tensors {', '.join(others)}"
-    return None
-
-
-def unserved_experts(name: str, experts: Module) -> str:
-    return (
-        f"the experts {name} ({type(experts).__name__}) {why_unserved(experts)}, and Int4Experts computes only "
-        "down(silu(gate(x)) * up(x))"
+def is_transposed(layer: Module) -> bool:
+    """Whether its matrices are [K, N]."""
+    return _is_conv1d(layer) or (
+        are_experts(layer) and not why_unserved(layer) and _experts.design_of(layer).transposed
     )
 
 
@@ -121,6 +120,14 @@ def _heads_and_routers(model: Module) -> set[Module]:
         if any("expert" in name for name, _ in module.named_children()):
             spared += [x for name, x in module.named_children() if "router" in name or name.endswith("gate")]
     return {layer for module in spared if isinstance(module, Module) for layer in module.modules()}
+
+
+def output_heads(model: Module) -> dict[str, Module]:
+    """The float layers that give a model's logits, by name."""
+    heads = [getattr(x, "get_output_embeddings", type(None))() for x in model.modules()]
+    heads = [x for x in heads if x is not None] or [x for name, x in model.named_children() if name in _HEADS]
+    modules = model.named_modules(remove_duplicate=False)
+    return {name: x for name, x in modules if any(x is head for head in heads) and len(matrices_of(x)) == 1}
 
 
 def _adapters(model: Module) -> set[Module]:
@@ -166,7 +173,7 @@ def layers_to_convert(model: Module, skip: Iterable[str] | None = None) -> dict[
     for name, layer in layers.items():
         if are_experts(layer) and why_unserved(layer):
             raise ValueError(
-                f"{unserved_experts(name, layer)}. To leave them as they are, add {name.rpartition('.')[2]!r} to skip, "
-                "beside the output head and the routers"
+                f"{_experts.unserved(name, layer)}. To leave them as they are, add {name.rpartition('.')[2]!r} to "
+                "skip, beside the output head and the routers"
             )
     return {name: layer for name, layer in layers.items() if matrices_of(layer)}

@@ -11,6 +11,7 @@ from tritonark.kernels._calls import MoeCall
 from tritonark.linear._validation import check_weight, rounds
 from tritonark.moe import _tuning  # noqa: F401  (it registers with the tuner)
 from tritonark.moe._op import moe
+from tritonark.moe._validation import checked_gate
 from tritonark.weights import Int4Weight
 
 __all__ = ["fused_moe"]
@@ -24,9 +25,14 @@ def fused_moe(
     topk_ids: torch.Tensor,
     *,
     act_dtype: str | None = None,
+    activation: str = "silu",
+    bias1: torch.Tensor | None = None,
+    bias2: torch.Tensor | None = None,
+    alpha: float | None = None,
+    limit: float | None = None,
     config: Mapping[str, int] | None = None,
 ) -> torch.Tensor:
-    """For each token, the sum over its experts of `weight * down(silu(gate(x)) * up(x))`, in `x`'s shape and dtype.
+    """For each token, the sum over its experts of `weight * down(act(gate(x)) * up(x))`, in `x`'s shape and dtype.
 
     Args:
         x: [..., H], in float16, bfloat16 or float32.
@@ -35,9 +41,15 @@ def fused_moe(
         topk_weights: [..., k], in any of `x`'s three dtypes. They are used as given, not normalized.
         topk_ids: [..., k], int32 or int64. An id outside 0 to E - 1, such as -1 or E, is skipped.
         act_dtype: None for W4A16, or "int8" to round the inputs of both products as `w4a8_linear` does.
+        activation: "silu", "gelu" or "gelu_tanh". "gpt_oss" is `gate * sigmoid(1.702 * gate) * (up + 1)`, with a
+            limit of 7. "relu2" is `relu(up) ** 2` and has no gate, so w1 is [E, I, H].
+        bias1, bias2: [E, w1's rows] and [E, H], in `x`'s dtype or float32.
+        alpha: for "gpt_oss", in place of 1.702.
+        limit: first clamps the gate to at most this, and `up` to within it.
         config: tile settings, for experts and tests. Its keys may change between releases.
     """
-    is_w4a8 = rounds(act_dtype)
+    is_w4a8, (alpha, limit) = rounds(act_dtype), checked_gate(activation, alpha, limit)
     check_weight("w1", w1, 3)
     check_weight("w2", w2, 3)
-    return moe(MoeCall(x, topk_weights, topk_ids, is_w4a8, _checks.settings(config), w1._packed, w2._packed))[0]
+    shared = x, topk_weights, topk_ids, is_w4a8, _checks.settings(config), w1._packed, w2._packed
+    return moe(MoeCall(*shared, activation, bias1, bias2, alpha, limit))[0]

@@ -23,12 +23,17 @@ class MoeShape(NamedTuple):
     scale_dtype: str
     act_dtype: str | None = None
     act_order: bool = False
+    weight_dtype: str = "int4"
+    gated: bool = True
+    biased: bool = False
 
     @classmethod
     def of(cls, call: MoeCall) -> MoeShape:
         tokens, top_k = call.x.shape[:-1].numel(), call.topk_ids.shape[-1]
         hidden, inner = call.w1.format.inputs, call.w2.format.inputs
-        return cls(tokens, call.w1.format.experts, top_k, hidden, inner, *numerics(call.x, call.w1, call.rounds))
+        gated, biased = call.w1.format.outputs != inner, call.bias1 is not None or call.bias2 is not None
+        own = numerics(call.x, call.w1, call.rounds)
+        return cls(tokens, call.w1.format.experts, top_k, hidden, inner, *own, gated, biased)
 
     @property
     def op(self) -> str:

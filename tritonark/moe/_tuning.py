@@ -7,7 +7,7 @@ import itertools
 
 import torch
 
-from tritonark.autotune._fields import Field, count
+from tritonark.autotune._fields import FLAG, Field, count
 from tritonark.autotune._ops import OPS, Op
 from tritonark.autotune._scratch import Draws, is_close
 from tritonark.common._checks import DTYPES
@@ -41,6 +41,8 @@ _FIELDS = (
     Field("hidden", SIZE, "the width of x", True, ("hidden_size",)),
     Field("intermediate", SIZE, "the width of one expert's gate", True, ("intermediate_size", "inner")),
     *NUMERICS,
+    Field("gated", FLAG, "w1 has a gate beside its up projection (default: yes)"),
+    Field("biased", FLAG, "the experts have biases"),
 )
 
 
@@ -49,7 +51,8 @@ class _Trial(PlanTrial[MoeCall]):
 
     def __init__(self, shape: MoeShape, kernels: Kernels, device: torch.device) -> None:
         self._shape, self._draws = shape, Draws(device)
-        sizes = (2 * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate)
+        sizes = ((1 + shape.gated) * shape.intermediate, shape.hidden), (shape.hidden, shape.intermediate)
+        self._biases = [self._draws.normal(shape.dtype, shape.experts, n) if shape.biased else None for n, _ in sizes]
         self._weights = [drawn_weight(shape, (shape.experts, *size), kernels, self._draws) for size in sizes]
         super().__init__(_op.MOE, kernels, self._call_of(shape.tokens))
 
@@ -57,7 +60,8 @@ class _Trial(PlanTrial[MoeCall]):
         shape, draws = self._shape, self._draws
         x = draws.normal(shape.dtype, tokens, shape.hidden)
         weights = draws.uniform("float32", 0.5, 1, tokens, shape.top_k)
-        return MoeCall(x, weights, self._ids(tokens), bool(shape.act_dtype), (), *self._weights)
+        (w1, w2), (bias1, bias2), activation = self._weights, self._biases, "silu" if shape.gated else "relu2"
+        return MoeCall(x, weights, self._ids(tokens), bool(shape.act_dtype), (), w1, w2, activation, bias1, bias2)
 
     def _ids(self, tokens: int) -> torch.Tensor:
         experts, top_k = self._shape.experts, self._shape.top_k

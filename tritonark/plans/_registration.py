@@ -47,8 +47,7 @@ def _arguments_of(call: Any) -> list[Any]:
         if name == "config":
             arguments += [[key for key, _ in value], [setting for _, setting in value]]
         elif isinstance(value, PackedWeight):
-            format = value.format
-            arguments += [*value.tensors, format.outputs, format.inputs, format.slots, format.block, format.layout]
+            arguments += [*value.tensors, *value.format.numbers]
         else:
             arguments.append(value)
     return arguments
@@ -62,7 +61,7 @@ def _call_of(record: Any, weights: Sequence[str], arguments: Sequence[Any]) -> A
             fields.append(tuple(zip(rest.pop(0), rest.pop(0), strict=True)))
         elif name in weights:
             words, scales, zeros, order, *numbers = [rest.pop(0) for _ in _WEIGHT]
-            fields.append(PackedWeight(words, scales, zeros, order, WeightFormat(words.shape[0], *numbers)))
+            fields.append(PackedWeight(words, scales, zeros, order, WeightFormat.of_numbers(words.shape[0], numbers)))
         elif rest:
             fields.append(rest.pop(0))
     return record(*fields)

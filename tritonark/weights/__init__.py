@@ -1,4 +1,4 @@
-"""`Int4Weight`: a matrix, or a stack of experts' matrices, held at 4 bits."""
+"""`Int4Weight`: a matrix, or a stack of experts' matrices, held at 4 bits or at 8."""
 
 from __future__ import annotations
 
@@ -13,7 +13,6 @@ from tritonark.weights import _formats, _integers, _layouts, _rounding, _saved, 
 from tritonark.weights._as_tensor import WAY_OUT, AsTensor
 from tritonark.weights._integers import Integers
 from tritonark.weights._packed import PackedWeight
-from tritonark.weights._panels import LAYOUT, from_panels, to_panels
 
 __all__ = ["Int4Weight"]
 
@@ -21,8 +20,8 @@ __all__ = ["Int4Weight"]
 class Int4Weight(AsTensor):
     """A weight [N, K], or experts' weights [E, N, K], in the layout that the kernels read.
 
-    Each value is `(q - zero) * scale`, with q and zero from 0 to 15. Inputs in one group share an output's scale and
-    zero. Make one with `quantize` or a `from_` method, which copy what they are given.
+    Each value is `(q - zero) * scale`, with q and zero from 0 to 15, or to 255; or it is MXFP4. Inputs in one group
+    share an output's scale and zero. Make one with `quantize` or a `from_` method, which copy what they are given.
 
     Code that expects a tensor reads a float copy. Only a module's weight can be written to, which rounds it again.
     """
@@ -37,13 +36,24 @@ class Int4Weight(AsTensor):
         raise TypeError("make an Int4Weight with Int4Weight.quantize, from_awq, from_gptq or from_compressed_tensors")
 
     @classmethod
-    def quantize(cls, weight: torch.Tensor, group_size: int = 128, *, symmetric: bool = False) -> Int4Weight:
+    def quantize(
+        cls,
+        weight: torch.Tensor,
+        group_size: int = 128,
+        *,
+        symmetric: bool = False,
+        importance: torch.Tensor | None = None,
+        bits: int = 4,
+    ) -> Int4Weight:
         """Rounds each value to the nearest of 16 levels that span its group. Scales keep `weight`'s dtype.
 
         Args:
             weight: [N, K] or [E, N, K], in float16, bfloat16 or float32.
             group_size: 32, 64, 128 or a larger power of two, or -1 for whole rows. The last group may be short.
             symmetric: fixes every zero point at 8.
+            importance: [K] or [E, K], the mean squares of the layer's inputs. Each group then takes the range that
+                gives the least squared error under these weights.
+            bits: 4, or 8 for 256 levels.
         """
         _checks.tensor("weight", weight, _checks.FLOATS)
         if weight.ndim not in (2, 3) or not weight.numel():
@@ -53,7 +63,9 @@ class Int4Weight(AsTensor):
                 f"group_size is {size}; it must be 32, 64, 128, a larger power of two, or -1 for whole rows"
             )
         experts = weight.detach() if weight.ndim == 3 else weight.detach()[None]
-        return cls._of(_rounding.quantize(experts, size, _checks.flag("symmetric", symmetric)), weight.ndim == 3)
+        grid = _rounding.Grid(size, _checks.flag("symmetric", symmetric), _bits(bits))
+        importance = None if importance is None else _checked_importance(importance, weight)
+        return cls._of(_rounding.quantize(experts, grid, importance), weight.ndim == 3)
 
     @classmethod
     def from_awq(
@@ -75,12 +87,16 @@ class Int4Weight(AsTensor):
         *,
         version: int,
         group_size: int | None = None,
+        bits: int = 4,
     ) -> Int4Weight:
         """Reads GPTQ's layout: `qweight` [K / 8, N], `qzeros` [G, N / 8], `scales` [G, N] and `g_idx` [K].
 
         `version` is 1 for the checkpoint format "gptq", which stores each zero point less one, and 2 for "gptq_v2".
+        With `bits=8`, a word holds 4 values.
         """
-        return cls._of(_formats.from_gptq(qweight, qzeros, scales, g_idx, version, group_size), qweight.ndim == 3)
+        return cls._of(
+            _formats.from_gptq(qweight, qzeros, scales, g_idx, version, group_size, _bits(bits)), qweight.ndim == 3
+        )
 
     @classmethod
     def from_compressed_tensors(
@@ -92,10 +108,19 @@ class Int4Weight(AsTensor):
         weight_g_idx: torch.Tensor | None = None,
         *,
         group_size: int | None = None,
+        bits: int = 4,
     ) -> Int4Weight:
-        """Reads the 4-bit "pack-quantized" layout of compressed-tensors. Without zero points it is symmetric."""
+        """Reads the "pack-quantized" layout of compressed-tensors. Without zero points it is symmetric."""
         tensors = (weight_packed, weight_scale, weight_shape, weight_zero_point, weight_g_idx)
-        return cls._of(_formats.from_compressed_tensors(*tensors, group_size), weight_packed.ndim == 3)
+        return cls._of(_formats.from_compressed_tensors(*tensors, group_size, _bits(bits)), weight_packed.ndim == 3)
+
+    @classmethod
+    def from_mxfp4(cls, blocks: torch.Tensor, scales: torch.Tensor) -> Int4Weight:
+        """Reads MXFP4 as gpt-oss stores it: uint8 `blocks` [N, K / 32, 16], low nibble first, and `scales` [N, K / 32].
+
+        Both may have a leading axis of experts.
+        """
+        return cls._of(_formats.from_mxfp4(blocks, scales), blocks.ndim == 4)
 
     @property
     def shape(self) -> torch.Size:
@@ -105,6 +130,11 @@ class Int4Weight(AsTensor):
     def group_size(self) -> int:
         """The most inputs in one group, or -1 for whole rows."""
         return self._group_size
+
+    @property
+    def coding(self) -> str:
+        """One of "int4", "int8" and "mxfp4"."""
+        return self._packed.format.weight_dtype
 
     @property
     def device(self) -> torch.device:
@@ -160,7 +190,8 @@ class Int4Weight(AsTensor):
         return self.__getstate__().get(name) if name in _saved.KEYS else super().__getattr__(name)
 
     def __repr__(self) -> str:
-        return f"Int4Weight(shape={list(self._shape)}, group_size={self._group_size}, device='{self.device}')"
+        coding = f"coding={self.coding!r}, " * (self.coding != "int4")
+        return f"Int4Weight(shape={list(self._shape)}, group_size={self._group_size}, {coding}device='{self.device}')"
 
     def __deepcopy__(self, _memo: object) -> Int4Weight:
         return self._mapped(torch.clone)
@@ -175,7 +206,7 @@ class Int4Weight(AsTensor):
     @classmethod
     def _of(cls, integers: Integers, has_experts: bool) -> Int4Weight:
         shape = (*integers.words.shape[not has_experts : 2], integers.inputs)
-        return cls._around(to_panels(integers), shape, integers.group_size)._settled()
+        return cls._around(_layouts.packed(integers), shape, integers.group_size)._settled()
 
     @classmethod
     def _around(cls, packed: PackedWeight, shape: tuple[int, ...], group_size: int) -> Int4Weight:
@@ -194,8 +225,8 @@ class Int4Weight(AsTensor):
             )
         old = self._integers()
         size = self._group_size if _integers.is_group_size(self._group_size) else _integers.SMALLEST_GROUP
-        symmetric = not old.zeros.is_meta and bool((old.zeros == _integers.SYMMETRIC_ZERO).all())
-        new = Int4Weight.quantize(values.to(self.device, old.scales.dtype), size, symmetric=symmetric)
+        symmetric = not old.zeros.is_meta and bool((old.zeros == 2 ** (old.bits - 1)).all())
+        new = Int4Weight.quantize(values.to(self.device, old.scales.dtype), size, symmetric=symmetric, bits=old.bits)
         warnings.warn(
             "a 4-bit weight was changed, as by merging an adapter, and rounded to 4 bits again. That loses part of the "
             "change, and cannot be undone exactly. Leave the adapter unmerged, or merge it before quantizing",
@@ -227,4 +258,22 @@ class Int4Weight(AsTensor):
         return self._around(_layouts.for_its_device(self._packed), self._shape, self._group_size)
 
     def _integers(self) -> Integers:
-        return from_panels(_layouts.arranged(self._packed, LAYOUT), self._group_size)
+        return _layouts.integers_of(self._packed, self._group_size)
+
+
+def _bits(bits: int) -> int:
+    if (checked := _checks.integer("bits", bits, 0)) not in (4, 8):
+        raise ValueError(f"bits is {checked}; it must be 4 or 8")
+    return checked
+
+
+def _checked_importance(importance: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+    """As float32 [E, K]."""
+    _checks.tensor("importance", importance, (*_checks.FLOATS, torch.float64), weight.device)
+    *experts, _, inputs = weight.shape
+    if list(importance.shape) not in ([inputs], [*experts, inputs]):
+        raise ValueError(f"importance has shape {list(importance.shape)}; it must be [K] = [{inputs}], or [E, K]")
+    importance = importance.detach().float()
+    if not importance.is_meta and not (importance.isfinite() & (importance >= 0)).all():
+        raise ValueError("importance holds NaN, infinity or a negative number; it must hold mean squares")
+    return importance.expand(experts[0] if experts else 1, inputs)

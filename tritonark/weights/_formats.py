@@ -1,4 +1,4 @@
-"""Reads the tensors of AWQ, GPTQ and compressed-tensors checkpoints. Each may have a leading expert axis."""
+"""Reads the tensors of AWQ, GPTQ, compressed-tensors and MXFP4 checkpoints. Each may have a leading expert axis."""
 
 from __future__ import annotations
 
@@ -10,10 +10,13 @@ import torch
 
 from tritonark.common import _checks
 from tritonark.weights._integers import (
+    MXFP4,
+    MXFP4_GROUP,
+    MXFP4_ZERO,
     SMALLEST_GROUP,
-    SYMMETRIC_ZERO,
     WHOLE_ROW,
     Integers,
+    coding_of,
     group_count,
     implied_group_size,
     is_group_size,
@@ -25,7 +28,8 @@ from tritonark.weights._integers import (
 
 _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight outputs
 _USUAL_GROUP = 128  # at most
-_ONE_IN_EACH_NIBBLE = 0x11111111
+_ONE_IN_EACH_VALUE = {4: 0x11111111, 8: 0x01010101}  # by bits
+_MXFP4_NAN = 255
 _WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
 
 
@@ -75,8 +79,8 @@ def _described(axis: str, wanted: int | range | None) -> str:
     return axis if wanted is None else f"{wanted[0]} to {wanted[-1]}" if isinstance(wanted, range) else str(wanted)
 
 
-def _counts_filling(words: int) -> range:
-    return range(8 * words - 7, 8 * words + 1)
+def _counts_filling(words: int, bits: int = 4) -> range:
+    return range(32 // bits * (words - 1) + 1, 32 // bits * words + 1)
 
 
 def _inferred_group_size(name: str, inputs: int, count: int) -> int:
@@ -102,6 +106,7 @@ def _grouped(
     inputs: int,
     groups: torch.Tensor | None,
     group_size: int | None,
+    bits: int = 4,
 ) -> Integers:
     words, scales, _ = tensors
     count = scales.shape[2]
@@ -114,9 +119,9 @@ def _grouped(
     if groups is None:
         size = _inferred_group_size(name, inputs, count) if group_size is None or count == 1 else group_size
         if is_group_size(size):
-            return Integers(*tensors, None, inputs, size)
+            return Integers(*tensors, None, inputs, size, coding_of(bits))
         groups = regular_groups(inputs, size, torch.device("cpu")).expand(len(words), -1)
-    return with_groups(*tensors, groups)
+    return with_groups(*tensors, groups, coding_of(bits))
 
 
 def _awq_words(qweight: torch.Tensor) -> torch.Tensor:
@@ -142,26 +147,30 @@ def from_awq(qweight: torch.Tensor, qzeros: torch.Tensor, scales: torch.Tensor, 
     return _grouped("scales", (words[:, :outputs], scales, zeros[:, :outputs]), inputs, None, group_size)
 
 
-def _gptq_zeros(qzeros: torch.Tensor, outputs: int, version: int) -> torch.Tensor:
+def _gptq_zeros(qzeros: torch.Tensor, outputs: int, version: int, bits: int) -> torch.Tensor:
     """Version 1 stores each zero point less one."""
-    stored = unpack(qzeros)[..., :outputs]
+    stored, middle, ones = unpack(qzeros, bits)[..., :outputs], 2 ** (bits - 1), _ONE_IN_EACH_VALUE[bits]
     if qzeros.is_meta:
         return stored
     if version == 2:
-        if (stored == SYMMETRIC_ZERO - 1).all():
-            _warn("every zero point in qzeros is 7, which is how symmetric GPTQ version 1 stores 8. Check `version`")
+        if (stored == middle - 1).all():
+            _warn(
+                f"every zero point in qzeros is {middle - 1}, which is how symmetric GPTQ version 1 stores {middle}. "
+                "Check `version`"
+            )
         return stored
-    if (stored == SYMMETRIC_ZERO).all():
+    if (stored == middle).all():
         raise ValueError(
-            "version is 1, but qzeros holds only 8s, as symmetric version 2 does; the checkpoint is mislabelled, so "
-            "pass version=2"
+            f"version is 1, but qzeros holds only {middle}s, as symmetric version 2 does; the checkpoint is "
+            "mislabelled, so pass version=2"
         )
-    zeros = unpack(qzeros + _ONE_IN_EACH_NIBBLE)[..., :outputs]
-    if doubtful := int((zeros != (stored + 1) & 15).sum()):
+    zeros = unpack(qzeros + ones, bits)[..., :outputs]
+    if doubtful := int((zeros != (stored + 1) & 2**bits - 1).sum()):
+        part = "nibble" if bits == 4 else "byte"
         _warn(
             f"{doubtful} of the zero points in qzeros follow a zero point of 0, which GPTQ version 1 cannot store "
-            "unambiguously. They were read as if 0x11111111 had been subtracted from each word. If the quantizer "
-            "wrapped each nibble instead, add 1 to each nibble modulo 16 and pass version=2"
+            f"unambiguously. They were read as if {ones:#010x} had been subtracted from each word. If the quantizer "
+            f"wrapped each {part} instead, add 1 to each {part} modulo {2**bits} and pass version=2"
         )
     return zeros
 
@@ -178,20 +187,22 @@ def from_gptq(
     g_idx: torch.Tensor | None,
     version: int,
     group_size: int | None,
+    bits: int,
 ) -> Integers:
     if _checks.integer("version", version, 1) > 2:
         raise ValueError(f"version is {version}; it must be 1 or 2")
-    reader = Reader("qweight", qweight, "K / 8, N")
+    reader = Reader("qweight", qweight, f"K / {32 // bits}, N")
     _, width, outputs = reader.first.shape
     scales = reader.scales("scales", scales, G=None, N=outputs).mT
     count = scales.shape[2]
-    zeros = _gptq_zeros(reader.take("qzeros", qzeros, _WORDS, G=count, N=word_count(outputs)), outputs, version).mT
-    groups = None if g_idx is None else reader.groups("g_idx", g_idx, _counts_filling(width), count)
-    inputs = 8 * width if groups is None else groups.shape[1]
-    return _grouped("scales", (reader.first.mT, scales, zeros), inputs, groups, group_size)
+    qzeros = reader.take("qzeros", qzeros, _WORDS, G=count, N=word_count(outputs, bits))
+    zeros = _gptq_zeros(qzeros, outputs, version, bits).mT
+    groups = None if g_idx is None else reader.groups("g_idx", g_idx, _counts_filling(width, bits), count)
+    inputs = 32 // bits * width if groups is None else groups.shape[1]
+    return _grouped("scales", (reader.first.mT, scales, zeros), inputs, groups, group_size, bits)
 
 
-def _stated_inputs(weight_shape: torch.Tensor | Sequence[int], reader: Reader) -> int:
+def _stated_inputs(weight_shape: torch.Tensor | Sequence[int], reader: Reader, bits: int) -> int:
     """`weight_shape` is (N, K), once or for each expert, or (E, N, K)."""
     _, outputs, width = reader.first.shape
     if isinstance(weight_shape, torch.Tensor):
@@ -200,10 +211,10 @@ def _stated_inputs(weight_shape: torch.Tensor | Sequence[int], reader: Reader) -
             raise ValueError("weight_shape is on the meta device; it must have values")
         weight_shape = weight_shape.tolist()
     given = list(weight_shape) if isinstance(weight_shape, (list, tuple)) else weight_shape
-    for inputs in _counts_filling(width):
+    for inputs in _counts_filling(width, bits):
         if given in ([outputs, inputs], [*reader.experts, outputs, inputs], [[outputs, inputs]] * len(reader.first)):
             return inputs
-    wanted = _described("K", _counts_filling(width))
+    wanted = _described("K", _counts_filling(width, bits))
     raise ValueError(f"weight_shape is {given!r}; to match weight_packed it must be [{outputs}, {wanted}]")
 
 
@@ -214,15 +225,35 @@ def from_compressed_tensors(
     weight_zero_point: torch.Tensor | None,
     weight_g_idx: torch.Tensor | None,
     group_size: int | None,
+    bits: int,
 ) -> Integers:
-    reader = Reader("weight_packed", weight_packed, "N, K / 8")
-    outputs, inputs = reader.first.shape[1], _stated_inputs(weight_shape, reader)
+    reader = Reader("weight_packed", weight_packed, f"N, K / {32 // bits}")
+    outputs, inputs = reader.first.shape[1], _stated_inputs(weight_shape, reader, bits)
     scales = reader.scales("weight_scale", weight_scale, N=outputs, G=None)
     count = scales.shape[2]
     if weight_zero_point is None:
-        zeros = torch.full_like(scales, SYMMETRIC_ZERO, dtype=torch.uint8)
+        zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
     else:
-        packed_zeros = reader.take("weight_zero_point", weight_zero_point, _WORDS, N=word_count(outputs), G=count)
-        zeros = unpack(packed_zeros.mT)[..., :outputs].mT
+        packed_zeros = reader.take("weight_zero_point", weight_zero_point, _WORDS, N=word_count(outputs, bits), G=count)
+        zeros = unpack(packed_zeros.mT, bits)[..., :outputs].mT
     groups = None if weight_g_idx is None else reader.groups("weight_g_idx", weight_g_idx, inputs, count)
-    return _grouped("weight_scale", (reader.first, scales, zeros), inputs, groups, group_size)
+    return _grouped("weight_scale", (reader.first, scales, zeros), inputs, groups, group_size, bits)
+
+
+def from_mxfp4(blocks: torch.Tensor, scales: torch.Tensor) -> Integers:
+    """bfloat16 holds every scale exactly."""
+    _checks.tensor("blocks", blocks, (torch.uint8,))
+    _checks.tensor("scales", scales, (torch.uint8,), blocks.device)
+    if blocks.ndim not in (3, 4) or blocks.shape[-1] != MXFP4_GROUP // 2 or not blocks.numel():
+        raise ValueError(f"blocks has shape {list(blocks.shape)}; it must be [N, K / 32, 16] or [E, N, K / 32, 16]")
+    if scales.shape != blocks.shape[:-1]:
+        raise ValueError(f"scales has shape {list(scales.shape)}; to match blocks it must be {list(blocks.shape[:-1])}")
+    if not scales.is_meta and (scales == _MXFP4_NAN).any():
+        raise ValueError(f"scales holds {_MXFP4_NAN}, which stands for NaN; it must be finite")
+    scales = scales.reshape(-1, *scales.shape[-2:])
+    words = blocks.clone(memory_format=torch.contiguous_format).view(torch.int32).view(*scales.shape[:2], -1)
+    halves = torch.tensor(
+        [2.0 ** (byte - 128) for byte in range(_MXFP4_NAN)], dtype=torch.bfloat16, device=words.device
+    )
+    zeros, inputs = torch.full_like(scales, MXFP4_ZERO), MXFP4_GROUP * scales.shape[2]
+    return Integers(words, halves[scales.int()], zeros, None, inputs, MXFP4_GROUP, MXFP4)

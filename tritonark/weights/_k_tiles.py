@@ -42,6 +42,14 @@ def slots_between(weight: PackedWeight, start: int, stop: int) -> tuple[torch.Te
     return weight.words[:, start // K_TILE : stop // K_TILE], weight.scales[:, blocks], weight.zeros[:, blocks]
 
 
+def outputs_at(weight: PackedWeight, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """As in `_panels.py`, with slots and blocks padded to whole K tiles."""
+    units, zeros = weight.words[0].transpose(0, 1)[outputs], weight.zeros[0].T[outputs]
+    values = torch.cat([units >> 4 * nibble & 15 for nibble in range(_NIBBLES)], 2).flatten(1)
+    scales = weight.scales[0].T[outputs] if weight.scales.dtype == torch.float32 else (zeros & ~15).view(torch.float32)
+    return values, scales, zeros & 15
+
+
 def _trade_nibbles(pairs: torch.Tensor) -> torch.Tensor:
     """int32 [..., 2, PANEL], in place: each byte's high nibble in the first, for its low nibble in the second."""
     first, second = pairs.unbind(-2)

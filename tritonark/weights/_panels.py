@@ -18,7 +18,15 @@ import torch
 import torch.nn.functional as F
 
 from tritonark.common._sizes import ceil_div, round_up
-from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, regular_groups, select_inputs, word_count
+from tritonark.weights._integers import (
+    WHOLE_ROW,
+    Integers,
+    group_count,
+    regular_groups,
+    select_inputs,
+    unpack,
+    word_count,
+)
 from tritonark.weights._packed import Forms, PackedWeight, WeightFormat
 
 LAYOUT = 1  # a changed layout takes a new number: exported graphs do hold these tensors, and must then be refused
@@ -65,6 +73,13 @@ def slots_between(weight: PackedWeight, start: int, stop: int) -> tuple[torch.Te
     )
 
 
+def outputs_at(weight: PackedWeight, outputs: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    """Of a plain matrix: the values [outputs, slots], and the scales and zeros [outputs, blocks]."""
+    panels, lanes = outputs // PANEL, outputs % PANEL
+    words = weight.words[0].permute(1, 3, 2, 0)[panels, lanes].flatten(1)
+    return unpack(words), weight.scales[0, panels, :, lanes], weight.zeros[0, panels, :, lanes]
+
+
 def _arrange(groups: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tensor, int]:
     """Sorts inputs by their `groups` [E, K]. Returns the order, each block's group and the block size."""
     sizes = groups.new_zeros(len(groups), count).scatter_add_(1, groups, torch.ones_like(groups))
@@ -84,7 +99,7 @@ def _arrange(groups: torch.Tensor, count: int) -> tuple[torch.Tensor, torch.Tens
 
 
 def to_panels(integers: Integers) -> PackedWeight:
-    words, scales, zeros, groups, inputs, group_size = integers
+    words, scales, zeros, groups, inputs, group_size, coding = integers
     experts, outputs, count = scales.shape
     if groups is None:
         order, slots = None, round_up(inputs, CHUNK)
@@ -98,19 +113,21 @@ def to_panels(integers: Integers) -> PackedWeight:
     scales, zeros = (_tile(x.gather(2, index), index.shape[2]).contiguous() for x in (scales, zeros))
     planes = _tile(words, slots // 8).unflatten(2, (-1, PLANES)).movedim(3, 1)
     words = planes.clone(memory_format=torch.contiguous_format)
-    return PackedWeight(words, scales, zeros, order, WeightFormat(experts, outputs, inputs, slots, block, LAYOUT))
+    return PackedWeight(
+        words, scales, zeros, order, WeightFormat(experts, outputs, inputs, slots, block, LAYOUT, coding)
+    )
 
 
 def from_panels(weight: PackedWeight, group_size: int) -> Integers:
     """Undoes `to_panels`, except that each block of irregular groups becomes a group."""
     words, scales, zeros = (x[:, : weight.format.outputs] for x in rows_of(weight.words, weight.scales, weight.zeros))
-    inputs = weight.format.inputs
+    inputs, coding = weight.format.inputs, weight.format.coding
     if weight.order is None:
         count = group_count(inputs, group_size)
         step = max(scales.shape[2], 1) if group_size == WHOLE_ROW else group_size // weight.format.block
         scales, zeros = (x[..., ::step][..., :count] for x in (scales, zeros))
-        return Integers(words[..., : word_count(inputs)], scales, zeros, None, inputs, group_size)
+        return Integers(words[..., : word_count(inputs)], scales, zeros, None, inputs, group_size, coding)
     slots = weight.order.argsort(dim=1)[:, weight.format.slots - inputs :]  # padding sorts first
     return Integers(
-        select_inputs(words, slots), scales, zeros, (slots // weight.format.block).int(), inputs, group_size
+        select_inputs(words, slots), scales, zeros, (slots // weight.format.block).int(), inputs, group_size, coding
     )

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import torch
 
-from tritonark.weights._integers import Integers, select_inputs, with_groups
+from tritonark.weights._integers import Integers, select_inputs, select_outputs, with_groups
 
 
 def shard(integers: Integers, axis: str, rank: int, world_size: int, parts: int) -> Integers:
-    words, scales, zeros, groups, inputs, _ = integers
+    words, scales, zeros, groups, inputs, _, coding = integers
     length = {"expert": words.shape[0], "out": words.shape[1], "in": inputs}[axis]
     if length % (world_size * parts):
         raise ValueError(
@@ -18,6 +18,7 @@ def shard(integers: Integers, axis: str, rank: int, world_size: int, parts: int)
     if axis == "expert":
         return Integers(words[kept], scales[kept], zeros[kept], None if groups is None else groups[kept], *integers[4:])
     if axis == "out":
-        return Integers(words[:, kept], scales[:, kept], zeros[:, kept], *integers[3:])
+        return select_outputs(integers, kept)
     used, groups = integers.input_groups()[:, kept].unique(return_inverse=True)
-    return with_groups(select_inputs(words, kept.expand(len(words), -1)), scales[..., used], zeros[..., used], groups)
+    words = select_inputs(words, kept.expand(len(words), -1), integers.bits)
+    return with_groups(words, scales[..., used], zeros[..., used], groups, coding)

@@ -57,6 +57,14 @@ void emulated_permvar(uint16_t *out, int bytes, const uint16_t *table, const uin
   for (int i = 0; i < bytes / 2; i++) out[i] = table[indices[i] % (bytes / 2)];
 }
 
+void emulated_permvar_si(uint32_t *out, int bytes, const uint32_t *table, const uint32_t *indices) {
+  for (int i = 0; i < bytes / 4; i++) out[i] = table[indices[i] % (bytes / 4)];
+}
+
+void emulated_pshuf(uint8_t *out, int bytes, const uint8_t *tables, const int8_t *indices) {
+  for (int i = 0; i < bytes; i++) out[i] = indices[i] < 0 ? 0 : tables[i / 16 * 16 + indices[i] % 16];
+}
+
 /* AMX. Only eight full tiles, of 16 rows by 64 bytes, are emulated. */
 
 typedef union {

@@ -53,6 +53,7 @@ def _without_intrinsics(llvm_ir):
 
     def replace(call):
         result, symbol, function, arguments = call.groups()
+        function += "_si" * (".si." in symbol)
         operands = [argument.rpartition(" ")[0] for argument in arguments.split(", ") if argument]
         wrappers[symbol] = _wrapper(symbol, result, function, operands)
         return f"call {result} @not.{symbol}({arguments})"

@@ -59,9 +59,15 @@ def every_candidate(**entry):
     return call
 
 
+def mxfp4(op, rows, dtype=bfloat):
+    blocks = torch.zeros(64, 32, 16, dtype=torch.uint8)
+    return lambda: op(torch.zeros(rows, 1024, dtype=dtype), Int4Weight.from_mxfp4(blocks, blocks[..., 0]))
+
+
 def moe():
     w1, w2 = (Int4Weight.quantize(torch.ones(2, *shape, dtype=half)) for shape in ((256, 128), (128, 128)))
-    tritonark.fused_moe(torch.zeros(40, 128, dtype=half), w1, w2, torch.ones(40, 2), torch.ones(40, 2).long())
+    routing = torch.ones(40, 2), torch.ones(40, 2).long()
+    tritonark.fused_moe(torch.zeros(40, 128, dtype=half), w1, w2, *routing, bias2=torch.zeros(2, 128))
 
 
 CALLS = {
@@ -79,6 +85,8 @@ CALLS = {
     "W4A16, M=1, float32, group 32": linear(tritonark.w4a16_linear, 1, single, 32),
     "W4A8, M=1": linear(tritonark.w4a8_linear, 1),
     "W4A8, M=1024": linear(tritonark.w4a8_linear, 1024),
+    "MXFP4, W4A16, M=1": mxfp4(tritonark.w4a16_linear, 1),
+    "MXFP4, W4A8, M=1": mxfp4(tritonark.w4a8_linear, 1),
     "MoE": moe,
 }
 # Only compiled on request: they take long, or are no defaults.
@@ -107,6 +115,8 @@ MORE_CALLS = {
     "S4, D=64": prepacked("int4", dim=64),
     "INT8, D=64, padding mask": attention(dim=64, attn_mask=PADDING),
     "Decode, D=64": attention(queries=1, dim=64),
+    "MXFP4, W4A16, M=1024": mxfp4(tritonark.w4a16_linear, 1024),
+    "MXFP4, W4A16, M=16, float16": mxfp4(tritonark.w4a16_linear, 16, half),
     "W4A16, M=1024": linear(tritonark.w4a16_linear, 1024),
 }
 CANDIDATES = {

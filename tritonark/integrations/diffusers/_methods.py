@@ -29,6 +29,7 @@ def _save_pretrained(save: Method, model: Any, arguments: Any, keywords: Any) ->
         return save(*arguments, **keywords)
     config = {key: value for key, value in model.config.items() if key != "quantization_config"}
     settings = TritonarkConfig(act_dtype="int8" if all(layer.act_dtype for layer in layers) else None)
+    settings.format_version = _staging.format_version(model)
     label = {"quantization_config": settings.to_dict()} if layers else {}
     quantizer = Quantizer(settings, model)
     with _staging.attributes_of(model, _internal_dict=FrozenDict(config | label), hf_quantizer=quantizer):

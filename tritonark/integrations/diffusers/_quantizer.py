@@ -125,7 +125,7 @@ class Quantizer(DiffusersQuantizer):
             dtype = torch.float32 if self._in_float32.intersection(name.split(".")) else self._dtype
             bias = None if model.get_submodule(name).bias is None else self._read(f"{name}.bias")
             read = functools.partial(self._weight, name, dtype)
-            _staging.install(model, name, [read], bias, dtype, self._settings.act_dtype, can_reread=False)
+            _staging.install(model, name, [read], [bias], dtype, self._settings.act_dtype, can_reread=False)
         self._model, self._taken = None, {}
         model.is_quantized = False  # or diffusers would refuse casts, which work
         _joining.teach(model)

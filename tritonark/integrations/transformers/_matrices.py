@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -9,7 +10,7 @@ import torch
 
 from tritonark.integrations.transformers._schemes import Rule, Scheme
 from tritonark.weights import Int4Weight, _formats, _saved
-from tritonark.weights._integers import SYMMETRIC_ZERO, WHOLE_ROW, Integers, group_count, joined, pack, unpack
+from tritonark.weights._integers import WHOLE_ROW, Integers, group_count, joined, pack, unpack
 
 _GPTQ = (("qweight", "qzeros", "scales"), ("g_idx",))
 # For each layout, the tensors that a matrix must have and those that it may have. None is tritonark's own.
@@ -18,6 +19,7 @@ _FIELDS: dict[str | None, tuple[tuple[str, ...], tuple[str, ...]]] = {
     "gptq": _GPTQ,
     "gptq_v2": _GPTQ,
     "compressed-tensors": (("weight_packed", "weight_scale", "weight_shape"), ("weight_zero_point", "weight_g_idx")),
+    "mxfp4": (("blocks", "scales"), ()),  # which follow an underscore, not a dot
     None: (_saved.REQUIRED, ("groups",)),
 }
 
@@ -51,53 +53,74 @@ def required_fields(scheme: Scheme | None, stem: str, present: Collection[str]) 
     return [*required, *(field for field in optional if needed.get(field, rule.act_order and rule.group_size != -1))]
 
 
-def _nibbles(field: str, x: torch.Tensor) -> torch.Tensor:
-    if x.dtype != torch.int8 or x.ndim < 2 or not -8 <= x.min() <= x.max() < 8:
-        raise ValueError(f"{field} must be a matrix of int8 values from -8 to 7; it is {x.dtype} {list(x.shape)}")
-    return pack((x + SYMMETRIC_ZERO).view(torch.uint8))
+def _words(field: str, x: torch.Tensor, bits: int) -> torch.Tensor:
+    middle = 2 ** (bits - 1)
+    if x.dtype != torch.int8 or x.ndim < 2 or not -middle <= int(x.min()) <= int(x.max()) < middle:
+        raise ValueError(
+            f"{field} must be a matrix of int8 values from {-middle} to {middle - 1}; it is {x.dtype} {list(x.shape)}"
+        )
+    return pack(x.view(torch.uint8) + middle, bits)
 
 
-def _as_pack_quantized(found: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
-    packed = {"weight_packed": _nibbles("weight", found["weight"]), "weight_shape": torch.tensor(found["weight"].shape)}
+def _as_pack_quantized(found: dict[str, torch.Tensor], bits: int) -> dict[str, torch.Tensor]:
+    values = found["weight"]
+    packed = {"weight_packed": _words("weight", values, bits), "weight_shape": torch.tensor(values.shape)}
     if (zeros := found.get("weight_zero_point")) is not None:
-        packed["weight_zero_point"] = _nibbles("weight_zero_point", zeros.mT if zeros.ndim > 1 else zeros).mT
+        packed["weight_zero_point"] = _words("weight_zero_point", zeros.mT if zeros.ndim > 1 else zeros, bits).mT
     return found | packed
 
 
-def _gptq_version(layout: str, rule: Rule, qzeros: torch.Tensor, outputs: int) -> int:
-    """Labels can be wrong. Symmetric zero points are all 8, so what is stored shows the version."""
-    stored = unpack(qzeros)[..., :outputs].unique().tolist() if qzeros.dtype == torch.int32 and qzeros.ndim else []
-    if stored == [SYMMETRIC_ZERO]:
+def _gptq_version(layout: str, rule: Rule, qzeros: torch.Tensor, outputs: int, bits: int) -> int:
+    """Labels can be wrong. Symmetric zero points are all the middle value, so what is stored shows the version."""
+    is_words, middle = qzeros.dtype == torch.int32 and qzeros.ndim, 2 ** (bits - 1)
+    stored = unpack(qzeros, bits)[..., :outputs].unique().tolist() if is_words else []
+    if stored == [middle]:
         return 2
-    return 1 if layout == "gptq" or (rule.symmetric and stored == [SYMMETRIC_ZERO - 1]) else 2
+    return 1 if layout == "gptq" or (rule.symmetric and stored == [middle - 1]) else 2
+
+
+def _bits_of(field: str, words: torch.Tensor, shape: tuple[int, ...], served: tuple[int, ...]) -> int:
+    stored = 32 * words.numel() / math.prod(shape)
+    if abs(stored / (bits := min(served, key=lambda bits: abs(bits - stored))) - 1) > 8 / min(shape[-2:]):
+        raise ValueError(
+            f"{field} has shape {list(words.shape)}, which does not hold {list(shape)} values of "
+            f"{' or '.join(map(str, served))} bits"
+        )
+    return bits
 
 
 def _decoded(matrix: Matrix, found: Mapping[str, torch.Tensor], scheme: Scheme) -> Integers:
     (*_, outputs, inputs), rule, fields = matrix.shape, scheme.rule_for(matrix.stem), fields_of(scheme)
     by_rows = scheme.layout == "compressed-tensors"
     words, scales = found[fields[0]], found["weight_scale" if by_rows else "scales"]
-    if abs(8 * words.numel() / torch.Size(matrix.shape).numel() - 1) > 8 / min(inputs, outputs):
-        raise ValueError(
-            f"{fields[0]} has shape {list(words.shape)}, which does not hold {list(matrix.shape)} values of 4 bits"
-        )
+    bits = _bits_of(fields[0], words, matrix.shape, (4,) if scheme.layout == "awq" else (4, 8))
     size = rule.group_size or WHOLE_ROW
     fits = size >= WHOLE_ROW and scales.ndim > 1 and group_count(inputs, size) == scales.shape[-1 if by_rows else -2]
     group_size = size if fits else None  # the tensors overrule the settings
     if by_rows:
         optional = found.get("weight_zero_point"), found.get("weight_g_idx")
-        return _formats.from_compressed_tensors(words, scales, found["weight_shape"], *optional, group_size)
+        return _formats.from_compressed_tensors(words, scales, found["weight_shape"], *optional, group_size, bits)
     if scheme.layout == "awq":
         return _formats.from_awq(words, found["qzeros"], scales, group_size)
-    version = _gptq_version(scheme.layout, rule, found["qzeros"], outputs)
-    return _formats.from_gptq(words, found["qzeros"], scales, found.get("g_idx"), version, group_size)
+    version = _gptq_version(scheme.layout, rule, found["qzeros"], outputs, bits)
+    return _formats.from_gptq(words, found["qzeros"], scales, found.get("g_idx"), version, group_size, bits)
+
+
+def _read(matrix: Matrix, tensors: Mapping[str, torch.Tensor], scheme: Scheme | None) -> Integers:
+    stem = matrix.stem
+    if scheme and scheme.layout == "mxfp4":
+        return _formats.from_mxfp4(*(tensors[f"{stem}_{field}"] for field in fields_of(scheme)))
+    found = {field: tensors[key] for field in (*fields_of(scheme), "weight") if (key := f"{stem}.{field}") in tensors}
+    if scheme is None:
+        return _saved.load(found)[0]
+    return _decoded(
+        matrix, _as_pack_quantized(found, scheme.rule_for(stem).bits) if "weight" in found else found, scheme
+    )
 
 
 def _integers(matrix: Matrix, tensors: Mapping[str, torch.Tensor], scheme: Scheme | None) -> Integers:
-    fields = (*fields_of(scheme), "weight")
-    found = {field: tensors[key] for field in fields if (key := f"{matrix.stem}.{field}") in tensors}
     try:
-        found = _as_pack_quantized(found) if "weight" in found else found
-        integers = _decoded(matrix, found, scheme) if scheme else _saved.load(found)[0]
+        integers = _read(matrix, tensors, scheme)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{matrix.stem} cannot be loaded: {error}") from error
     shape = (*integers.words.shape[:2], integers.inputs)

@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 import torch
 from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
+from tritonark.integrations._staging import TIED
 from tritonark.integrations.transformers._matrices import Matrix, fields_of, required_fields
 from tritonark.integrations.transformers._schemes import Scheme
-from tritonark.models import _layers
+from tritonark.models import _experts, _layers
 
 _GATE, _UP, _DOWN = _ROLES = ("gate_proj", "up_proj", "down_proj")
 _EXPERT_ROLES = {**{role: role for role in _ROLES}, "w1": _GATE, "w3": _UP, "w2": _DOWN}
-_SAVED_ROLES = {"weight": "weight", **dict(zip(("w1", "w2"), _layers.EXPERT_MATRICES, strict=True))}
+_SAVED_ROLES = {"weight": ("weight",), "w1": (_layers.EXPERT_MATRICES[0], _UP), "w2": (_DOWN,)}
 _FLOAT_MATRICES = ("weight", *_layers.EXPERT_MATRICES)
 _ONE_EXPERT = re.compile(r"(.+)\.(\d+)\.(\w+)\.weight")
 
@@ -28,8 +29,9 @@ class Placed(NamedTuple):
     """Where a checkpoint keeps one layer."""
 
     weights: list[list[list[Matrix]]]  # for each of the layer's weights, each expert's parts
-    bias: str | None
+    biases: list[list[str]]  # for each of those likewise, end to end; or nothing
     keys: list[str]  # all that must be read, the values first
+    is_in_order: bool = True  # else outputs lie as in the float layer: see `_layers.in_order`
 
     @property
     def values(self) -> int:
@@ -93,7 +95,8 @@ def conversions_for(model: Any, keys: Collection[str], conversions: list[Any]) -
 def _float_name(stem: str, scheme: Scheme | None, names: _Names) -> str:
     layer, _, last = stem.rpartition(".")
     if scheme is None:
-        return f"{layer}.{_SAVED_ROLES.get(last, last)}"
+        options = [f"{layer}.{name}" for name in _SAVED_ROLES.get(last, (last,))]
+        return next(filter(names.slot_of, options), options[0])
     is_stacked = last in _layers.EXPERT_MATRICES and not names.slot_of(f"{stem}.weight")
     return stem if is_stacked else f"{stem}.weight"
 
@@ -104,19 +107,55 @@ def _layout_of(layer: torch.nn.Module, name: str, slots: Collection[Slot]) -> li
         return [[[("weight", layer.weight.shape)]]]
     if not (shapes := [matrix.shape for matrix in _layers.matrices_of(layer)]):
         if _layers.are_experts(layer):
-            raise ValueError(f"this checkpoint cannot be served: {_layers.unserved_experts(name, layer)}")
+            raise ValueError(f"this checkpoint cannot be served: {_experts.unserved(name, layer)}")
         raise ValueError(
             f"{name} is quantized, but it is a {type(layer).__name__}; only linear layers and embeddings can be"
         )
     if len(shapes) == 1:
         return [[[("weight", shapes[0])]]]
+    design = _experts.design_of(layer)
     if all(isinstance(slot, str) for slot in slots):
-        return [[[pair]] for pair in zip(_layers.EXPERT_MATRICES, shapes, strict=True)]
+        return [[[pair]] for pair in zip(design.matrices, shapes, strict=True)]
     count, down = shapes[1][0], shapes[1][1:]
     return [
-        [[((expert, role), down[::-1]) for role in (_GATE, _UP)] for expert in range(count)],
+        [[((expert, role), down[::-1]) for role in (_GATE, _UP)[-design.gating.parts :]] for expert in range(count)],
         [[((expert, _DOWN), down)] for expert in range(count)],
     ]
+
+
+def _expert_biases(
+    name: str, layer: torch.nn.Module, weights: list[list[list[Matrix]]], scheme: Scheme | None
+) -> list[list[str]]:
+    """The keys that experts with biases must have."""
+    design, stems = _experts.design_of(layer), [[x.stem for parts in experts for x in parts] for experts in weights]
+    if scheme is None:
+        return [[f"{stems[0][0].removesuffix('.w1')}.bias{number}"] for number in (1, 2) if design.biases]
+    if (is_stacked := len(weights[0][0][0].shape) == 3) and design.transposed and scheme.layout != "mxfp4":
+        raise ValueError(f"{name} is stored as one quantized stack, which for its kind may or may not be transposed")
+    return [[f"{stem}{'_' if is_stacked else '.'}bias" for stem in each] for each in stems if design.biases]
+
+
+def _placed_experts(
+    name: str, layer: torch.nn.Module, placed: Placed, present: Collection[str], scheme: Scheme | None
+) -> Placed:
+    biases = _expert_biases(name, layer, placed.weights, scheme)
+    keys = list(dict.fromkeys([*placed.keys, *(key for each in biases for key in each)]))
+    if missing := [key for key in keys if key not in present]:
+        raise ValueError(f"the checkpoint lacks {', '.join(missing[:8])}")
+    return Placed(placed.weights, biases, keys, scheme is None or len(placed.weights[0][0][0].shape) == 2)
+
+
+def _mxfp4_layers(keys: Collection[str], scheme: Scheme, names: _Names) -> dict[str, Placed]:
+    """gpt-oss has only its experts in MXFP4, and stacks them."""
+    placed, ending = {}, f".{_DOWN}_blocks"
+    for owner in (key.removesuffix(ending) for key in keys if key.endswith(ending)):
+        name = next((each for each in names.readings(owner) if each in names.modules), None)
+        if name is None or not _layers.are_experts(layer := names.modules[name]):
+            raise ValueError(f"the checkpoint has {owner}{ending}, but the model has no experts of that name")
+        weights = [[[Matrix(f"{owner}.{slot}", tuple(shape))]] for [[(slot, shape)]] in _layout_of(layer, name, ())]
+        wanted = [f"{matrix.stem}_{field}" for [[matrix]] in weights for field in fields_of(scheme)]
+        placed[name] = _placed_experts(name, layer, Placed(weights, [], wanted), keys, scheme)
+    return placed
 
 
 def _placed(
@@ -142,18 +181,41 @@ def _placed(
     keys = [f"{stem}.{field}" for stem in stems.values() for field in (*fields_of(scheme, fields[stem]), "bias")]
     keys = [key for key in keys if (parts := key.rpartition("."))[2] in fields[parts[0]]]
     if len(weights) > 1:
-        return Placed(weights, None, keys)
+        present = (
+            {f"{stem}.{field}" for stem, own in fields.items() for field in own} if _layers.names_of(layer)[1] else keys
+        )
+        return _placed_experts(name, layer, Placed(weights, [], keys), present, scheme)
     owner = stems["weight"] if scheme else stems["weight"].removesuffix(".weight")
     if "bias" in fields[owner]:
-        return Placed(weights, f"{owner}.bias", [*keys, f"{owner}.bias"])
+        return Placed(weights, [[f"{owner}.bias"]], [*keys, f"{owner}.bias"])
     if getattr(layer, "bias", None) is not None:
         raise ValueError(f"the checkpoint lacks {owner}.bias")
-    return Placed(weights, None, keys)
+    return Placed(weights, [], keys)
 
 
 def place(model: Any, keys: Collection[str], scheme: Scheme | None, conversions: Sequence[Any]) -> dict[str, Placed]:
     """The quantized layers, by name. Each is whole, and no quantized tensor is left over."""
-    names, quantized = _Names(model, conversions), fields_of(scheme)
+    names = _Names(model, conversions)
+    is_mxfp4 = scheme is not None and scheme.layout == "mxfp4"
+    placed = _mxfp4_layers(keys, scheme, names) if scheme and is_mxfp4 else _layers_of(model, keys, scheme, names)
+    if not placed:
+        raise ValueError(
+            f"the checkpoint is labelled as quantized, but no tensor's name ends in {fields_of(scheme)[0]}"
+        )
+    _refuse_strays(set(keys).difference(*(layer.keys for layer in placed.values())), placed, names)
+    return placed | _tied_to(placed, model, keys, names)
+
+
+def tied_embeddings(model: Any, keys: Collection[str], conversions: Sequence[Any]) -> list[str]:
+    """Those whose rows are in the quantized output head."""
+    if not (stems := [key.removesuffix(TIED) for key in keys if key.endswith(TIED)]):
+        return []
+    names = _Names(model, conversions)
+    return [place[0] for stem in stems if (place := names.slot_of(f"{stem}.weight"))]
+
+
+def _layers_of(model: Any, keys: Collection[str], scheme: Scheme | None, names: _Names) -> dict[str, Placed]:
+    quantized = fields_of(scheme)
     fields: dict[str, set[str]] = defaultdict(set)
     for stem, _, field in (key.rpartition(".") for key in keys):
         fields[stem].add(field)
@@ -177,11 +239,7 @@ def place(model: Any, keys: Collection[str], scheme: Scheme | None, conversions:
                 f"the checkpoint has {found[0]}, but {type(model).__name__} has no linear layer or expert of that name"
                 + ". AWQ's scaled activations are not served" * is_activation
             )
-    if not layers:
-        raise ValueError(f"the checkpoint is labelled as quantized, but no tensor's name ends in {quantized[0]}")
-    placed = {name: _placed(name, names.modules[name], stems, fields, scheme) for name, stems in layers.items()}
-    _refuse_strays(set(keys).difference(*(layer.keys for layer in placed.values())), placed, names)
-    return placed | _tied_to(placed, model, keys, names)
+    return {name: _placed(name, names.modules[name], stems, fields, scheme) for name, stems in layers.items()}
 
 
 def _tied_to(placed: dict[str, Placed], model: Any, keys: Collection[str], names: _Names) -> dict[str, Placed]:

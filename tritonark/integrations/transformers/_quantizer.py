@@ -10,7 +10,7 @@ import functools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers import PreTrainedModel
@@ -24,9 +24,10 @@ from tritonark.integrations import _staging
 from tritonark.integrations._settings import METHOD, Settings
 from tritonark.integrations._tensors import Tensors
 from tritonark.integrations.transformers._matrices import Matrix, weight_of
-from tritonark.integrations.transformers._placement import Placed, conversions_for, place, renamed
+from tritonark.integrations.transformers._placement import Placed, conversions_for, place, renamed, tied_embeddings
 from tritonark.integrations.transformers._schemes import scheme_of
 from tritonark.models import _layers
+from tritonark.nn import Int4Linear, _embedding
 from tritonark.weights import Int4Weight
 
 
@@ -63,6 +64,7 @@ class Quantizer(HfQuantizer):
         self._scheme = None if source is None else scheme_of(source)
         self._model: Any = None  # while it loads
         self._placed: dict[str, Placed] = {}
+        self._tied: list[str] = []
         self._to_round: dict[str, torch.nn.Module] = {}
         self._rounded: dict[str, dict[str, Int4Weight]] = defaultdict(dict)
 
@@ -103,13 +105,16 @@ class Quantizer(HfQuantizer):
         placed = place(model, self._tensors.paths, self._scheme, conversions)
         embeddings = {name for name in placed if isinstance(model.get_submodule(name), torch.nn.Embedding)}
         self._placed = {name: each for name, each in placed.items() if name not in embeddings}
-        untie(model, self._placed)
+        self._tied = tied_embeddings(model, self._tensors.paths, conversions)
+        untie(model, [*self._placed, *self._tied])
+        for name in self._tied:
+            _staging.hide(model.get_submodule(name), ["weight"])
         for name, each in self._placed.items():
             _staging.hide(layer := model.get_submodule(name), layer._parameters)
             if self._infers_map:
                 _staging.add_ballast(layer, each.values)
         prefix = f"{model.base_model_prefix}."
-        ours = "|".join(re.escape(name.removeprefix(prefix)) for name in placed)
+        ours = "|".join(re.escape(name.removeprefix(prefix)) for name in [*placed, *self._tied])
         # Not every name that we read is one that transformers renames to its layer's.
         keys = (key for each in placed.values() for key in each.keys if not key.endswith(".bias"))
         read = {re.sub(r"\d+", r"\\d+", f"^{re.escape(key)}$") for key in keys}
@@ -131,27 +136,38 @@ class Quantizer(HfQuantizer):
         return WeightConverter(f"{source}$", target, [_Step(unpack)], force_cpu=True)
 
     def _weight(self, experts: list[list[Matrix]], keys: list[str], stacked: bool) -> Int4Weight:
-        stems = {matrix.stem for parts in experts for matrix in parts}
+        stems = tuple(matrix.stem for parts in experts for matrix in parts)
         with torch.device("cpu"):
-            tensors = self._tensors.read(key for key in keys if key.rpartition(".")[0] in stems)
+            tensors = self._tensors.read(key for key in keys if key.startswith(stems))
             return weight_of(experts, tensors, self._scheme, stacked)
 
-    def _bias(self, placed: Placed, layer: torch.nn.Module) -> torch.Tensor | None:
+    def _placed_weight(self, placed: Placed, layer: torch.nn.Module, index: int) -> Int4Weight:
+        weight = self._weight(placed.weights[index], placed.keys, len(placed.weights) > 1)
+        return weight if placed.is_in_order else cast(Int4Weight, _layers.in_order(layer, index, weight))
+
+    def _biases(self, placed: Placed, layer: torch.nn.Module) -> list[torch.Tensor]:
         """Some quantizers write a bias of zeros for every layer."""
-        stored = self._tensors.read(key for key in placed.keys if key.endswith(".bias"))
-        biases = {key: x for key, x in stored.items() if getattr(layer, "bias", None) is not None or x.any()}
-        if others := biases.keys() - {placed.bias}:
-            raise ValueError(f"{min(others)} is not zero, and Int4Experts has no biases")
-        bias, outputs = next(iter(biases.values()), None), placed.weights[0][0][0].shape[0]
-        if bias is not None and (bias.shape != (outputs,) or bias.dtype not in _checks.FLOATS):
-            raise ValueError(
-                f"{placed.bias} cannot be loaded: it is {bias.dtype} {list(bias.shape)}, and must be {outputs} floats"
-            )
-        return bias
+        wanted = [key for keys in placed.biases for key in keys]
+        stored = self._tensors.read(key for key in placed.keys if key.endswith(".bias") or key in wanted)
+        if others := [key for key, x in stored.items() if key not in wanted and x.any()]:
+            raise ValueError(f"{min(others)} is not zero, and this model's experts have no biases")
+        if not (_layers.names_of(layer)[1] or any(stored[key].any() for key in wanted)):
+            return []
+        biases = []
+        for index, (keys, experts) in enumerate(zip(placed.biases, placed.weights, strict=True)):
+            for key, matrix in zip(keys, (matrix for parts in experts for matrix in parts), strict=True):
+                if (x := stored[key]).shape != matrix.shape[:-1] or x.dtype not in _checks.FLOATS:
+                    sizes = " x ".join(map(str, matrix.shape[:-1]))
+                    raise ValueError(
+                        f"{key} cannot be loaded: it is {x.dtype} {list(x.shape)}, and must be {sizes} floats"
+                    )
+            bias = torch.cat([stored[key] for key in keys]).view(_layers.matrices_of(layer)[index].shape[:-1])
+            biases.append(bias if placed.is_in_order else _layers.in_order(layer, index, bias))
+        return biases
 
     def param_needs_quantization(self, model: Any, param_name: str, **_: Any) -> bool:
         layer, _, name = param_name.rpartition(".")  # type: ignore[assignment]
-        return layer in self._to_round and name != "bias"
+        return layer in self._to_round and not name.endswith("bias")
 
     @property
     def quantized_element_size(self) -> float:
@@ -167,9 +183,8 @@ class Quantizer(HfQuantizer):
             layer, matrix = self._to_round[name], matrix[0] if isinstance(matrix, list) else matrix
             if matrix.shape != (shape := layer.get_parameter(field).shape):
                 raise ValueError(f"{key} has shape {list(matrix.shape)}; the model needs {list(shape)}")
-            self._rounded[name][field] = self._settings._round(
-                name, matrix.mT if _layers.is_transposed(layer) else matrix
-            )
+            weight = self._settings._round(name, matrix.mT if _layers.is_transposed(layer) else matrix)
+            self._rounded[name][field] = _layers.in_order(layer, _layers.names_of(layer)[0].index(field), weight)
             _staging.hide(layer, [field])
             missing_keys.discard(key)
         return tensors
@@ -177,21 +192,36 @@ class Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         dtype, act_dtype = model.config.dtype, self._settings.act_dtype
         for name, placed in self._placed.items():
-            stacked = len(placed.weights) > 1
-            readers = [functools.partial(self._weight, experts, placed.keys, stacked) for experts in placed.weights]
-            _staging.install(model, name, readers, self._bias(placed, model.get_submodule(name)), dtype, act_dtype)
+            layer = model.get_submodule(name)
+            readers = [functools.partial(self._placed_weight, placed, layer, i) for i in range(len(placed.weights))]
+            _staging.install(model, name, readers, self._biases(placed, layer), dtype, act_dtype)
+        for name in self._tied:
+            _tie_to_head(model, name)
         for name in list(self._to_round):
             layer, rounded = self._to_round.pop(name), self._rounded.pop(name, {})
-            fields = _layers.EXPERT_MATRICES if _layers.are_experts(layer) else ("weight",)
+            fields = _layers.names_of(layer)[0]
             if missing := [f"{name}.{field}" for field in fields if field not in rounded]:
                 raise ValueError(f"the checkpoint lacks {missing[0]}; add that layer to skip")
             readers = [functools.partial(rounded.__getitem__, field) for field in fields]
-            _staging.install(model, name, readers, _staging.loaded_bias(layer), dtype, act_dtype, can_reread=False)
+            biases = [_layers.in_order(layer, *pair) for pair in enumerate(_staging.loaded_biases(layer))]
+            _staging.install(model, name, readers, biases, dtype, act_dtype, can_reread=False)
         model._keys_to_ignore_on_load_unexpected, self._model = self._ignored, None
         model.is_quantized = False  # or transformers would refuse `float()` and `half()`, which work
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, torch.Tensor], dict[str, str]]:
         return _staging.to_save(model, model.state_dict()), {}
+
+
+def _tie_to_head(model: Any, name: str) -> None:
+    embedding, head = model.get_submodule(name), model.get_output_embeddings()
+    if not (
+        isinstance(head, Int4Linear) and _embedding.can_tie(embedding) and head.weight.shape == embedding.weight.shape
+    ):
+        raise ValueError(
+            f"the rows of {name} are in the checkpoint's output head, which {type(model).__name__} lacks; load it with "
+            "the class that saved it"
+        )
+    _embedding.tie(embedding, head)
 
 
 def untie(model: Any, layers: Collection[str]) -> None:

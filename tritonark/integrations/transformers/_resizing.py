@@ -1,4 +1,4 @@
-"""Has `resize_token_embeddings` turn a 4-bit output head into a float one, so that new tokens can be trained."""
+"""Has `resize_token_embeddings` turn a quantized output head into a float one, so that new tokens can be trained."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 import wrapt
 from transformers import PreTrainedModel
 
-from tritonark.nn import Int4Linear
+from tritonark.nn import Int4Linear, _embedding
 
 
 def _in_floats(head: Int4Linear) -> torch.nn.Linear:
@@ -24,5 +24,8 @@ def _resize(resize: Callable[..., Any], model: Any, arguments: Any, keywords: An
     """With no size, transformers' method only returns the embedding."""
     sizes = *arguments[:2], keywords.get("new_num_tokens"), keywords.get("pad_to_multiple_of")
     if any(size is not None for size in sizes) and type(head := model.get_output_embeddings()) is Int4Linear:
-        model.set_output_embeddings(_in_floats(head))
+        model.set_output_embeddings(floats := _in_floats(head))
+        for layer in model.modules():
+            if isinstance(layer, _embedding.TiedEmbedding):
+                _embedding.untie(layer, floats.weight)
     return resize(*arguments, **keywords)

@@ -30,7 +30,7 @@ def _save_pretrained(save: Callable[..., Any], model: Any, arguments: Any, keywo
     check_not_foreign(model)
     untie(model, layers)
     config, settings = copy.copy(model.config), TritonarkConfig()
-    config.quantization_config = settings
+    config.quantization_config, settings.format_version = settings, _staging.format_version(model)
     if not layers:
         del config.quantization_config
     # With conversions, saving would go back to the names of the checkpoint that the model came from.

@@ -10,6 +10,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from tritonark.integrations.transformers._files import Folder
+from tritonark.weights._integers import MXFP4_GROUP
 
 Settings = Mapping[str, Any]
 
@@ -33,6 +34,7 @@ _LAYOUTS = {
         **dict.fromkeys(("auto_round:auto_awq", "auto_round:awq"), "awq"),
     },
     "compressed-tensors": dict.fromkeys(("pack-quantized", "int-quantized", "mixed-precision"), "compressed-tensors"),
+    "mxfp4": {"mxfp4": "mxfp4"},
 }
 # Settings under which the same tensors would mean something else, or would not be the whole model.
 _UNSERVED = (
@@ -52,6 +54,7 @@ class Rule(NamedTuple):
     group_size: int | None
     symmetric: bool
     act_order: bool
+    bits: int = 4  # tensors that are packed in words tell it better
 
 
 class Scheme(NamedTuple):
@@ -120,14 +123,14 @@ def _flag(where: str, settings: Settings, key: str, default: bool) -> bool:
 def _refuse_unserved(where: str, settings: Settings) -> None:
     for key in _UNSERVED:
         if settings.get(key):
-            raise ValueError(f"{where} sets {key}; tritonark serves checkpoints that only quantize weights, to 4 bits")
+            raise ValueError(f"{where} sets {key}; tritonark serves checkpoints that only quantize weights")
 
 
 def _rule(where: str, settings: Settings) -> Rule:
     if (bits := _integer(where, settings, "bits", 4)) < _UNQUANTIZED_BITS:
         _refuse_unserved(where, settings)
-        if bits != 4:
-            raise ValueError(f"{where} has {bits}-bit weights; tritonark serves 4-bit and unquantized layers")
+        if bits not in (4, 8):
+            raise ValueError(f"{where} has {bits}-bit weights; tritonark serves 4-bit, 8-bit and unquantized layers")
         if (act_bits := _integer(where, settings, "act_bits", _UNQUANTIZED_BITS)) < _UNQUANTIZED_BITS:
             raise ValueError(
                 f"{where} has act_bits={act_bits}; tritonark serves checkpoints that only quantize weights"
@@ -136,7 +139,7 @@ def _rule(where: str, settings: Settings) -> Rule:
             if settings.get(key, served[0]) not in served:
                 raise ValueError(f"{where} has {key}={settings[key]!r}; tritonark serves {', '.join(served)}")
     symmetric, act_order = _flag(where, settings, "sym", True), _flag(where, settings, "desc_act", False)
-    return Rule(_integer(where, settings, "group_size", None), symmetric, act_order)
+    return Rule(_integer(where, settings, "group_size", None), symmetric, act_order, bits)
 
 
 def _pattern(where: str, text: str) -> re.Pattern[str]:
@@ -188,8 +191,8 @@ def _of_groups(layout: str, settings: Settings) -> Scheme:
         raise ValueError("config_groups is empty; it must say how the weights were quantized")
     patterns = [(_pattern("targets", name[3:]), rule) for name, rule in rules.items() if name.startswith("re:")]
     # A layer that no target names needs only what every group needs.
-    sizes, symmetric, act_order = zip(*rules.values(), strict=True)
-    common = Rule(sizes[0] if len(set(sizes)) == 1 else None, any(symmetric), all(act_order))
+    sizes, symmetric, act_order, bits = zip(*rules.values(), strict=True)
+    common = Rule(sizes[0] if len(set(sizes)) == 1 else None, any(symmetric), all(act_order), max(bits))
     return Scheme(layout, rules.get("Linear", common), rules, patterns)
 
 
@@ -209,4 +212,8 @@ def scheme_of(settings: Settings) -> Scheme:
     if backend == "llm-awq" or (given is None and method == "auto-round" and str(backend).startswith("auto_round")):
         given = backend  # older releases name the layout here
     layout = _layout_of(method, given)
+    if layout == "mxfp4":
+        return Scheme(layout, Rule(MXFP4_GROUP, True, False), {}, [])
+    if layout == "awq" and _integer("quantization_config", settings, "bits", 4) == 8:
+        raise ValueError("quantization_config has 8-bit weights; in AWQ's layout tritonark serves only 4-bit ones")
     return (_of_groups if method == "compressed-tensors" else _with_overrides)(layout, settings)

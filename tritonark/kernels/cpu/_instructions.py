@@ -51,10 +51,11 @@ ret <1 x i64> %a"""
         ORDERED.append(f"tritonark_{name}")
 
 
-for _lanes, _maddubs, _madd in (
-    (8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd"),
-    (16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512"),
+for _lanes, _maddubs, _madd, _shuffle in (
+    (8, "avx2.pmadd.ub.sw", "avx2.pmadd.wd", "avx2.pshuf.b"),
+    (16, "avx512.pmaddubs.w.512", "avx512.pmaddw.d.512", "avx512.pshuf.b.512"),
 ):
+    _define_on_words("vpshufb", _lanes, f"llvm.x86.{_shuffle}", "i8", "i8", "i8")  # tables of 16, and indices
     _define_on_words("vpdpbusd", _lanes, f"llvm.x86.avx512.vpdpbusd.{32 * _lanes}", "i32", "i32", "i8", "i8")
     _define_on_words("vpmaddubsw", _lanes, f"llvm.x86.{_maddubs}", "i16", "i8", "i8")
     _define_on_words("vpmaddwd", _lanes, f"llvm.x86.{_madd}", "i32", "i16", "i16")
@@ -62,6 +63,7 @@ for _lanes, _maddubs, _madd in (
 _define_on_words("vdpbf16ps", 16, "llvm.x86.avx512bf16.dpbf16ps.512", "float", "float", "bfloat", "bfloat")
 _define_on_words("vcvtne2ps2bf16", 16, "llvm.x86.avx512bf16.cvtne2ps2bf16.512", "bfloat", "float", "float")
 _define_on_words("vpermw", 16, "llvm.x86.avx512.permvar.hi.512", "i16", "i16", "i16")  # a table, and its indices
+_define_on_words("vpermd", 16, "llvm.x86.avx512.permvar.si.512", "i32", "i32", "i32")
 _ZIP = ", ".join(f"i32 {i // 2 + i % 2 * 16}" for i in range(32))  # interleaves a register's two halves
 _define(
     "vpermw_zip_16",

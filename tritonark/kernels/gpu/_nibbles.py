@@ -5,6 +5,10 @@ from __future__ import annotations
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import doubled_mxfp4
+from tritonark.weights import _integers
+
+_MXFP4_ZERO = tl.constexpr(_integers.MXFP4_ZERO)
 RAISED_GAIN = tl.constexpr(16)  # see `raised_halves`
 WIDE_EXPONENT = tl.constexpr(-11)
 WIDE_GAIN = tl.constexpr(2.0**WIDE_EXPONENT.value)  # see `weight_floats`
@@ -41,15 +45,63 @@ def pack_pairs(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _weight_values(units: tl.tensor, NIBBLE: tl.constexpr, MXFP4: tl.constexpr) -> tl.tensor:
+    """One nibble of int16 `units`: from 0 to 15, or for MXFP4 to 24."""
+    values = (units >> (4 * NIBBLE)) & 15
+    if MXFP4:
+        values = (doubled_mxfp4(values.to(tl.int32)) + _MXFP4_ZERO).to(tl.int16)
+    return values
+
+
+@triton.constexpr_function
+def _moved(bits: int) -> str:
+    return f"shl.b32 {{}}, $1, {bits};" if bits >= 0 else f"shr.b32 {{}}, $1, {-bits};"
+
+
+@triton.constexpr_function
+def _mxfp4_floats(nibble: int, is_float16: bool) -> str:
+    """A code is a tiny float already, once its sign and its other bits are moved apart. A product makes it whole."""
+    name, lowest, gain = ("f16x2", 9, 0x7800) if is_float16 else ("bf16x2", 6, 0x7980)  # 2 ** 15 and 2 ** 116
+    return (
+        f"{{ .reg .b32 t, s, g, z; {_moved(lowest - 4 * nibble).format('t')} {_moved(12 - 4 * nibble).format('s')} "
+        f"and.b32 t, t, {0x70007 << lowest}; lop3.b32 t, s, 0x80008000, t, 0xEA; "
+        f"mov.b32 g, {gain * 0x10001}; mov.b32 z, 0x80008000; fma.rn.{name} $0, t, g, z; }}"
+    )
+
+
+@triton.constexpr_function
+def _mxfp4_bytes(nibble: int) -> str:
+    """`prmt` looks a unit's four codes up at once, and gives 0 for negative ones. The nibbles share all but the end."""
+    lines = ["shr.b32 b, $1, 16; shr.b32 d, $2, 16; mov.b32 a, $1; mov.b32 c, $2;"]
+    for unit in "abcd":
+        lines += [
+            f"xor.b32 n, {unit}, 0x8888; prmt.b32 n, 0x03020100, 0x0C080604, n;",
+            f"prmt.b32 {unit}, 0x03020100, 0x0C080604, {unit};",
+            f"add.u32 {unit}, {unit}, 0x0C0C0C0C; sub.u32 {unit}, {unit}, n;",
+        ]
+    pair, own = 0x5140 + nibble // 2 * 0x2222, 0x5410 + nibble % 2 * 0x2222
+    lines += [f"prmt.b32 a, a, b, {pair}; prmt.b32 c, c, d, {pair}; prmt.b32 $0, a, c, {own};"]
+    return f"{{ .reg .b32 a, b, c, d, n; {' '.join(lines)} }}"
+
+
+@triton.jit
 def weight_floats(
-    units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr
+    units: tl.tensor,
+    zeros: tl.tensor,
+    NIBBLE: tl.constexpr,
+    DTYPE: tl.constexpr,
+    MXFP4: tl.constexpr,
+    PTX: tl.constexpr,
 ) -> tl.tensor:
     """One nibble of int16 `units`, less its zero point, exactly.
 
     In bfloat16 that is times WIDE_GAIN, so that a sum of 128 products with finite inputs stays finite.
     NVIDIA's form makes the nibble the last bits of a power of two, and subtracts the like for the zero point.
     """
-    if PTX:
+    if PTX and MXFP4:
+        CODE: tl.constexpr = _mxfp4_floats(NIBBLE, DTYPE == tl.float16)
+        return tl.inline_asm_elementwise(CODE, "=r,r", [units], DTYPE.value, is_pure=True, pack=2)
+    elif PTX:
         NAME: tl.constexpr = "f16x2" if DTYPE == tl.float16 else "bf16x2"
         POWER: tl.constexpr = 0x6400 if DTYPE == tl.float16 else 0x3D80  # 2 ** 10 and 2 ** -4
         ONE: tl.constexpr = 0x3C00 if DTYPE == tl.float16 else 0x3F80
@@ -64,25 +116,32 @@ def weight_floats(
             pack=2,
         )
     else:
-        values = (((units >> (4 * NIBBLE)) & 15) - zeros.to(tl.int16)).to(tl.float32)
+        values = (_weight_values(units, NIBBLE, MXFP4) - zeros.to(tl.int16)).to(tl.float32)
         return (values if DTYPE == tl.float16 else values * WIDE_GAIN).to(DTYPE)
 
 
 @triton.jit
-def nibble_less_zero(units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, EXPONENT: tl.constexpr) -> tl.tensor:
+def nibble_less_zero(
+    units: tl.tensor, zeros: tl.tensor, NIBBLE: tl.constexpr, EXPONENT: tl.constexpr, MXFP4: tl.constexpr
+) -> tl.tensor:
     """As `weight_floats`, in float32 and times 2 ** EXPONENT.
 
     The nibble stays where it is, as bits of a power of two that is so large that they count from 2 ** EXPONENT.
     """
-    POWER: tl.constexpr = (127 + 23 + EXPONENT - 4 * NIBBLE) << 23
-    values = (units.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * NIBBLE)) | POWER
-    return values.to(tl.float32, bitcast=True) - (zeros << 4 * NIBBLE | POWER).to(tl.float32, bitcast=True)
+    if MXFP4:
+        return doubled_mxfp4((units.to(tl.int32) >> 4 * NIBBLE) & 15).to(tl.float32) * 2.0**EXPONENT
+    else:
+        POWER: tl.constexpr = (127 + 23 + EXPONENT - 4 * NIBBLE) << 23
+        values = (units.to(tl.uint16, bitcast=True).to(tl.int32) & (15 << 4 * NIBBLE)) | POWER
+        return values.to(tl.float32, bitcast=True) - (zeros << 4 * NIBBLE | POWER).to(tl.float32, bitcast=True)
 
 
 @triton.jit
-def weight_bytes(units: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
-    """One nibble of int16 `units`, as int8 from 0 to 15."""
-    if PTX:
+def weight_bytes(units: tl.tensor, NIBBLE: tl.constexpr, MXFP4: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """`_weight_values` as int8."""
+    if PTX and MXFP4:
+        return tl.inline_asm_elementwise(_mxfp4_bytes(NIBBLE), "=r,r,r", [units], tl.int8, is_pure=True, pack=4)
+    elif PTX:
         return tl.inline_asm_elementwise(
             f"{{ .reg .b32 t; prmt.b32 t, $1, $2, {0x6420 + NIBBLE // 2 * 0x1111}; shr.b32 t, t, {NIBBLE % 2 * 4}; "
             "and.b32 $0, t, 0x0F0F0F0F; }",
@@ -93,7 +152,7 @@ def weight_bytes(units: tl.tensor, NIBBLE: tl.constexpr, PTX: tl.constexpr) -> t
             pack=4,
         )
     else:
-        return ((units >> (4 * NIBBLE)) & 15).to(tl.int8)
+        return _weight_values(units, NIBBLE, MXFP4).to(tl.int8)
 
 
 @triton.jit

@@ -1,11 +1,12 @@
-"""The GEMM's prologue: one row of the input to operand words. SiLU and act-order if they apply, then encoding."""
+"""The GEMM's prologue: a row of the input to operand words. An expert's gate, act-order, then encoding."""
 
 import triton
 import triton.language as tl
 
 from tritonark.kernels.cpu._products import BFLOATS, FLOATS
-from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_padded, load_whole
-from tritonark.kernels.cpu._vectors import FLOAT_MAX, exp_nonpositive, larger, largest_magnitude, nearest_integer
+from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_whole
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, larger, largest_magnitude, nearest_integer
+from tritonark.kernels.cpu.linear._gate import gate_row
 from tritonark.kernels.cpu.linear._layout import (
     CHUNK,
     FLOAT16,
@@ -17,10 +18,12 @@ from tritonark.kernels.cpu.linear._layout import (
     Source,
     Weights,
     block_count,
+    is_centered,
     is_integer,
     is_null,
     word_of,
 )
+from tritonark.kernels.cpu.linear._nibbles import MXFP4_ZERO
 
 _WIDTH = tl.constexpr(8)  # masked loads compile slowly, so keep them narrow
 _LEAST_PEAK = tl.constexpr(2.0**-119)  # keeps a scale and its reciprocal normal
@@ -43,15 +46,6 @@ def load_row(target: tl.tensor, data: tl.tensor, dtype_code: tl.tensor, start: t
         _copy_row(target, data.to(tl.pointer_type(tl.float16)) + start, length)
     else:
         _copy_row(target, data.to(tl.pointer_type(tl.bfloat16)) + start, length)
-
-
-@triton.jit
-def _gate_row(target: tl.tensor, gates: tl.tensor, length: tl.tensor, LANES: tl.constexpr) -> None:
-    for column in range(0, length, LANES):
-        gate, up = load_padded(gates, column, length, LANES), load_padded(gates + length, column, length, LANES)
-        decay = exp_nonpositive(-tl.abs(gate), False)
-        sigmoid = tl.where(gate < 0, decay, 1.0) / (1.0 + decay)
-        tl.store(target + column + tl.arange(0, LANES), gate * sigmoid * up)
 
 
 @triton.jit
@@ -88,7 +82,11 @@ def _encode_block(
         tl.store(target.to(tl.pointer_type(x.dtype)) + start + lane, x)
     if is_integer(META.encoding):
         tl.store(factors, scale)
-        tl.store(factors + 1, tl.sum(totals).to(tl.float32))
+        if is_centered(META):  # the lower int16 sums the first four of each eight slots
+            low, high = [-MXFP4_ZERO * tl.sum(tl.where(lane // 4 % 2 == half, totals, 0)) for half in range(2)]
+            tl.store(factors + 1, as_floats(low & 0xFFFF | high << 16))
+        else:
+            tl.store(factors + 1, tl.sum(totals).to(tl.float32))
 
 
 @triton.jit
@@ -101,9 +99,9 @@ def prepare_row(
 
     values = areas.sums
     tl.store(values + source.inputs // CHUNK * CHUNK + tl.arange(0, CHUNK), 0.0)
-    if source.gated != 0:
-        gates = source.data.to(tl.pointer_type(tl.float32)) + row * 2 * source.inputs
-        _gate_row(values, gates, source.inputs, META.lanes)
+    if source.gating.kind != 0:
+        gates = source.data.to(tl.pointer_type(tl.float32)) + row * source.pitch
+        gate_row(values, gates, source.inputs, source.gating, META.lanes)
     else:
         load_row(values, source.data, source.dtype_code, token * source.inputs, source.inputs)
     if not is_null(weights.order):

@@ -53,6 +53,7 @@ def _epilogue(
     outputs: tl.tensor,
     sums: tl.tensor,
     bias: tl.tensor,
+    expert: tl.tensor,
     first_row: tl.tensor,
     rows: tl.tensor,
     panel: tl.tensor,
@@ -62,7 +63,7 @@ def _epilogue(
     if is_null(result.bias):
         fill(bias, PANEL, 0.0, PANEL)
     else:
-        load_row(bias, result.bias, result.bias_dtype_code, panel * PANEL, columns)
+        load_row(bias, result.bias, result.bias_dtype_code, expert * outputs + panel * PANEL, columns)
     if result.dtype_code == FLOAT32:
         _store_rows(result.data.to(tl.pointer_type(tl.float32)) + corner, outputs, sums, bias, rows, columns)
     elif result.dtype_code == FLOAT16:
@@ -120,7 +121,7 @@ def _multiply_units(
             k_tile = KTile(sums, operands, factors, 2 * blocks, packed, following, rows, slots, sizes.block_shift)
             multiply_k_tile(k_tile, areas, is_gemv, META)
     for i in range(block_panels):
-        _epilogue(result, sizes.outputs, areas.sums + i * pitch, areas.scales, first_row, rows, first_panel + i)
+        _epilogue(result, sizes.outputs, areas.sums + i * pitch, areas.scales, expert, first_row, rows, first_panel + i)
     return block_panels
 
 
@@ -136,7 +137,7 @@ def gemm(
     META: tl.constexpr,
     ISA: tl.constexpr,
 ) -> None:
-    """Grouped GEMM on 4-bit weights: result[M, N] = source[M, K] @ weights[expert, N, K].T + bias[N].
+    """Grouped GEMM on 4-bit weights: result[M, N] = source[M, K] @ weights[expert, N, K].T + bias[expert, N].
 
     It is blocked for the caches as in Goto and van de Geijn, "Anatomy of high-performance matrix multiplication".
 

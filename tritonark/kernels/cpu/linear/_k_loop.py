@@ -13,7 +13,17 @@ import triton.language as tl
 
 from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, amx_product, per_word
 from tritonark.kernels.cpu._vectors import log2
-from tritonark.kernels.cpu.linear._layout import CHUNK, K_TILE, PANEL, PLANES, Areas, is_integer, tiles_for, word_of
+from tritonark.kernels.cpu.linear._layout import (
+    CHUNK,
+    K_TILE,
+    PANEL,
+    PLANES,
+    Areas,
+    is_centered,
+    is_integer,
+    tiles_for,
+    word_of,
+)
 from tritonark.kernels.cpu.linear._microkernel import Operands, as_number, block_product
 from tritonark.kernels.cpu.linear._nibbles import (
     HEADROOM,
@@ -74,7 +84,9 @@ def _add_scaled(
         for j in tl.static_range(VECTORS):
             lane = j * META.lanes + tl.arange(0, META.lanes)
             total = tile[i * VECTORS + j]
-            if is_integer(META.encoding):
+            if is_centered(META):
+                total = total * tl.load(scales + lane) * row_scale
+            elif is_integer(META.encoding):
                 total = (total - tl.load(scales + PANEL + lane) * row_total) * tl.load(scales + lane) * row_scale
             elif not is_prescaled(META.encoding, UNPACKED):
                 total = total * tl.load(scales + lane) * HEADROOM
@@ -102,7 +114,8 @@ def _tile_row(k_tile: KTile, areas: Areas, row: tl.tensor, TILE: tl.constexpr, M
             _prefetch_share(k_tile, block, row, tiles_for(META, True)[0].rows)
         for column in range(0, PANEL, TILE.vectors * META.lanes):
             packed = Packed(k_tile.packed.words + column, k_tile.packed.plane_pitch)
-            operands = Operands(k_tile.operands + row * K_TILE, packed, areas.unpacked + column)
+            left, factors = k_tile.operands + row * K_TILE, block.factors + row * k_tile.factor_pitch
+            operands = Operands(left, packed, areas.unpacked + column, factors, k_tile.factor_pitch)
             tile = block_product(operands, block.scales + PANEL + column, first, block.slots, TILE, META)
             _add_scaled(tile, k_tile, block, row, column, TILE.vectors, TILE.unpacked, META)
 

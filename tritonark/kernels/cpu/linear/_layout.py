@@ -4,7 +4,7 @@ Activations are encoded once, as operand words (see _products.py). The contracti
 that one panel's K tile, unpacked, fits the first-level cache.
 
     operands  [K tiles, rows, K_TILE]  words
-    factors   [rows, blocks, 2]    for integer encodings: a block's scale, and the sum of its integers
+    factors   [rows, blocks, 2]    for integers: a block's scale, and their sum. But see `is_centered`
 
 Tensors come as an address and a dtype code, not as typed pointers, so that one compiled kernel serves every dtype.
 """
@@ -18,6 +18,7 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonark.kernels._gating import Gating
 from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, SMALL_BYTES, per_word
 from tritonark.kernels.cpu._vectors import log2
 from tritonark.weights import _panels
@@ -40,13 +41,15 @@ class Meta(NamedTuple):
     amx: bool
     encoding: int
     rounds: bool  # activations are rounded to 8 bits. With FLOATS, the rounded values are multiplied as floats
+    mxfp4: bool
 
 
 class Source(NamedTuple):
-    data: tl.tensor  # [tokens, inputs]; or if gated, float32 [rows, 2 * inputs], standing for silu(gate) * up
+    data: tl.tensor  # [tokens, inputs]; or if gated, float32 [rows, pitch], the results of an earlier GEMM
     dtype_code: tl.tensor
     inputs: tl.tensor
-    gated: tl.tensor
+    pitch: tl.tensor
+    gating: Gating
 
 
 class Weights(NamedTuple):
@@ -61,7 +64,7 @@ class Result(NamedTuple):
     memory: tl.tensor  # float32 scratch
     data: tl.tensor  # [rows, outputs]
     dtype_code: tl.tensor
-    bias: tl.tensor  # or null
+    bias: tl.tensor  # [experts, outputs], or null
     bias_dtype_code: tl.tensor
 
 
@@ -122,6 +125,15 @@ def block_count(slots: tl.tensor, sizes: Sizes) -> tl.tensor:
 @triton.constexpr_function
 def is_integer(encoding: int) -> bool:
     return encoding in (BYTES, SMALL_BYTES)
+
+
+@triton.constexpr_function
+def is_centered(meta: Meta) -> bool:
+    """Whether sums start from the zero point's share, as two int16.
+
+    MXFP4's values reach 24, so a chunk would overflow 16 bits. Without that share it does not, and sums may wrap.
+    """
+    return meta.mxfp4 and meta.encoding == SMALL_BYTES
 
 
 @triton.jit

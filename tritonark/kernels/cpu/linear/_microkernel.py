@@ -7,9 +7,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.cpu._products import FLOATS, SMALL_BYTES, integer_total, multiply_add, per_word, tile_product
+from tritonark.kernels.cpu._products import SMALL_BYTES, integer_total, multiply_add, per_word, tile_product
 from tritonark.kernels.cpu._vectors import as_floats, as_words
-from tritonark.kernels.cpu.linear._layout import CHUNK, K_TILE, PANEL, PLANES, is_integer, word_of
+from tritonark.kernels.cpu.linear._layout import CHUNK, K_TILE, PANEL, PLANES, is_centered, is_integer, word_of
 from tritonark.kernels.cpu.linear._nibbles import Packed, operand, packed_at, prefetch_words
 
 _AHEAD = tl.constexpr(8 * CHUNK.value)  # slots between a prefetch and its use: 1 KB in each plane
@@ -21,6 +21,8 @@ class Operands(NamedTuple):
     left: tl.tensor  # [rows, K_TILE]
     packed: Packed
     unpacked: tl.tensor  # [K_TILE, PANEL]
+    factors: tl.tensor  # [rows, factor_pitch], at the block's
+    factor_pitch: tl.tensor
 
 
 @triton.jit
@@ -42,7 +44,7 @@ def _add_word(
     prefetch_words(packed_at(operands.packed, chunk + _AHEAD, plane), VECTORS * META.lanes)
     words = [tl.load(packed_at(operands.packed, chunk, plane) + j * META.lanes + lane) for j in range(VECTORS)]
     for step in tl.static_range(STEPS):
-        columns = [operand(words[j], zeros[j], step, ENCODING) for j in range(VECTORS)]
+        columns = [operand(words[j], zeros[j], step, META) for j in range(VECTORS)]
         rows = [tl.load(left + i * K_TILE + plane * STEPS + step) for i in range(TILE.rows)]
         turn = [multiply_add(sums[n], rows[n // VECTORS], columns[n % VECTORS], ENCODING, True) for n in range(SIZE)]
         sums = [sums[n] for n in range(SIZE, len(sums))] + turn
@@ -53,9 +55,12 @@ def _add_word(
 def _add_packed(
     sums: tl.tuple, operands: Operands, zeros: tl.tuple, chunk: tl.tensor, TILE: tl.constexpr, META: tl.constexpr
 ) -> tl.tuple:
-    """Adds the chunk that starts at slot `chunk`."""
-    ROOMY: tl.constexpr = is_integer(META.encoding) or (META.encoding == FLOATS and META.lanes == 16)
-    UNROLL: tl.constexpr = PLANES if TILE.rows == 1 and ROOMY else 1  # anything more would spill
+    """Adds the chunk that starts at slot `chunk`.
+
+    Hardware prefetchers follow each load instruction's stride, so every plane gets its own where registers allow.
+    """
+    ROOMY: tl.constexpr = TILE.rows <= 4 if META.lanes == 16 else TILE.rows == 1 and is_integer(META.encoding)
+    UNROLL: tl.constexpr = PLANES if ROOMY else 1
     for start in range(0, PLANES, UNROLL):
         for plane in tl.static_range(UNROLL):
             sums = _add_word(sums, operands, zeros, chunk, start + plane, TILE, META)
@@ -97,12 +102,16 @@ def block_product(
 ) -> tl.tuple:
     """The tile's sums over `slots` slots from `first` on, as float32, row by row."""
     SIZE: tl.constexpr = TILE.rows * TILE.vectors
-    COPIES: tl.constexpr = 2 if SIZE < 4 and not TILE.unpacked else 1  # so small a tile would wait on its own additions
+    WAITS: tl.constexpr = SIZE < 4 and not (TILE.unpacked or is_centered(META))  # on its own additions
+    COPIES: tl.constexpr = 2 if WAITS else 1
     nothing = [tl.zeros([META.lanes], tl.float32) for _ in range(COPIES * SIZE)]
     zeros = [tl.load(zero_points + j * META.lanes + tl.arange(0, META.lanes)) for j in range(TILE.vectors)]
     totals = nothing
     for chunk in range(first, first + slots, CHUNK):
         sums = nothing if META.encoding == SMALL_BYTES else totals
+        if is_centered(META):
+            shares = [tl.load(operands.factors + i * operands.factor_pitch + 1) for i in range(TILE.rows)]
+            sums = [tl.broadcast_to(shares[n // TILE.vectors], [META.lanes]) for n in range(SIZE)]
         if TILE.unpacked:
             sums = _add_unpacked(sums, operands, chunk, TILE, META)
         else:

@@ -1,7 +1,8 @@
 """Unpacks weights into operand words. A packed word holds eight slots of one output; lanes are outputs.
 
 Integer encodings keep the values from 0 to 15, and the zero point is taken off each block's sum. Float encodings
-hold (value - zero) / HEADROOM, which is exact, and small enough that no block's sum can overflow.
+hold (value - zero) / HEADROOM, which is exact, and small enough that no block's sum can overflow. MXFP4's codes are
+looked up in a table that stays in a register.
 """
 
 from __future__ import annotations
@@ -11,13 +12,16 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import doubled_mxfp4
 from tritonark.kernels.cpu._instructions import effect, instruction
 from tritonark.kernels.cpu._products import FLOATS, per_word
 from tritonark.kernels.cpu._rows import load_lanes
 from tritonark.kernels.cpu._vectors import as_floats, as_words, log2
 from tritonark.kernels.cpu.linear._layout import CHUNK, FLOAT16, FLOAT32, PANEL, PLANES, Weights, is_integer, word_of
+from tritonark.weights import _integers
 
 HEADROOM = tl.constexpr(2**11)
+MXFP4_ZERO = tl.constexpr(_integers.MXFP4_ZERO)
 
 
 class Packed(NamedTuple):
@@ -63,33 +67,69 @@ def load_scales(target: tl.tensor, weights: Weights, first_block: tl.tensor, blo
 
 
 @triton.jit
-def _float_slot(word: tl.tensor, zeros: tl.tensor, SLOT: tl.constexpr, DIVISOR: tl.constexpr) -> tl.tensor:
-    """(value - zero) / DIVISOR. The nibble stays where it is, as mantissa bits under an exponent that suits it."""
-    SHIFT: tl.constexpr = SLOT % 4 * 4
+def _float_field(
+    word: tl.tensor, zeros: tl.tensor, BIT: tl.constexpr, MASK: tl.constexpr, DIVISOR: tl.constexpr
+) -> tl.tensor:
+    """(value - zero) / DIVISOR. The value stays where it is, as mantissa bits under an exponent that suits it."""
+    SHIFT: tl.constexpr = BIT % 16
     POWER: tl.constexpr = 23 - SHIFT - log2(DIVISOR)
-    half = (word if SLOT < 4 else word >> 16) | 0x7F800000
-    return as_floats(half & ((127 + POWER) << 23 | 15 << SHIFT)) - (zeros * (1 / DIVISOR) + 2.0**POWER)
+    half = (word if BIT < 16 else word >> 16) | 0x7F800000
+    return as_floats(half & ((127 + POWER) << 23 | MASK << SHIFT)) - (zeros * (1 / DIVISOR) + 2.0**POWER)
 
 
 @triton.jit
-def _bfloat16_slots(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
+def _byte_slots(word: tl.tensor, STEP: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    """The values of the four even slots, or of the four odd ones."""
+    values = (word >> 4 * STEP) & 0x0F0F0F0F
+    if META.mxfp4:
+        table = tl.zeros([META.lanes], tl.int32)
+        for byte in tl.static_range(4):
+            table += (doubled_mxfp4(tl.arange(0, META.lanes) % 4 * 4 + byte) + MXFP4_ZERO) << 8 * byte
+        values = instruction("vpshufb", table, values)
+    return values
+
+
+@triton.jit
+def _float_slot(
+    word: tl.tensor, zeros: tl.tensor, SLOT: tl.constexpr, DIVISOR: tl.constexpr, META: tl.constexpr
+) -> tl.tensor:
+    """(value - zero) / DIVISOR."""
+    if not META.mxfp4:
+        result = _float_field(word, zeros, 4 * SLOT, 15, DIVISOR)
+    elif META.lanes == 16:
+        table = doubled_mxfp4(tl.arange(0, 16)).to(tl.float32) * (1 / DIVISOR)
+        result = as_floats(instruction("vpermd", as_words(table), word >> 4 * SLOT))
+    elif META.lanes == 8:
+        zeros = tl.full([8], MXFP4_ZERO, tl.float32)
+        result = _float_field(_byte_slots(word, SLOT % 2, META), zeros, SLOT // 2 * 8, 31, DIVISOR)
+    else:
+        result = doubled_mxfp4((word >> 4 * SLOT) & 15).to(tl.float32) * (1 / DIVISOR)
+    return result
+
+
+@triton.jit
+def _bfloat16_slots(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, META: tl.constexpr) -> tl.tensor:
     """Slots (0, 4), (2, 6), (1, 5) or (3, 7), looked up in a table of the 32 values that value - zero can have."""
-    evens = (2 * tl.arange(0, 16) - 16).to(tl.float32)
-    low, high = [as_words((evens + odd) * (1 / HEADROOM)) for odd in range(2)]  # exact in their upper halves
+    places = [2 * tl.arange(0, 16) + odd for odd in range(2)]
+    if META.mxfp4:  # the table repeats, so an index may keep a bit of the next code
+        entries, indices = [doubled_mxfp4(place % 16) for place in places], word >> STEP // 2 * 4
+    else:
+        entries = [place - 16 for place in places]
+        indices = ((word >> STEP // 2 * 4) & 0x0F0F0F0F) + (16 - zeros.to(tl.int32)) * 0x01010101
+    low, high = [as_words(x.to(tl.float32) * (1 / HEADROOM)) for x in entries]  # exact in their upper halves
     table = as_words(low.to(tl.uint32) >> 16) | high
-    indices = ((word >> STEP // 2 * 4) & 0x0F0F0F0F) + (16 - zeros.to(tl.int32)) * 0x01010101
     return as_floats(instruction("vpermw", table, indices >> STEP % 2 * 8))
 
 
 @triton.jit
-def operand(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, ENCODING: tl.constexpr) -> tl.tensor:
-    """Operand word STEP of the 8 / per_word(ENCODING) that a packed word holds."""
-    if is_integer(ENCODING):
-        result = as_floats((word >> 4 * STEP) & 0x0F0F0F0F)
-    elif ENCODING == FLOATS:
-        result = _float_slot(word, zeros, STEP, HEADROOM)
+def operand(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    """Operand word STEP of the 8 / per_word(encoding) that a packed word holds."""
+    if is_integer(META.encoding):
+        result = as_floats(_byte_slots(word, STEP, META))
+    elif META.encoding == FLOATS:
+        result = _float_slot(word, zeros, STEP, HEADROOM, META)
     else:
-        result = _bfloat16_slots(word, zeros, STEP)
+        result = _bfloat16_slots(word, zeros, STEP, META)
     return result
 
 
@@ -114,7 +154,7 @@ def unpack_block(
                 word = tl.load(packed_at(packed, chunk, plane) + column + lane)
                 for step in tl.static_range(STEPS):
                     if is_prescaled(META.encoding, True):
-                        x = _float_slot(word, zeros, step, 1) * scale
+                        x = _float_slot(word, zeros, step, 1, META) * scale
                     else:
-                        x = operand(word, zeros, step, META.encoding)
+                        x = operand(word, zeros, step, META)
                     tl.store(target + (plane * STEPS + step) * PANEL + lane, x)

@@ -1,7 +1,7 @@
 """The steps of a linear or MoE call.
 
 Linear: one launch of `_gemm.py`.
-MoE: routing, the GEMM for gate and up, the GEMM for down, which applies SiLU as it reads, and the weighted sum.
+MoE: routing, the GEMM for gate and up, the GEMM for down, which applies the gate as it reads, and the weighted sum.
 """
 
 from __future__ import annotations
@@ -14,6 +14,7 @@ from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div, largest, round_up, smallest
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import LinearCall, MoeCall
+from tritonark.kernels._gating import Gating, gating_of
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
 from tritonark.kernels.cpu._config import LinearConfig
@@ -51,7 +52,7 @@ class _Gemm(NamedTuple):
             # Intel's vector unit multiplies bfloat16 no faster than float32, so there it pays only on the matrix unit.
             pays = config.bfloat16 and (not isa.amx or rows > weight.format.experts * config.stream_rows)
             encoding = (BFLOATS if pays else FLOATS).value
-        meta = Meta(isa.lanes, isa.amx and encoding != FLOATS.value, encoding, rounds)
+        meta = Meta(isa.lanes, isa.amx and encoding != FLOATS.value, encoding, rounds, weight.format.is_mxfp4)
 
         height = AMX_BLOCK.value if meta.amx else _layout.tiles_for(meta, True)[0].rows
         batch_rows = smallest(rows, round_up(ceil_div(rows, ceil_div(rows, config.block_m)), height))
@@ -66,22 +67,24 @@ class _Gemm(NamedTuple):
         sizes = Sizes(rows, outputs, slots, shift, batch_rows, panels, config.stream_rows, factors, own, own_words)
         return cls(weight, meta, sizes, programs, isa)
 
-    def launch(self, plan: Plan, x: Buffer, gated: bool, bias: Buffer | None, routing: Routing, out: Buffer) -> None:
+    def launch(self, plan: Plan, x: Buffer, gating: Gating, bias: Buffer | None, routing: Routing, out: Buffer) -> None:
         weight, sizes = self.weight, self.sizes
-        source = Source(*_untyped(x), weight.format.inputs, int(gated))
+        source = Source(*_untyped(x), weight.format.inputs, x.shape[1], gating)
         weights = Weights(
             weight.words, *_untyped(weight.scales), weight.zeros, weight.order or Buffer.null(torch.int32)
         )
         with plan.temporary_scratch():
             memory = plan.empty(sizes.own + self.programs * sizes.own_words)
-            result = Result(memory, *_untyped(out), *_untyped(bias or Buffer.null(torch.float32)))
+            result = Result(
+                memory, *_untyped(out), *_untyped(plan.contiguous(bias) if bias else Buffer.null(torch.float32))
+            )
             gemm.launch(plan, self.programs, (source, weights, result, routing, sizes), (self.meta,), self.isa, 2)
 
 
 def launch_linear(plan: Plan, call: LinearCall, settings: Settings, out: Buffer, isa: Isa) -> None:
     config = LinearConfig.of(settings, isa, call.x.dtype, call.rounds)
     product = _Gemm.of(call.x.shape[0], call.weight, config, call.rounds, isa)
-    product.launch(plan, plan.contiguous(call.x), False, call.bias, _NO_ROUTING, out)
+    product.launch(plan, plan.contiguous(call.x), Gating(), call.bias, _NO_ROUTING, out)
 
 
 def moe_tokens(call: MoeCall) -> int:
@@ -97,6 +100,6 @@ def launch_moe(plan: Plan, call: MoeCall, settings: Settings, out: Buffer, isa: 
 
     batch_rows = smallest(up.sizes.batch_rows, down.sizes.batch_rows)
     choices, routing = _experts.route(plan, call.topk_ids, call.w1.format.experts, batch_rows, isa)
-    up.launch(plan, x, False, None, routing, gates)
-    down.launch(plan, gates, True, None, routing, downs)
+    up.launch(plan, x, Gating(), call.bias1, routing, gates)
+    down.launch(plan, gates, gating_of(call), call.bias2, routing, downs)
     _experts.combine(plan, downs, weights, choices, out, isa)

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
 
+from tritonark.kernels import _gating
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._tiles import aligned
@@ -15,6 +16,7 @@ from tritonark.kernels.gpu.linear._routing import Routes, route_of
 
 WIDTH = tl.constexpr(1024)
 _LEAST_SCALE = tl.constexpr(2.0**-126)
+_NORMAL, _SQUARED_RELU = tl.constexpr(_gating.NORMAL), tl.constexpr(_gating.SQUARED_RELU)
 _FLOAT16_PEAK = tl.constexpr(2.0**15)
 
 
@@ -36,6 +38,7 @@ class Source(NamedTuple):
     splits: tl.tensor
     order: tl.tensor  # int32 [expert, slots], if ordered
     slots: tl.tensor
+    gating: Any  # a Gating, or an empty tuple
 
 
 @triton.jit
@@ -51,12 +54,23 @@ def _load(source: Source, offset: tl.tensor, inputs: tl.tensor, META: tl.constex
 
 @triton.jit
 def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    """kernels/_gating.py has the formulas."""
+    gating = source.gating
+    to_up = tl.where(gating.kind == _SQUARED_RELU, 0, tl.where(gating.step == 1, source.inputs, 1))
     gate, up = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
     for split in range(source.splits):
         offset = (split * rows + row) * source.row_stride
         gate += _load(source, offset, inputs, META)
-        up += _load(source, offset + source.inputs, inputs, META)
-    return gate * tl.sigmoid(gate) * up
+        up += _load(source, offset + to_up, inputs, META)
+    gate = tl.where(gate > gating.limit, gating.limit, gate)
+    up = tl.where(up > gating.limit, gating.limit, tl.where(up < -gating.limit, -gating.limit, up))
+    if gating.kind == _SQUARED_RELU:
+        result = tl.where(gate < 0, 0.0, gate * gate)
+    elif gating.kind == _NORMAL:
+        result = gate * (0.5 + 0.5 * tl.erf(gate * 0.7071067811865476)) * up
+    else:
+        result = gate * tl.sigmoid(gate * (gating.slope + gating.cubic * gate * gate)) * (up + gating.offset)
+    return result
 
 
 @Kernel
@@ -64,11 +78,11 @@ def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, M
 def prepare_activations(
     source: Source, routes: Routes, target: Activations, padded_rows: tl.tensor, META: tl.constexpr
 ) -> None:
-    """The GEMM's prologue: gather, SiLU gate and per-block absmax quantization, as far as each applies.
+    """The GEMM's prologue: gather, an expert's gate and per-block absmax quantization, as far as each applies.
 
     A program takes WIDTH slots of one *choice*: a row of a linear layer, or one of a token's experts.
 
-        source: [token, input] with any strides; or, if gated, float32 [split, row, 2 * inputs] with gates first
+        source: [token, input] with any strides; or, if gated, float32 [split, row, gates and ups]
         target: [row, slot], with the scales that `gemm` describes
     """
     ROUNDS: tl.constexpr = target.data.dtype.element_ty == tl.int8

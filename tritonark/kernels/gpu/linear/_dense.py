@@ -40,6 +40,7 @@ class Unpacked(NamedTuple):
 
 class UnpackMeta(NamedTuple):
     block: int  # slots that share a scale
+    mxfp4: bool
 
 
 class Meta(NamedTuple):
@@ -67,9 +68,9 @@ def unpack_weights(weights: Weights, target: Unpacked, META: tl.constexpr) -> No
         block = slot // META.block
         zeros, scales = block_terms(weights.zeros + block * outputs + output, weights.scales + block * outputs + output)
         if DTYPE == tl.int8:
-            integers = weight_bytes(units, nibble, False) - (zeros & 15).to(tl.int8)
+            integers = weight_bytes(units, nibble, META.mxfp4, False) - (zeros & 15).to(tl.int8)
         else:
-            integers = weight_floats(units, zeros & 15, nibble, DTYPE, False)
+            integers = weight_floats(units, zeros & 15, nibble, DTYPE, META.mxfp4, False)
         tl.store(target.integers + (slot + unit)[None, :] * target.pitch + column[:, None], integers)
         if nibble * UNITS % META.block == 0:
             scales *= 1.0 / WIDE_GAIN if DTYPE == tl.bfloat16 else 1.0

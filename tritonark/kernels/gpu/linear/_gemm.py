@@ -30,6 +30,7 @@ class Meta(NamedTuple):
     stages: int
     block: int  # slots that share a scale
     depth: int  # slots in one dot
+    mxfp4: bool
     scaled: bool  # x has scales
     prescaled: bool  # weights are scaled first, and rounded to x's dtype
     totaled: bool  # x's scales come with its totals, through which zero points cost less for few rows
@@ -139,11 +140,13 @@ def _unpack(
     pieces = ()  # type: tuple[tl.tensor, ...]
     for nibble in tl.static_range(FIRST // UNITS, (FIRST + META.depth) // UNITS):
         if DTYPE == tl.int8:
-            values = weight_bytes(units, nibble, META.nvidia)
+            values = weight_bytes(units, nibble, META.mxfp4, META.nvidia)
             pieces += (values if META.totaled else less_zeros(values, zeros, META.nvidia),)
         else:
             pieces += (
-                weight_floats(units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, META.nvidia),
+                weight_floats(
+                    units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, META.mxfp4, META.nvidia
+                ),
             )
     if len(pieces) == 4:
         pieces = (side_by_side(pieces[0], pieces[1]), side_by_side(pieces[2], pieces[3]))
@@ -227,7 +230,8 @@ def gemm(
         x: [row, slot], readable and in whole K tiles. Its scales, if it has any: float32 [block, row], in whole tiles.
            If totaled they are int64, with the negated sum of the block's integers in the high half
         tiles: for experts, int32 [tile, 2]: the expert and the number of rows
-        out: [split, row, output]. With one split, the epilogue adds the bias and rounds to its dtype
+        bias: [expert, output], which the first split's epilogue adds
+        out: [split, row, output], float32 unless there is one split
     """
     if weights.k_tiles == 0:  # never; but triton-xpu 3.3 cannot pipeline with values from a kernel's first basic block
         return
@@ -256,7 +260,9 @@ def gemm(
     admit_next_kernel(META.early and META.scaled)
     row, output = tl.arange(0, META.block_m), first_output + tl.arange(0, META.block_n)
     if META.biased:
-        sums += tl.load(bias + output, output < outputs, 0.0).to(tl.float32)[:, None]
+        sums += tl.load(bias + expert * outputs + output, (output < outputs) & (split == 0), 0.0).to(tl.float32)[
+            :, None
+        ]
     if META.even:
         outputs = aligned(outputs, out)
     targets = out + ((split * x.rows + first_row + row) * outputs)[None, :] + output[:, None]

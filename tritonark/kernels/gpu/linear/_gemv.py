@@ -19,6 +19,7 @@ from tritonark.kernels.gpu.linear._gemm import K_TILE, UNITS, Activations, Weigh
 class Meta(NamedTuple):
     block_n: int  # outputs
     block: int  # slots that share a scale
+    mxfp4: bool
     scaled: bool  # x is int8, with scales
     biased: bool
 
@@ -39,7 +40,8 @@ def _add_k_tile(
         products = tl.full(sums.shape, -0.0, tl.float32)
         for nibble in tl.static_range(part * META.block // UNITS, (part + 1) * META.block // UNITS):
             inputs = tl.load(x.data + (k_tile * K_TILE + nibble * UNITS) + unit).to(tl.float32)
-            products = tl.fma(nibble_less_zero(units, zeros & 15, nibble, EXPONENT), inputs[None, :], products)
+            values = nibble_less_zero(units, zeros & 15, nibble, EXPONENT, META.mxfp4)
+            products = tl.fma(values, inputs[None, :], products)
         if META.scaled:
             sums = tl.fma(products * scales, tl.load(x.scales + block), sums)
         else:

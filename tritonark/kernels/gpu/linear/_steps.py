@@ -15,6 +15,7 @@ from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, round_up
 from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._calls import LinearCall, MoeCall
+from tritonark.kernels._gating import Gating, gating_of
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
 from tritonark.kernels.gpu._config import LinearConfig, dense_config, gemv_config, linear_config
@@ -28,16 +29,18 @@ from tritonark.weights._packed import PackedWeight
 
 _FLOATS_AT_ONCE = 1 << 27  # between an MoE's two products
 _UNPACKED_BYTES = 1 << 26
+_UNGATED = Gating()
 _CHOICES_AT_ONCE = 1 << 16  # since each expert's program reads them all
 
 
 def _is_scaled(dtype: torch.dtype, gated: bool) -> bool:
-    """Whether prepared activations have scales. Gated float16 needs them, since silu(gate) * up could overflow."""
+    """Whether prepared activations have scales. Gated float16 needs them, since the gate's result could overflow."""
     return dtype == torch.int8 or (gated and dtype == torch.float16)
 
 
 def _can_prescale(weight: PackedWeight, dtype: torch.dtype, gated: bool) -> bool:
-    return dtype == weight.scales.dtype != torch.float32 and not _is_scaled(dtype, gated)
+    """Rounding the two halves of an 8-bit weight would not give what rounding the whole does."""
+    return dtype == weight.scales.dtype != torch.float32 and not (_is_scaled(dtype, gated) or weight.format.has_halves)
 
 
 class _Gemm:
@@ -78,6 +81,7 @@ class _Gemm:
             stages=config.stages,
             block=weight.format.block,
             depth=min(config.depth, weight.format.block),
+            mxfp4=weight.format.is_mxfp4,
             scaled=scaled,
             prescaled=prescaled,
             totaled=self.takes_totals and dtype == torch.int8 and (4 * block_m <= weight.format.block),
@@ -94,7 +98,7 @@ class _Gemm:
         early = gpu.launches_early and not (scaled and choices > 16)
         self._options = Options(config.warps, config.stages, config.registers, early, spread=early)
 
-    def prepare(self, x: Buffer, routes: Routes) -> Activations:
+    def prepare(self, x: Buffer, routes: Routes, gating: Gating = _UNGATED) -> Activations:
         """From [token, input], or if gated from the parts of an earlier GEMM."""
         plan, meta, weight = self._plan, self.meta, self._weight
         width, padded_rows = self._k_tiles * K_TILE, self.row_tiles * meta.block_m
@@ -105,8 +109,9 @@ class _Gemm:
 
         (*_, row_stride, input_stride), inputs = x.strides, weight.format.inputs
         ordered, splits = weight.order is not None, x.shape[0] if self._gated else 1
+        input_stride, order = input_stride * gating.step, weight.order or data
         source = _activations.Source(
-            x, inputs, row_stride, input_stride, splits, weight.order or data, weight.format.slots
+            x, inputs, row_stride, input_stride, splits, order, weight.format.slots, gating if self._gated else ()
         )
         even = bool(not ordered and input_stride == 1 and (row_stride | inputs) * x.itemsize % ALIGNMENT == 0)
         block = meta.block if meta.scaled else K_TILE
@@ -122,9 +127,9 @@ class _Gemm:
             self._plan, self._programs, x, self._weights, tiles, self.row_tiles, self._split_tiles, bias or out, out
         )
 
-    def parts(self, x: Activations, tiles: Buffer) -> Buffer:
+    def parts(self, x: Activations, tiles: Buffer, bias: Buffer | None = None) -> Buffer:
         parts = self._plan.empty(self.splits, self._rows, self._weight.format.outputs)
-        self.into(parts, x, tiles, None)
+        self.into(parts, x, tiles, bias and self._plan.contiguous(bias))
         return parts
 
 
@@ -132,7 +137,7 @@ class _Gemv(_Gemm):
     takes_totals = False
 
     def into(self, out: Buffer, x: Activations, tiles: Buffer, bias: Buffer | None) -> None:
-        meta = _gemv.Meta(self.meta.block_n, self.meta.block, self.meta.scaled, bias is not None)
+        meta = _gemv.Meta(self.meta.block_n, self.meta.block, self.meta.mxfp4, self.meta.scaled, bias is not None)
         kernel = _gemv.gemv.on(self._gpu, meta, self._options._replace(early=False, spread=False))
         kernel.launch(self._plan, self._programs, x, self._weights, self._split_tiles, bias or out, out)
 
@@ -149,7 +154,7 @@ class _DenseGemm(_Gemm):
         integers, scales = plan.empty(slots, run, dtype=self._dtype), plan.empty(slots // tile.block, run)
 
         options = Options.for_tile(_dense.UNPACKED_OUTPUTS.value * UNITS, 16, self._gpu)
-        unpack = _dense.unpack_weights.on(self._gpu, _dense.UnpackMeta(tile.block), options)
+        unpack = _dense.unpack_weights.on(self._gpu, _dense.UnpackMeta(tile.block, tile.mxfp4), options)
         meta = _dense.Meta(
             tile.block_m, tile.block_n, tile.stages, tile.block, tile.scaled, bias is not None, tile.x_described
         )
@@ -207,6 +212,6 @@ def launch_moe(plan: Plan, call: MoeCall, settings: Settings, out: Buffer, gpu: 
 
     weights = plan.contiguous(call.topk_weights)
     routes, tiles = _routing.launch_routing(plan, call.topk_ids, call.w1.format.experts, block_m, gpu)
-    gate_and_up = up.parts(up.prepare(call.x, routes), tiles)
-    parts = down.parts(down.prepare(gate_and_up, routes), tiles)
+    gate_and_up = up.parts(up.prepare(call.x, routes), tiles, call.bias1)
+    parts = down.parts(down.prepare(gate_and_up, routes, gating_of(call)), tiles, call.bias2)
     _reduce.launch_reduce(plan, parts, routes, weights, None, out, gpu)

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from tritonark.kernels._calls import LinearCall, MoeCall
-from tritonark.weights._integers import unpack
+from tritonark.kernels._gating import gating_of
+from tritonark.weights._integers import INT4, MXFP4, values_of
 from tritonark.weights._packed import PackedWeight
 from tritonark.weights._panels import PANEL, rows_of
 
@@ -33,7 +34,9 @@ def product(x: torch.Tensor, weight: PackedWeight, expert: int, rounds: bool) ->
         words, scales, zeros = rows_of(
             *(tiles[expert, ..., first : first + step, :, :] for tiles in weight.tensors[:3])
         )
-        rows = (unpack(words).float() - zeros[:, blocks]) * scales[:, blocks]
+        rows = (values_of(words, MXFP4 if weight.format.is_mxfp4 else INT4).float() - zeros[:, blocks]) * scales[
+            :, blocks
+        ]
         torch.mm(x, rows.T, out=out[:, first * PANEL : (first + step) * PANEL])  # autocast leaves `out=` alone
     return out[:, : weight.format.outputs]
 
@@ -48,7 +51,9 @@ def moe(call: MoeCall, out: torch.Tensor) -> None:
     for expert in call.topk_ids.unique().tolist():
         if 0 <= expert < call.w1.format.experts:
             tokens, choices = torch.where(call.topk_ids == expert)
-            gate, up = product(call.x[tokens], call.w1, expert, call.rounds).chunk(2, 1)
-            down = product(F.silu(gate) * up, call.w2, expert, call.rounds)
+            both = product(call.x[tokens], call.w1, expert, call.rounds)
+            inner = gating_of(call)(both if call.bias1 is None else both + call.bias1[expert])
+            down = product(inner, call.w2, expert, call.rounds)
+            down = down if call.bias2 is None else down + call.bias2[expert]
             sums.index_add_(0, tokens, down * call.topk_weights[tokens, choices, None])
     out.copy_(sums)
