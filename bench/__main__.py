@@ -5,9 +5,16 @@ from __future__ import annotations
 import importlib.util
 from pathlib import Path
 
-from bench import attention, attention_options, codings, drop_in, gpu, linear, runner, scaling, small_calls
+from bench import attention, attention_options, codings, drop_in, gpu, linear, paged, runner, scaling, small_calls
 
-ANY_DEVICE = {**attention_options.SUITES, **codings.SUITES, **drop_in.SUITES, **small_calls.SUITES, **scaling.SUITES}
+ANY_DEVICE = {
+    **attention_options.SUITES,
+    **paged.SUITES,
+    **codings.SUITES,
+    **drop_in.SUITES,
+    **small_calls.SUITES,
+    **scaling.SUITES,
+}
 CPU_SUITES = {**attention.SUITES, **linear.SUITES, **ANY_DEVICE}
 GPU_SUITES = {**gpu.SUITES, **ANY_DEVICE}
 

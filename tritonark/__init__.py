@@ -7,7 +7,9 @@ import sys
 
 from tritonark import autotune, nn
 from tritonark.attention import sage_s4, sage_s8, sageattn, sageattn_varlen
+from tritonark.attention._cache import KVCache
 from tritonark.attention._merge import merge_attention
+from tritonark.attention._paged import sageattn_paged
 from tritonark.attention._prequantized import pack_int4, quantize_qk, unpack_int4
 from tritonark.attention._sdpa import scaled_dot_product_attention
 from tritonark.attention._select import select_blocks
@@ -27,6 +29,7 @@ _on_import.watch()
 
 __all__ = [
     "Int4Weight",
+    "KVCache",
     "autotune",
     "backend_for",
     "from_pretrained",
@@ -39,6 +42,7 @@ __all__ = [
     "sage_s4",
     "sage_s8",
     "sageattn",
+    "sageattn_paged",
     "sageattn_varlen",
     "scaled_dot_product_attention",
     "select_blocks",

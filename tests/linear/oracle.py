@@ -99,7 +99,8 @@ class Mxfp4Truth(Truth):
 
     def matrix(self):
         sizes = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
-        return torch.cat([sizes, -sizes])[self.values] * (2.0 ** (self.zeros.double() - 127)).repeat_interleave(32, -1)
+        powers = sizes.new_tensor([2.0 ** (byte - 127) for byte in range(255)])
+        return torch.cat([sizes, -sizes])[self.values] * powers[self.zeros].repeat_interleave(32, -1)
 
     def tensors(self):
         blocks = (self.values[..., ::2] + 16 * self.values[..., 1::2]).unflatten(-1, (-1, 16))

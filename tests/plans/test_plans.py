@@ -164,7 +164,7 @@ def test_experts_of_one_shape_may_differ_in_all_else():
 @pytest.mark.cpu_only
 def test_a_graphs_weight_is_checked_whatever_came_before():
     x, weight = call_of("linear").arguments
-    words, *rest = (*weight._packed.tensors, *weight._packed.format[1:])
+    words, *rest = (*weight._packed.tensors, *weight._packed.format.numbers)
     for each in (words, words, words.mT.contiguous().mT, words.mT.contiguous().mT):
         assert torch.equal(
             torch.ops.tritonark._linear(x, None, False, [], [], each, *rest), tritonark.w4a16_linear(x, weight)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, cast
+from typing import Any
 
 import torch
 
@@ -14,7 +14,7 @@ from tritonark.attention import (
 from tritonark.attention._op import attention
 from tritonark.attention._validation import MASK_BLOCK, Window
 from tritonark.common import _checks
-from tritonark.kernels._calls import UNLIMITED, AttentionCall
+from tritonark.kernels._calls import AttentionCall
 
 __all__ = ["sage_s4", "sage_s8", "sageattn", "sageattn_varlen"]
 
@@ -118,8 +118,8 @@ def sageattn_varlen(
         k[None],
         v[None],
         offsets=_validation.stacked_offsets(cu_seqlens_q, cu_seqlens_k, q.device),
-        max_queries=_length("max_seqlen_q", max_seqlen_q),
-        max_keys=_length("max_seqlen_k", max_seqlen_k),
+        max_queries=_validation.stated_length("max_seqlen_q", max_seqlen_q),
+        max_keys=_validation.stated_length("max_seqlen_k", max_seqlen_k),
         bits=_checks.bits_of(qk_dtype),
         smooth_k=_checks.flag("smooth_k", smooth_k),
         **_shared_options("NHD", is_causal, sm_scale, pv_dtype, causal_align, window_size, config),
@@ -238,13 +238,3 @@ def _score_options(
 
 def _attend(call: AttentionCall, return_lse: bool) -> Any:
     return tuple(attention(call)) if _checks.flag("return_lse", return_lse) else attention(call)[0]
-
-
-def _length(name: str, value: Any) -> int:
-    """Callers often pass `lengths.max()`, which is a tensor. A trace cannot test its value, but the op does.
-
-    Reading one on a GPU would wait for it, so there it stands for any length.
-    """
-    if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
-        return cast(int, value.item()) if value.is_cpu else UNLIMITED
-    return _validation.checked_length(name, value)

@@ -24,7 +24,7 @@ def new_rows(like: torch.Tensor, shape: tuple[int, ...], dtype: torch.dtype, row
     return like.new_empty(*shape, dtype=dtype)
 
 
-def _see_nothing(out: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor | None = None) -> None:
+def see_nothing(out: torch.Tensor, lse: torch.Tensor, sinks: torch.Tensor | None = None) -> None:
     out.zero_()
     lse[:] = -torch.inf if sinks is None else sinks[:, None]
 
@@ -59,7 +59,7 @@ class Attention(Op[AttentionCall]):
         if lse.numel() and call.k.shape[2]:
             kernels.attention(plan, call, settings, out, lse)
         else:
-            plan.in_torch(_see_nothing, out, lse, call.sinks)
+            plan.in_torch(see_nothing, out, lse, call.sinks)
 
     def run(self, call: AttentionCall) -> list[torch.Tensor]:
         """Where reading them costs no wait, a packed call's offsets are checked here. A GPU has a kernel for that."""
@@ -72,7 +72,7 @@ class Attention(Op[AttentionCall]):
         if (first, end) != (0, lse.shape[2]):
             rows = out if call.layout == "HND" else out.transpose(1, 2)
             for outside in (slice(first), slice(end, None)):
-                _see_nothing(rows[:, :, outside], lse[:, :, outside])
+                see_nothing(rows[:, :, outside], lse[:, :, outside])
         return [out, lse]
 
 

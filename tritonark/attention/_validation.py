@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numbers
 from collections.abc import Sequence
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -120,6 +121,16 @@ def checked_length(name: str, value: int) -> int:
     return UNLIMITED if surely(value > UNLIMITED) else value
 
 
+def stated_length(name: str, value: Any) -> int:
+    """Callers often pass `lengths.max()`, which is a tensor. A trace cannot test its value, but the op does.
+
+    Reading one on a GPU would wait for it, so there it stands for any length.
+    """
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
+        return cast(int, value.item()) if value.is_cpu else UNLIMITED
+    return checked_length(name, value)
+
+
 def heads_first(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str
 ) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
@@ -213,8 +224,8 @@ def stacked_offsets(cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, devi
 def with_true_lengths(call: AttentionCall) -> AttentionCall:
     """Reads a packed call's offsets, checks them, and replaces the stated longest lengths with the true ones."""
     starts, rows = call.offsets.numpy(force=True), 1 + call.layout.index("N")
-    queries = _lengths("q", starts[0], call.q.shape[rows], call.max_queries)
-    keys = _lengths("k", starts[1], call.k.shape[rows], call.max_keys)
+    queries = lengths_of("q", starts[0], call.q.shape[rows], call.max_queries)
+    keys = lengths_of("k", starts[1], call.k.shape[rows], call.max_keys)
     unequal = (queries != keys) & (queries > 0) & (keys > 0)
     if unequal.any():
         at = int(unequal.argmax())
@@ -230,7 +241,7 @@ def with_true_lengths(call: AttentionCall) -> AttentionCall:
     return call._replace(block_mask=torch.atleast_2d(call.block_mask)[..., :rows, :columns])
 
 
-def _lengths(side: str, starts: np.ndarray, rows: int, stated: int) -> np.ndarray:
+def lengths_of(side: str, starts: np.ndarray, rows: int, stated: int) -> np.ndarray:
     wrong = (starts < 0) | (starts > rows)
     wrong[1:] |= starts[1:] < starts[:-1]
     if wrong.any():

@@ -87,6 +87,44 @@ def head_dim(x: Tensor) -> int:
     return width * (2 if x.dtype == torch.uint8 else 1)
 
 
+class PagedCall(NamedTuple):
+    """Attention on a paged cache. kernels/_pages.py describes its tensors. The band is aligned bottom right."""
+
+    q: Tensor  # [row, head, channel]
+    block_table: Tensor  # [sequence, page]
+    seqlens: Tensor
+    cu_seqlens_q: OptionalTensor  # else each sequence has one row
+    k_pages: Tensor
+    v_pages: Tensor
+    k_scales: OptionalTensor
+    v_scales: OptionalTensor
+    k_mean: OptionalTensor
+    k_bits: int  # 0 for floats
+    v_bits: int
+    value_dim: int
+    max_queries: Length
+    scale: float
+    left: int = UNLIMITED
+    right: int = UNLIMITED
+    softcap: float | None = None
+    sinks: OptionalTensor = None
+    key_mask: OptionalTensor = None  # bool [sequence, key]; False for padding
+    max_keys: Length = 0  # where the host reads the lengths: the most that one sequence's queries see
+
+
+class WriteCall(NamedTuple):
+    k: Tensor  # [token, head, channel]
+    v: Tensor
+    slots: Tensor
+    k_pages: Tensor
+    v_pages: Tensor
+    k_scales: OptionalTensor
+    v_scales: OptionalTensor
+    k_mean: OptionalTensor
+    k_bits: int
+    v_bits: int
+
+
 class QuantizeCall(NamedTuple):
     x: Tensor  # [batch, head, row, channel]
     bits: int

@@ -11,7 +11,7 @@ import torch
 from tritonark.backends import Backend, _usable_gpu, backend_for
 from tritonark.backends._isa import LEVELS
 from tritonark.kernels._buffers import Buffer
-from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall
+from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall, PagedCall, WriteCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings, Space
 from tritonark.kernels.reference._backend import TorchKernels
@@ -33,6 +33,11 @@ class Kernels(Protocol):
         """How it multiplies INT4 Q and K, for the doctor."""
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None: ...
+
+    def paged_attention(self, plan: Plan, call: PagedCall, out: Buffer, lse: Buffer) -> None:
+        """If it `waits`, the call's lengths and tables are checked, and rows outside all sequences are not its job."""
+
+    def write_pages(self, plan: Plan, call: WriteCall) -> None: ...
 
     def quantize_blocks(self, plan: Plan, x: Buffer, block_size: int, integers: Buffer, scales: Buffer) -> None: ...
 

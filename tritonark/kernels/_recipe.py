@@ -31,3 +31,15 @@ def doubled_mxfp4(codes: tl.tensor) -> tl.tensor:
     low = codes & 7
     sizes = tl.where(low < 2, low, (2 + (low & 1)) << (low >> 1) >> 1)
     return tl.where(codes < 8, sizes, -sizes)
+
+
+@triton.jit
+def hadamard(x: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
+    """The Walsh-Hadamard transform of every 2 ** STEPS channels of [rows, channels]. It spreads an outlier channel."""
+    ROWS: tl.constexpr = x.shape[0]
+    DIM: tl.constexpr = x.shape[1]
+    subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
+    for step in tl.static_range(STEPS):
+        pairs = tl.reshape(x, [ROWS, DIM >> (step + 1), 2, 1 << step])
+        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROWS, DIM])
+    return x

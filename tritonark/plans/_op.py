@@ -31,6 +31,7 @@ EVERY_AXIS = range(64)
 _ISA_VARIABLE = _isa.VARIABLE.encode()
 _MOST_REMEMBERED = 2048  # in each table; the oldest makes room
 _MOST_VARIANTS = 32  # plans for one description
+_CHECKED_ON_DEVICE = ("offsets", "block_table", "slots")  # the fallback would trust them
 _UNREADABLE = (AttributeError, RuntimeError, TypeError)  # what reading a tensor raises if the checks will refuse it
 
 
@@ -91,6 +92,7 @@ class Op(Generic[Call]):
 
     record: ClassVar[type]  # from kernels/_calls.py. Its first field is a tensor
     results: ClassVar[tuple[str, ...]] = ("out",)
+    written: ClassVar[tuple[str, ...]] = ()  # the call's tensors that it changes
 
     def check(self, call: Call) -> None:
         """Refuses tensors that do not fit each other or the options. It sees each set of sizes at least once."""
@@ -160,7 +162,7 @@ class Op(Generic[Call]):
             else:
                 sized = with_tuned(lambda tuned: self.sized(call, kernels, tuned, results), shape, kernels, device)
         except CannotCompileError as error:
-            if not kernels.waits and getattr(call, "offsets", None) is not None:  # only a kernel would check them
+            if not kernels.waits and any(getattr(call, name, None) is not None for name in _CHECKED_ON_DEVICE):
                 raise
             sized = self.sized(call, _strict.fallback_after(error), DEFAULT, results)
         _remember(_recent, sizes, sized)

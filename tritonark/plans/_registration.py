@@ -29,7 +29,7 @@ _WEIGHT = (
 )
 
 
-def _schema(record: Any, prefixes: Mapping[str, str]) -> Iterator[str]:
+def _schema(record: Any, prefixes: Mapping[str, str], written: Sequence[str] = ()) -> Iterator[str]:
     """Fields after the config have their defaults, so that graphs exported without them still run."""
     defaults = {}
     for name, hint in get_type_hints(record, include_extras=True).items():
@@ -38,6 +38,7 @@ def _schema(record: Any, prefixes: Mapping[str, str]) -> Iterator[str]:
             yield from (argument.format(prefix) for argument in (_CONFIG if hint == Config else _WEIGHT))
         else:
             kind = _SCHEMA_TYPES.get(hint) or hint.__metadata__[0]
+            kind = kind.replace("Tensor", f"Tensor(a{written.index(name)}!)") if name in written else kind
             yield f"{kind} {name}={defaults[name]!r}".replace("'", '"') if name in defaults else f"{kind} {name}"
 
 
@@ -77,7 +78,7 @@ def register(
     def on_arguments(method: Callable[[Call], list[torch.Tensor]]) -> Callable[..., Any]:
         def function(*arguments: Any) -> Any:
             results = method(_call_of(op.record, weights, arguments))
-            return results[0] if single else tuple(results)
+            return results[0] if single else tuple(results) or None
 
         return function
 
@@ -86,7 +87,7 @@ def register(
         return op.run(call._replace(**{name: checked(getattr(call, name)) for name in weights}) if weights else call)
 
     returns = "Tensor" if single else f"({', '.join(['Tensor'] * len(op.results))})"
-    _LIBRARY.define(f"{name}({', '.join(_schema(op.record, prefixes))}) -> {returns}")
+    _LIBRARY.define(f"{name}({', '.join(_schema(op.record, prefixes, op.written))}) -> {returns}")
     _LIBRARY.impl(name, on_arguments(run_checked), "CompositeExplicitAutograd")
     torch.library.register_fake(f"tritonark::{name}", on_arguments(op.allocate), lib=_LIBRARY)
     in_pytorch = for_inference(getattr(torch.ops.tritonark, name).default, backward)
@@ -108,6 +109,6 @@ def register(
                 return op.run(call)
         op.check(call)
         results = in_pytorch(*_arguments_of(call))
-        return [results] if single else results
+        return [results] if single else results or ()
 
     return run

@@ -11,8 +11,8 @@ import torch.nn.functional as F
 from tritonark.weights._integers import WHOLE_ROW, Integers, coding_of, group_count, pack, word_count
 
 _VALUES_AT_ONCE = 1 << 20
-_SHRINKS = (0.94, 0.88, 0.82, 0.76, 0.7)  # of a group's range, at 4 bits
-_STEPS = (0.03, -0.03)  # then tried around the best, for each end of the range
+_SHRINKS = (0.92, 0.84, 0.76)  # of a group's range, at 4 bits
+_STEPS = (0.24, 0.12, 0.06, 0.03)  # then tried either way from the best, for each end of the range
 
 
 class Grid(NamedTuple):
@@ -83,8 +83,8 @@ def levels_for(
     least = loss_of(best)
     for shrink in _SHRINKS:
         best, least = better(best, least, torch.full_like(best, 1 - (1 - shrink) * fineness))
-    for reach, end, step in itertools.product((2, 1), torch.eye(2, device=ends.device), _STEPS):
-        move = end.view(2, *[1] * unit.ndim) * (reach * step * fineness)
+    for step, end, sign in itertools.product(_STEPS, torch.eye(2, device=ends.device), (-1, 1)):
+        move = end.view(2, *[1] * unit.ndim) * (sign * step * fineness)
         best, least = better(best, least, best + move)
     return _levels(ends * best, dtype, grid)
 

@@ -64,6 +64,18 @@ def mxfp4(op, rows, dtype=bfloat):
     return lambda: op(torch.zeros(rows, 1024, dtype=dtype), Int4Weight.from_mxfp4(blocks, blocks[..., 0]))
 
 
+def paged(kv_dtype, queries=1, dim=128, dtype=half, **options):
+    def call():
+        cache = tritonark.KVCache.empty(16, 16, 1, dim, dtype=dtype, kv_dtype=kv_dtype)
+        x = torch.zeros(queries, 4, dim, dtype=dtype)
+        cache.write(x[:, :1], x[:, :1], torch.arange(queries))
+        starts = None if queries == 1 else torch.tensor([0, queries]).int()
+        table, keys = torch.zeros(1, 16).int(), torch.tensor([256]).int()
+        tritonark.sageattn_paged(x, cache, table, keys, starts, **options)
+
+    return call
+
+
 def moe():
     w1, w2 = (Int4Weight.quantize(torch.ones(2, *shape, dtype=half)) for shape in ((256, 128), (128, 128)))
     routing = torch.ones(40, 2), torch.ones(40, 2).long()
@@ -80,6 +92,7 @@ CALLS = {
     "Decode": attention(queries=1),
     "Varlen, unquantized, D=64": varlen,
     "INT8, float32, D=256, additive mask": attention(single, dim=256, attn_mask=torch.zeros(256, 256)),
+    "Paged, INT8 and INT4": paged(("int8", "int4"), sinks=torch.zeros(4)),
     "W4A16, M=1": linear(tritonark.w4a16_linear, 1),
     "W4A16, M=1024, bfloat16": linear(tritonark.w4a16_linear, 1024, bfloat),
     "W4A16, M=1, float32, group 32": linear(tritonark.w4a16_linear, 1, single, 32),
@@ -104,6 +117,13 @@ MORE_CALLS = {
     "INT4, D=576": attention(dim=576, qk_dtype="int4"),
     "Unquantized, D=576": attention(dim=576, qk_dtype=None),
     "Decode, D=576": attention(queries=1, dim=576),
+    "Paged": paged(None),
+    "Paged, INT8": paged("int8"),
+    "Paged, INT4": paged("int4"),
+    "Paged prefill, cap": paged(None, 100, softcap=30.0),
+    "Paged prefill, INT4": paged("int4", 100),
+    "Paged, D=576": paged(None, dim=576),
+    "Paged, float32, D=256": paged(None, dim=256, dtype=single),
     "S8": prepacked("int8"),
     "INT4 unpacking": attention(qk_dtype="int4", config={"int4_mma": 0}),
     "INT8, padding mask": attention(attn_mask=PADDING),

@@ -44,6 +44,11 @@ NO_ROWS = Rows(Buffer.null(torch.float32), 0, 0, 0)
 
 
 @triton.jit
+def is_null(pointer: tl.tensor) -> tl.tensor:
+    return pointer.to(tl.int64) == 0
+
+
+@triton.jit
 def row_at(rows: Rows, batch: tl.tensor, head: tl.tensor, row: tl.tensor) -> tl.tensor:
     return rows.data + batch * rows.batch_stride + head * rows.head_stride + row * rows.row_stride
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tritonark.backends._gpus import Gpu
 from tritonark.kernels._buffers import ALIGNMENT, LINE, Buffer
-from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall
+from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall, PagedCall, WriteCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
 from tritonark.kernels.gpu._launch import compiling_together
@@ -13,6 +13,8 @@ from tritonark.kernels.gpu.attention._block_quantize import launch_convert, laun
 from tritonark.kernels.gpu.attention._int4_check import int4_form
 from tritonark.kernels.gpu.attention._steps import launch_attention
 from tritonark.kernels.gpu.linear._steps import launch_linear, launch_moe, moe_tokens
+from tritonark.kernels.gpu.paged._steps import launch_paged
+from tritonark.kernels.gpu.paged._write import launch_write
 from tritonark.weights._k_tiles import LAYOUT
 
 
@@ -32,6 +34,12 @@ class GpuKernels:
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         compiling_together(launch_attention, plan, call, settings, out, lse, self._gpu)
+
+    def paged_attention(self, plan: Plan, call: PagedCall, out: Buffer, lse: Buffer) -> None:
+        compiling_together(launch_paged, plan, call, out, lse, self._gpu)
+
+    def write_pages(self, plan: Plan, call: WriteCall) -> None:
+        launch_write(plan, call, self._gpu)
 
     def quantize_blocks(self, plan: Plan, x: Buffer, block_size: int, integers: Buffer, scales: Buffer) -> None:
         launch_quantize_blocks(plan, x, block_size, integers, scales, self._gpu)

@@ -53,12 +53,10 @@ def _weight_values(units: tl.tensor, NIBBLE: tl.constexpr, MXFP4: tl.constexpr) 
     return values
 
 
-@triton.constexpr_function
 def _moved(bits: int) -> str:
     return f"shl.b32 {{}}, $1, {bits};" if bits >= 0 else f"shr.b32 {{}}, $1, {-bits};"
 
 
-@triton.constexpr_function
 def _mxfp4_floats(nibble: int, is_float16: bool) -> str:
     """A code is a tiny float already, once its sign and its other bits are moved apart. A product makes it whole."""
     name, lowest, gain = ("f16x2", 9, 0x7800) if is_float16 else ("bf16x2", 6, 0x7980)  # 2 ** 15 and 2 ** 116
@@ -69,7 +67,6 @@ def _mxfp4_floats(nibble: int, is_float16: bool) -> str:
     )
 
 
-@triton.constexpr_function
 def _mxfp4_bytes(nibble: int) -> str:
     """`prmt` looks a unit's four codes up at once, and gives 0 for negative ones. The nibbles share all but the end."""
     lines = ["shr.b32 b, $1, 16; shr.b32 d, $2, 16; mov.b32 a, $1; mov.b32 c, $2;"]
@@ -82,6 +79,10 @@ def _mxfp4_bytes(nibble: int) -> str:
     pair, own = 0x5140 + nibble // 2 * 0x2222, 0x5410 + nibble % 2 * 0x2222
     lines += [f"prmt.b32 a, a, b, {pair}; prmt.b32 c, c, d, {pair}; prmt.b32 $0, a, c, {own};"]
     return f"{{ .reg .b32 a, b, c, d, n; {' '.join(lines)} }}"
+
+
+_MXFP4_FLOATS = tl.constexpr(tuple(_mxfp4_floats(nibble, half) for half in (False, True) for nibble in range(4)))
+_MXFP4_BYTES = tl.constexpr(tuple(map(_mxfp4_bytes, range(4))))
 
 
 @triton.jit
@@ -99,7 +100,7 @@ def weight_floats(
     NVIDIA's form makes the nibble the last bits of a power of two, and subtracts the like for the zero point.
     """
     if PTX and MXFP4:
-        CODE: tl.constexpr = _mxfp4_floats(NIBBLE, DTYPE == tl.float16)
+        CODE: tl.constexpr = _MXFP4_FLOATS[NIBBLE + (4 if DTYPE == tl.float16 else 0)]
         return tl.inline_asm_elementwise(CODE, "=r,r", [units], DTYPE.value, is_pure=True, pack=2)
     elif PTX:
         NAME: tl.constexpr = "f16x2" if DTYPE == tl.float16 else "bf16x2"
@@ -118,6 +119,29 @@ def weight_floats(
     else:
         values = (_weight_values(units, NIBBLE, MXFP4) - zeros.to(tl.int16)).to(tl.float32)
         return (values if DTYPE == tl.float16 else values * WIDE_GAIN).to(DTYPE)
+
+
+def _field_halves(field: int, bits: int) -> str:
+    """The field stays where it is in its byte, as bits of a power of two that is so large that they count from 1."""
+    byte, bit = divmod(field * bits, 8)
+    power, mask = (25 - bit) << 10, (2**bits - 1) << bit
+    return (
+        f"{{ .reg .b32 t, z; shr.b32 t, $1, {8 * byte}; lop3.b32 t, t, {mask * 0x10001}, {power * 0x10001}, 0xEA; "
+        f"mov.b32 z, {(power | 2 ** (bits - 1) << bit) * 0x10001}; sub.f16x2 $0, t, z; }}"
+    )
+
+
+_FIELD_HALVES = tl.constexpr(tuple(_field_halves(field, bits) for bits in (4, 8) for field in range(16 // bits)))
+
+
+@triton.jit
+def field_halves(units: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
+    """One field of int16 `units`, less half of its range, as float16."""
+    if PTX:
+        CODE: tl.constexpr = _FIELD_HALVES[BITS - 4 + FIELD]
+        return tl.inline_asm_elementwise(CODE, "=r,r", [units], tl.float16, is_pure=True, pack=2)
+    else:
+        return (((units >> FIELD * BITS) & (2**BITS - 1)) - 2 ** (BITS - 1)).to(tl.float16)
 
 
 @triton.jit
@@ -140,7 +164,7 @@ def nibble_less_zero(
 def weight_bytes(units: tl.tensor, NIBBLE: tl.constexpr, MXFP4: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """`_weight_values` as int8."""
     if PTX and MXFP4:
-        return tl.inline_asm_elementwise(_mxfp4_bytes(NIBBLE), "=r,r,r", [units], tl.int8, is_pure=True, pack=4)
+        return tl.inline_asm_elementwise(_MXFP4_BYTES[NIBBLE], "=r,r,r", [units], tl.int8, is_pure=True, pack=4)
     elif PTX:
         return tl.inline_asm_elementwise(
             f"{{ .reg .b32 t; prmt.b32 t, $1, $2, {0x6420 + NIBBLE // 2 * 0x1111}; shr.b32 t, t, {NIBBLE % 2 * 4}; "

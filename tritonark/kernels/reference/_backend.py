@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from tritonark.kernels._buffers import ALIGNMENT, Buffer
-from tritonark.kernels._calls import UNLIMITED, AttentionCall, LinearCall, MoeCall
+from tritonark.kernels._calls import UNLIMITED, AttentionCall, LinearCall, MoeCall, PagedCall, WriteCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
-from tritonark.kernels.reference.attention import _attend, _block_quantize
+from tritonark.kernels.reference.attention import _attend, _block_quantize, _paged
 from tritonark.kernels.reference.linear import _products
 from tritonark.weights._panels import LAYOUT
 
@@ -24,6 +24,12 @@ class TorchKernels:
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""
         plan.in_torch(_attend.attention, call, out, lse)
+
+    def paged_attention(self, plan: Plan, call: PagedCall, out: Buffer, lse: Buffer) -> None:
+        plan.in_torch(_paged.attention, call, out, lse)
+
+    def write_pages(self, plan: Plan, call: WriteCall) -> None:
+        plan.in_torch(_paged.write, call)
 
     def quantize_blocks(self, plan: Plan, x: Buffer, block_size: int, integers: Buffer, scales: Buffer) -> None:
         plan.in_torch(_block_quantize.quantize_blocks, x, block_size, integers, scales)

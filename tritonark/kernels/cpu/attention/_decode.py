@@ -21,7 +21,7 @@ from tritonark.kernels.cpu._launch import (
     tally,
 )
 from tritonark.kernels.cpu._rows import PITCH, WIDE_PITCH, copy_as_floats, expand_scales, fill, row_at
-from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, exp_nonpositive, larger, largest_lane
+from tritonark.kernels.cpu._vectors import NEG_INF, align_up, larger
 from tritonark.kernels.cpu.attention._extras import (
     NO_EXTRAS,
     capped,
@@ -31,6 +31,7 @@ from tritonark.kernels.cpu.attention._extras import (
     with_sink,
 )
 from tritonark.kernels.cpu.attention._gemv import add_weighted_rows, dot_rows
+from tritonark.kernels.cpu.attention._partials import Partials, advance, clear_rows, earlier_maxima, merge_splits
 from tritonark.kernels.cpu.attention._problem import (
     DECODE_QUERIES,
     NO_MASK,
@@ -48,16 +49,8 @@ from tritonark.kernels.cpu.attention._problem import (
 )
 
 _TILE = tl.constexpr(64)  # keys
-_ROW_MAX, _TOTAL = tl.constexpr(-2), tl.constexpr(-1)  # counted from the end of a row of partials
 _LEAST_SPLIT_KEYS = tl.constexpr(256)  # keys
 _ITEMS_PER_THREAD = 4
-
-
-class _Partials(NamedTuple):
-    data: tl.tensor
-    splits: tl.tensor
-    rows: tl.tensor
-    width: tl.tensor
 
 
 class _Areas(NamedTuple):
@@ -112,8 +105,7 @@ def _weigh(
     start, end = start - tile.first, tl.minimum(end - tile.first, tile.keys)
     if EXTRAS:
         end = tl.where(is_kept(problem.extras.blocks, sequence.batch, head, query, query + 1, tile.first), end, start)
-    old_max = tl.load(state + _ROW_MAX)
-    maxima = tl.zeros([LANES], tl.float32) + old_max
+    maxima = earlier_maxima(state, LANES)
     for key in range(0, tile.keys, LANES):
         scale = tl.load(areas.query_scales + row)
         if problem.k.data.dtype.element_ty.is_int():
@@ -128,16 +120,7 @@ def _weigh(
         scores = tl.where(lanes_between(start - key, end - key, LANES), scores, NEG_INF)
         tl.store(weights + key + lane, scores)
         maxima = larger(scores, maxima)
-
-    row_max, totals = largest_lane(maxima), tl.zeros([LANES], tl.float32)
-    for key in range(0, tile.keys, LANES):
-        some = exp_nonpositive(tl.load(weights + key + lane) - row_max, False)
-        tl.store(weights + key + lane, some)
-        totals += some
-    factor = exp_nonpositive(old_max - row_max, False)
-    tl.store(state + _ROW_MAX, row_max)
-    tl.store(state + _TOTAL, tl.load(state + _TOTAL) * factor + tl.sum(totals))
-    return factor
+    return advance(weights, tile.keys, maxima, state)
 
 
 @triton.jit
@@ -192,26 +175,15 @@ def _combine_splits(
     sequence: Sequence,
     kv_head: tl.tensor,
     first_split: tl.tensor,
-    partials: _Partials,
+    partials: Partials,
     EXTRAS: tl.constexpr,
     LANES: tl.constexpr,
 ) -> None:
     """Adds every split into the first, at a common maximum, and writes the results."""
-    lane, step = tl.arange(0, LANES), partials.rows * partials.width
     for row in range(problem.group * sequence.queries):
         sums = first_split + row * partials.width
-        state = sums + partials.width
-        row_max, total = tl.load(state + _ROW_MAX), tl.load(state + _TOTAL)
-        for other in range(step, partials.splits * step, step):
-            other_max = tl.load(state + other + _ROW_MAX)
-            new_max = larger(other_max, row_max)
-            ours, theirs = exp_nonpositive(row_max - new_max, False), exp_nonpositive(other_max - new_max, False)
-            row_max, total = new_max, total * ours + tl.load(state + other + _TOTAL) * theirs
-            for column in range(0, problem.value_dim, LANES):
-                place = sums + column + lane
-                tl.store(place, tl.load(place) * ours + tl.load(place + other) * theirs)
+        total, lse = merge_splits(sums, partials, problem.value_dim, LANES)
         head, query = kv_head * problem.group + row // sequence.queries, row % sequence.queries
-        lse = tl.where(total == 0, NEG_INF, row_max + tl.log(total))
         if EXTRAS:
             total, lse = with_sink(problem.extras.sinks, head, total, lse)
         write_output(query_row(problem.out, sequence, head, query), sums, total, problem.value_dim, LANES)
@@ -223,7 +195,7 @@ def _combine_splits(
 def _decode(
     counter: tl.tensor,
     problem: Problem,
-    partials: _Partials,
+    partials: Partials,
     scratch: Scratch,
     MASKED: tl.constexpr,
     EXTRAS: tl.constexpr,
@@ -249,9 +221,7 @@ def _decode(
             _load_queries(problem, sequence, kv_head, areas, ROWS, LANES)
             size = partials.rows * partials.width
             sums = partials.data + item * size
-            for row in range(align_up(problem.group * sequence.queries, ROWS)):
-                fill(sums + row * partials.width, partials.width, 0.0, LANES)
-                tl.store(sums + (row + 1) * partials.width + _ROW_MAX, -FLOAT_MAX)
+            clear_rows(sums, align_up(problem.group * sequence.queries, ROWS), partials.width, LANES)
 
             start, end = band_keys(sequence, 0, sequence.queries)
             split_keys = align_up(tl.maximum(tl.cdiv(end - start, partials.splits), _LEAST_SPLIT_KEYS), _TILE)
@@ -281,7 +251,7 @@ def launch_decode(plan: Plan, problem: Problem, queries: int, isa: Isa) -> None:
     programs = program_count(units * most_splits, units * rows * sequences.max_keys * problem.dim)
     splits = smallest(most_splits, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
     width = round_up(problem.value_dim, 16) + 16
-    partials = _Partials(plan.empty(units * splits * rows * width), splits, rows, width)
+    partials = Partials(plan.empty(units * splits * rows * width), splits, rows, width)
     tile, pitch = _TILE.value, PITCH.value
     sizes = _Areas(rows * WIDE_PITCH.value, rows, tile, tile * tile_rows * isa.lanes, tile_rows * pitch, tile_rows)
     arguments = (problem, partials, allocate_scratch(plan, programs, sizes))

@@ -17,7 +17,7 @@ from tritonark.kernels.cpu._vectors import sum_each
 
 class Run(NamedTuple):
     first: tl.tensor  # row
-    stride: tl.tensor
+    stride: tl.tensor  # or a pointer to each row's offset from `first`
     rows: tl.tensor
     length: tl.tensor  # of a row
 
@@ -35,11 +35,16 @@ def _has_strip(run: Run, column: tl.tensor, VECTORS: tl.constexpr, LANES: tl.con
 
 
 @triton.jit
+def row_of(run: Run, row: tl.tensor) -> tl.tensor:
+    return run.first + (tl.load(run.stride + row) if run.stride.dtype.is_ptr() else row * run.stride)
+
+
+@triton.jit
 def _load_strip(
     run: Run, upcoming: Run, row: tl.tensor, column: tl.tensor, VECTORS: tl.constexpr, LANES: tl.constexpr
 ) -> tl.tuple:
-    prefetch_row(upcoming.first + row * upcoming.stride, column, VECTORS * LANES)
-    source = run.first + row * run.stride
+    prefetch_row(row_of(upcoming, row), column, VECTORS * LANES)
+    source = row_of(run, row)
     if VECTORS == 1:
         strip = [load_padded(source, column, run.length, LANES).to(tl.float32)]
     else:

@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels.cpu._products import BFLOATS, FLOATS
-from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, load_whole
+from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, is_null, load_whole
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, larger, largest_magnitude, nearest_integer
 from tritonark.kernels.cpu.linear._gate import gate_row
 from tritonark.kernels.cpu.linear._layout import (
@@ -20,7 +20,6 @@ from tritonark.kernels.cpu.linear._layout import (
     block_count,
     is_centered,
     is_integer,
-    is_null,
     word_of,
 )
 from tritonark.kernels.cpu.linear._nibbles import MXFP4_ZERO

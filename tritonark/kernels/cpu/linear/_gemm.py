@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tritonark.kernels.cpu._launch import Kernel, claim, wait_for_all
 from tritonark.kernels.cpu._products import amx_begin, amx_end, per_word
-from tritonark.kernels.cpu._rows import fill, store_clipped, store_whole
+from tritonark.kernels.cpu._rows import fill, is_null, store_clipped, store_whole
 from tritonark.kernels.cpu.linear._activations import load_row, prepare_row
 from tritonark.kernels.cpu.linear._k_loop import KTile, multiply_k_tile
 from tritonark.kernels.cpu.linear._layout import (
@@ -25,7 +25,6 @@ from tritonark.kernels.cpu.linear._layout import (
     Weights,
     areas_of,
     block_count,
-    is_null,
 )
 from tritonark.kernels.cpu.linear._nibbles import Packed, load_scales, packed_at
 

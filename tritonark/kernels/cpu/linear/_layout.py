@@ -113,11 +113,6 @@ def areas_of(memory: tl.tensor, sizes: Sizes) -> Areas:
 
 
 @triton.jit
-def is_null(pointer: tl.tensor) -> tl.tensor:
-    return pointer.to(tl.int64) == 0
-
-
-@triton.jit
 def block_count(slots: tl.tensor, sizes: Sizes) -> tl.tensor:
     return (slots + (1 << sizes.block_shift) - 1) >> sizes.block_shift
 

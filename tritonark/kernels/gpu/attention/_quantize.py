@@ -23,6 +23,7 @@ from tritonark.kernels._recipe import (
     QUERY_FACTORS,
     SCALE,
     UNDO,
+    hadamard,
 )
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._launch import Kernel, Options
@@ -88,21 +89,9 @@ def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, META: tl.constex
 
 
 @triton.jit
-def _rotate(x: tl.tensor) -> tl.tensor:
-    """A Hadamard transform of every 32 channels. It keeps dot products and spreads an outlier channel."""
-    ROWS: tl.constexpr = x.shape[0]
-    DIM: tl.constexpr = x.shape[1]
-    subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
-    for step in tl.static_range(5):
-        pairs = tl.reshape(x, [ROWS, DIM >> (step + 1), 2, 1 << step])
-        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROWS, DIM])
-    return x
-
-
-@triton.jit
 def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's integers, as stored, and their scale, which is NaN if the row is not finite."""
-    x = _rotate(centered * (factors * HEADROOM)[None, :])
+    x = hadamard(centered * (factors * HEADROOM)[None, :], 5)
     peak = largest_magnitude(x, 1)
     peak = tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak)
     if NIBBLES:

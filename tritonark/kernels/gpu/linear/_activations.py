@@ -23,6 +23,7 @@ _FLOAT16_PEAK = tl.constexpr(2.0**15)
 class Meta(NamedTuple):
     block: int  # slots that share a scale
     scaled: bool
+    rounds: bool  # to integers of 8 bits, in whatever dtype
     ordered: bool
     routed: bool
     gated: bool
@@ -85,7 +86,6 @@ def prepare_activations(
         source: [token, input] with any strides; or, if gated, float32 [split, row, gates and ups]
         target: [row, slot], with the scales that `gemm` describes
     """
-    ROUNDS: tl.constexpr = target.data.dtype.element_ty == tl.int8
     await_earlier_kernels(META.early)
     admit_next_kernel(META.early)
     pieces = tl.cdiv(target.pitch, WIDTH).to(tl.int32)
@@ -107,10 +107,10 @@ def prepare_activations(
     if META.scaled:
         blocks = tl.reshape(x, [WIDTH // META.block, META.block])
         peaks = largest_magnitude(blocks, 1)
-        scales = tl.maximum(peaks / (127.0 if ROUNDS else _FLOAT16_PEAK), _LEAST_SCALE)
+        scales = tl.maximum(peaks / (127.0 if META.rounds else _FLOAT16_PEAK), _LEAST_SCALE)
         blocks *= (1.0 / scales)[:, None]
         scales = tl.where(finite(peaks), scales, float("nan"))
-        if ROUNDS:
+        if META.rounds:
             blocks = nearest_integer(blocks)
         if target.scales.dtype.element_ty == tl.int64:
             scales = scales.to(tl.uint32, bitcast=True).to(tl.int64) | -tl.sum(blocks, 1).to(tl.int64) << 32

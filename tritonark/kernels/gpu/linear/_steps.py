@@ -8,6 +8,7 @@ MoE: `_routing.py`, then activations and GEMM for gate and up, the same for down
 from __future__ import annotations
 
 import math
+from typing import NamedTuple
 
 import torch
 
@@ -18,7 +19,7 @@ from tritonark.kernels._calls import LinearCall, MoeCall
 from tritonark.kernels._gating import Gating, gating_of
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
-from tritonark.kernels.gpu._config import LinearConfig, dense_config, gemv_config, linear_config
+from tritonark.kernels.gpu._config import LinearConfig, dense_config, gemv_config, is_like_hopper, linear_config
 from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu._tiles import describable, is_readable
 from tritonark.kernels.gpu.linear import _activations, _dense, _gemm, _gemv, _reduce, _routing
@@ -33,14 +34,27 @@ _UNGATED = Gating()
 _CHOICES_AT_ONCE = 1 << 16  # since each expert's program reads them all
 
 
-def _is_scaled(dtype: torch.dtype, gated: bool) -> bool:
-    """Whether prepared activations have scales. Gated float16 needs them, since the gate's result could overflow."""
-    return dtype == torch.int8 or (gated and dtype == torch.float16)
+class _Operand(NamedTuple):
+    """What a GEMM's activations are, once prepared."""
 
+    dtype: torch.dtype
+    rounds: bool  # to 8 bits
+    gated: bool
 
-def _can_prescale(weight: PackedWeight, dtype: torch.dtype, gated: bool) -> bool:
-    """Rounding the two halves of an 8-bit weight would not give what rounding the whole does."""
-    return dtype == weight.scales.dtype != torch.float32 and not (_is_scaled(dtype, gated) or weight.format.has_halves)
+    @classmethod
+    def of(cls, call: LinearCall | MoeCall, weight: PackedWeight, gpu: Gpu, gated: bool = False) -> _Operand:
+        """On Hopper, integer dots as short as 32 are slower than float16 ones, which hold the same integers exactly."""
+        integers = torch.float16 if weight.format.block == 32 and is_like_hopper(gpu) else torch.int8
+        return cls(integers if call.rounds else call.x.dtype, call.rounds, gated)
+
+    @property
+    def is_scaled(self) -> bool:
+        """Gated float16 needs scales too, since the gate's result could overflow."""
+        return self.rounds or (self.gated and self.dtype == torch.float16)
+
+    def can_prescale(self, weight: PackedWeight) -> bool:
+        """Rounding the two halves of an 8-bit weight would not give what rounding the whole does."""
+        return self.dtype == weight.scales.dtype != torch.float32 and not (self.is_scaled or weight.format.has_halves)
 
 
 class _Gemm:
@@ -53,15 +67,14 @@ class _Gemm:
         plan: Plan,
         weight: PackedWeight,
         choices: int,
-        dtype: torch.dtype,
+        operand: _Operand,
         config: LinearConfig,
         gpu: Gpu,
         *,
         routed: bool = False,
-        gated: bool = False,
     ) -> None:
         self._plan, self._weight = plan, weight
-        self._gpu, self._choices, self._dtype, self._gated = gpu, choices, dtype, gated
+        self._gpu, self._choices, (self._dtype, self._rounds, self._gated) = gpu, choices, operand
         self._k_tiles = ceil_div(weight.format.slots, K_TILE)
         self._weights = _gemm.Weights(weight.words, weight.scales, weight.zeros, weight.format.outputs, self._k_tiles)
         self._split_tiles = ceil_div(self._k_tiles, config.splits)
@@ -71,7 +84,7 @@ class _Gemm:
         self._rows = self.row_tiles * block_m if routed else choices
         self._programs = self.splits * self.row_tiles * ceil_div(weight.format.outputs, config.block_n)
 
-        scaled, prescaled = _is_scaled(dtype, gated), bool(config.prescale) and _can_prescale(weight, dtype, gated)
+        scaled, prescaled = operand.is_scaled, bool(config.prescale) and operand.can_prescale(weight)
         described = bool(config.descriptors) and describable(
             math.prod(weight.words.shape[1:3]), 4 * weight.format.slots, gpu
         )
@@ -84,7 +97,7 @@ class _Gemm:
             mxfp4=weight.format.is_mxfp4,
             scaled=scaled,
             prescaled=prescaled,
-            totaled=self.takes_totals and dtype == torch.int8 and (4 * block_m <= weight.format.block),
+            totaled=self.takes_totals and operand.dtype == torch.int8 and (4 * block_m <= weight.format.block),
             overlapped=prescaled and gpu.nvidia and gpu.capability == 90 and config.warps >= 4,
             routed=routed,
             biased=False,
@@ -115,7 +128,9 @@ class _Gemm:
         )
         even = bool(not ordered and input_stride == 1 and (row_stride | inputs) * x.itemsize % ALIGNMENT == 0)
         block = meta.block if meta.scaled else K_TILE
-        own_meta = _activations.Meta(block, meta.scaled, ordered, meta.routed, self._gated, even, meta.early)
+        own_meta = _activations.Meta(
+            block, meta.scaled, self._rounds, ordered, meta.routed, self._gated, even, meta.early
+        )
         kernel = _activations.prepare_activations.on(self._gpu, own_meta, Options(early=meta.early))
         programs = self._choices * ceil_div(width, _activations.WIDTH.value)
         kernel.launch(plan, programs, source, routes, target, padded_rows)
@@ -166,20 +181,17 @@ class _DenseGemm(_Gemm):
             multiply.launch(plan, programs, x, unpacked, slots, bias or out, out, outputs)
 
 
-def _linear_product(
-    plan: Plan, weight: PackedWeight, rows: int, dtype: torch.dtype, settings: Settings, gpu: Gpu
-) -> _Gemm:
+def _linear_product(plan: Plan, weight: PackedWeight, rows: int, x: _Operand, settings: Settings, gpu: Gpu) -> _Gemm:
     if (config := gemv_config(weight, settings, gpu)) and rows == 1:
-        return _Gemv(plan, weight, rows, dtype, config, gpu)
-    if config := dense_config(rows, dtype, settings, gpu):
-        return _DenseGemm(plan, weight, rows, dtype, config, gpu)
-    return _Gemm(plan, weight, rows, dtype, _config(rows, weight, dtype, settings, gpu), gpu)
+        return _Gemv(plan, weight, rows, x, config, gpu)
+    if config := dense_config(rows, x.dtype, settings, gpu):
+        return _DenseGemm(plan, weight, rows, x, config, gpu)
+    return _Gemm(plan, weight, rows, x, _config(rows, weight, x, settings, gpu), gpu)
 
 
 def launch_linear(plan: Plan, call: LinearCall, settings: Settings, out: Buffer, gpu: Gpu) -> None:
-    x, weight, no_routes = call.x, call.weight, Routes(out, out, 1, 1)
-    rows, dtype = x.shape[0], torch.int8 if call.rounds else x.dtype
-    product = _linear_product(plan, weight, rows, dtype, settings, gpu)
+    x, weight, no_routes, rows = call.x, call.weight, Routes(out, out, 1, 1), call.x.shape[0]
+    product = _linear_product(plan, weight, rows, _Operand.of(call, weight, gpu), settings, gpu)
     if not call.rounds and weight.format.inputs % K_TILE == 0 and weight.order is None and is_readable(x, gpu):
         activations = Activations(x, x.strides[0], x, rows)
     else:
@@ -190,10 +202,8 @@ def launch_linear(plan: Plan, call: LinearCall, settings: Settings, out: Buffer,
         _reduce.launch_reduce(plan, product.parts(activations, out), no_routes, None, call.bias, out, gpu)
 
 
-def _config(
-    choices: int, weight: PackedWeight, dtype: torch.dtype, settings: Settings, gpu: Gpu, gated: bool = False
-) -> LinearConfig:
-    return linear_config(choices, weight, dtype, _can_prescale(weight, dtype, gated), settings, gpu)
+def _config(choices: int, weight: PackedWeight, x: _Operand, settings: Settings, gpu: Gpu) -> LinearConfig:
+    return linear_config(choices, weight, x.dtype, x.can_prescale(weight), settings, gpu)
 
 
 def moe_tokens(call: MoeCall) -> int:
@@ -203,12 +213,23 @@ def moe_tokens(call: MoeCall) -> int:
 
 
 def launch_moe(plan: Plan, call: MoeCall, settings: Settings, out: Buffer, gpu: Gpu) -> None:
-    choices, dtype = call.topk_ids.numel(), torch.int8 if call.rounds else call.x.dtype
-    products = ((call.w1, False), (call.w2, True))
-    block_m = min(_config(choices, w, dtype, settings, gpu, gated).block_m for w, gated in products)  # they share tiles
-    first, second = (_config(choices, w, dtype, {**settings, "block_m": block_m}, gpu, gated) for w, gated in products)
-    up = _Gemm(plan, call.w1, choices, dtype, first, gpu, routed=True)
-    down = _Gemm(plan, call.w2, choices, dtype, second, gpu, routed=True, gated=True)
+    choices = call.topk_ids.numel()
+    products = [
+        (weight, _Operand.of(call, weight, gpu, gated)) for weight, gated in ((call.w1, False), (call.w2, True))
+    ]
+    block_m = min(_config(choices, *each, settings, gpu).block_m for each in products)  # they share tiles
+    up, down = (
+        _Gemm(
+            plan,
+            weight,
+            choices,
+            x,
+            _config(choices, weight, x, {**settings, "block_m": block_m}, gpu),
+            gpu,
+            routed=True,
+        )
+        for weight, x in products
+    )
 
     weights = plan.contiguous(call.topk_weights)
     routes, tiles = _routing.launch_routing(plan, call.topk_ids, call.w1.format.experts, block_m, gpu)

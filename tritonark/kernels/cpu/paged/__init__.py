@@ -1,0 +1,1 @@
+"""The paged KV cache: writing it, and attention on it."""

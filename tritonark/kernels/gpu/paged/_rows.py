@@ -1,0 +1,85 @@
+"""What comes before and after paged attention, for one query of one head in each program."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from tritonark.kernels._page_rounding import peak_of, rotated
+from tritonark.kernels._pages import Strided
+from tritonark.kernels._recipe import HEADROOM
+from tritonark.kernels.gpu._launch import Kernel
+from tritonark.kernels.gpu.attention._masks import HIDDEN
+from tritonark.kernels.gpu.attention._scores import LOG2_E, Sinks
+from tritonark.kernels.gpu.attention._softmax import finite_max, normalized, with_sink
+from tritonark.kernels.gpu.paged._attend import Parts
+from tritonark.kernels.gpu.paged._check import BROKEN, SOUND
+
+_SPLITS_AT_ONCE = tl.constexpr(16)
+
+
+class RowMeta(NamedTuple):
+    heads: int
+    dim: int
+    stored_dim: int  # with the padding of a quantized row
+    width: int  # a power of two that holds that
+    rotation: int  # 0 for floats
+
+
+class Center(NamedTuple):
+    mean: Strided  # [key head, channel]
+    dim: tl.tensor  # 0 if there is no mean
+    group: tl.tensor
+
+
+@Kernel
+@triton.jit
+def rotate_queries(
+    q: Strided, center: Center, factor: tl.tensor, queries: tl.tensor, terms: tl.tensor, META: tl.constexpr
+) -> None:
+    """Rotates q[row, head, :] as the keys were, into float16 `queries` whose largest is 1. See `Operands.terms`."""
+    index, channel, mean = tl.program_id(0).to(tl.int64), tl.arange(0, META.width), center.mean
+    row, head = index // META.heads, index % META.heads
+    x = tl.load(q.data + row * q.first + head * q.second + channel * q.third, channel < META.dim, 0.0).to(tl.float32)
+    means = tl.load(mean.data + head // center.group * mean.first + channel * mean.second, channel < center.dim, 0.0)
+    tl.store(terms + 2 * index + 1, tl.sum(x * means) * factor)
+    x = rotated(x * HEADROOM, META.rotation)
+    peak = peak_of(x)
+    tl.store(queries + index * META.stored_dim + channel, (x / peak).to(tl.float16), channel < META.stored_dim)
+    tl.store(terms + 2 * index, peak * factor * (1.0 / HEADROOM))
+
+
+@Kernel
+@triton.jit
+def finish_rows(
+    parts: Parts, states: tl.tensor, sinks: Sinks, out: tl.tensor, lse: Strided, META: tl.constexpr
+) -> None:
+    """Flash-Decoding's reduction of a row's parts. Then V's rotation is undone, and out[row, head, :] written."""
+    index, channel = tl.program_id(0).to(tl.int64), tl.arange(0, META.width)
+    row, head = index // META.heads, index % META.heads
+    state = tl.load(states + row)
+    row_max, total = tl.full([1], HIDDEN, tl.float32), tl.zeros([1], tl.float32)
+    sums = tl.zeros([META.width], tl.float32)
+    for first in range(0, tl.where(state == SOUND, parts.splits, 0), _SPLITS_AT_ONCE):
+        split = first + tl.arange(0, _SPLITS_AT_ONCE)
+        part, exists = index * parts.splits + split, split < parts.splits
+        maxima, earlier = tl.load(parts.row_max + part, exists, HIDDEN), row_max
+        row_max = tl.maximum(earlier, tl.max(maxima))
+        shares, decay = tl.exp2(maxima - finite_max(row_max)), tl.exp2(earlier - finite_max(row_max))
+        inside = exists[:, None] & (channel < META.stored_dim)[None, :]
+        theirs = tl.load(parts.sums + part[:, None] * META.stored_dim + channel[None, :], inside, 0.0)
+        total = total * decay + tl.sum(tl.load(parts.total + part, exists, 0.0) * shares)
+        sums = sums * decay + tl.sum(theirs * shares[:, None], 0)
+
+    lses = row_max / LOG2_E + tl.log(total)
+    if len(sinks) > 0:
+        share, with_it = with_sink(lses, sinks, head)
+        sums, lses = sums * share, tl.where(state == SOUND, with_it, lses)
+    if META.rotation:
+        sums = rotated(sums, META.rotation)
+    total, lses = tl.where(state == BROKEN, float("nan"), total), tl.where(state == BROKEN, float("nan"), lses)
+    result = normalized(sums[None, :], total, out.dtype.element_ty)
+    tl.store(out + index * META.dim + channel[None, :], result, channel[None, :] < META.dim)
+    tl.store(lse.data + head * lse.first + row + tl.arange(0, 1), lses)
