@@ -7,6 +7,7 @@ import datetime
 import json
 import sys
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -14,7 +15,7 @@ from safetensors.torch import save_file
 
 from tests.attention import oracle
 from tests.linear.oracle import Truth
-from tritonark import Int4Weight
+from tritonark import Int4Weight, distributed
 from tritonark.distributed import ColumnParallelLinear, RowParallelLinear, ring_attention
 from tritonark.kernels.cpu import _config
 
@@ -56,6 +57,10 @@ def results(group, rank, ranks):
         own = [x.split(lengths[:ranks], 2)[rank].transpose(1, 2 if layout == "NHD" else 1) for x, lengths in pairs]
         out, lse = ring_attention(*own, layout, is_causal, 0.1, True, qk_dtype=qk_dtype, group=group)
         yield from ((name, out.transpose(1, 2 if layout == "NHD" else 1)), (f"{name} lse", lse))
+    with mock.patch.object(distributed, "sageattn", wraps=distributed.sageattn) as spy:
+        ring_attention(*torch.randn(3, 1, 1, 40, 64), is_causal=True, qk_dtype=None, group=group)
+    sizes = [(q.shape[2], k.shape[2], causal) for (q, k, _, _, causal, *_), _ in spy.call_args_list]
+    yield "scores", torch.tensor(sum(m * (m + 1) // 2 if causal else m * n for m, n, causal in sizes))
     for act_dtype, dtype in LINEARS:
         x, truth, bias = linear_inputs(dtype)
         whole, options, case = (truth.weight(), bias), {"group": group, "act_dtype": act_dtype}, (act_dtype, dtype)

@@ -73,6 +73,7 @@ def test_ranks_match_one_process(tmp_path, world_size, first):
     finish(*[start("-m", module, tmp_path, rank, world_size, first) for rank in range(world_size)])
     ranks = [load_file(tmp_path / f"{rank}.safetensors") for rank in range(world_size - first)]
     check_rings(ranks)
+    assert all(each["scores"] == 20 * (40 * len(ranks) + 1) for each in ranks), "a causal call's work is uneven"
     check_linears(ranks)
     for kind in () if first else ("row", "gathered"):
         assert all(torch.equal(each[f"compiled {kind}"], each[f"{kind} {LINEARS[0]}"]) for each in ranks)

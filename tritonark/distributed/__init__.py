@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from typing import Any
 
 import torch
@@ -106,16 +107,24 @@ def ring_attention(
     _ring.check_own(q, k, v, tensor_layout, sm_scale, qk_dtype)
     is_causal, return_lse = _checks.flag("is_causal", is_causal), _checks.flag("return_lse", return_lse)
 
-    def attend(pair: list[torch.Tensor], on_diagonal: bool) -> tuple[torch.Tensor, torch.Tensor]:
-        out, lse = sageattn(q, pair[0], pair[1], tensor_layout, on_diagonal, sm_scale, True, qk_dtype=qk_dtype)
-        return out.float(), lse  # so the running result is not rounded at each step
-
-    pairs = _ring.circulate(q, k, v, tensor_layout, is_causal, group)
-    out, lse = attend(next(pairs), is_causal)
-    for pair in pairs:
-        part, part_lse = attend(pair, False)
-        out, lse = merge_attention((out, part), (lse, part_lse), tensor_layout)
-    return (out.to(q.dtype), lse) if return_lse else out.to(q.dtype)
+    ring = _ring.Ring.of((q, k, v), tensor_layout, is_causal, group)
+    q, k, v = (ring.traded(x, ring.axis) for x in (q, k, v))
+    results: dict[int, tuple[torch.Tensor, torch.Tensor]] = {}
+    for source, keys, values in ring.circulate(k, v):
+        pairs = zip(ring.chunks(keys, source).items(), ring.chunks(values, source).values(), strict=True)
+        for (ours, queries), ((theirs, k), v) in itertools.product(ring.chunks(q, ring.rank).items(), pairs):
+            if is_causal and theirs > ours:
+                continue
+            on_diagonal = is_causal and theirs == ours
+            out, lse = sageattn(queries, k, v, tensor_layout, on_diagonal, sm_scale, True, qk_dtype=qk_dtype)
+            out = out.float()  # so the running result is not rounded at each step
+            if earlier := results.get(ours):
+                out, lse = merge_attention((earlier[0], out), (earlier[1], lse), tensor_layout)
+            results[ours] = out, lse
+    outs, lses = zip(*results.values(), strict=True)
+    out = ring.traded(torch.cat(outs, ring.axis).to(q.dtype), ring.axis, back=True)
+    lse = ring.traded(torch.cat(lses, 2), 2, back=True)
+    return (out, lse) if return_lse else out
 
 
 def _place_in(group: dist.ProcessGroup | None) -> tuple[int, int]:

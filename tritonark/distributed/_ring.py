@@ -1,8 +1,14 @@
-"""Passes K and V around a ring of ranks."""
+"""Passes K and V around a ring of ranks.
+
+A causal call would give the last rank the most work, so it takes the zigzag order: each rank's rows are cut in two
+chunks, and it trades its second with the rank at the same distance from the other end. Every rank then holds an early
+chunk and a late one, and at each step two of its four pairs of chunks are below the diagonal.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -21,35 +27,68 @@ def check_own(
     _checks.bits_of(qk_dtype)
 
 
-def circulate(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, layout: str, is_causal: bool, group: dist.ProcessGroup | None
-) -> Iterator[list[torch.Tensor]]:
-    """Yields this rank's [k, v], then those of the ranks before it. The next pair arrives while one is in use.
+class Ring(NamedTuple):
+    group: dist.ProcessGroup | None
+    rank: int
+    lengths: list[int]  # each rank's keys, as it passed them
+    is_causal: bool
+    axis: int  # of rows
 
-    In a causal call a rank needs nothing from later ranks, so the last sends nothing to the first.
-    """
-    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
-    lengths = _agreed_lengths(q, k, v, layout, is_causal, group)
-    before, after = (rank - 1) % ranks, (rank + 1) % ranks
-    wanted, wanted_after = (rank, after) if is_causal else (ranks - 1, ranks - 1)
-    held, rows_axis = [k, v], layout.index("N") + 1
-    for step in range(wanted + 1):
-        sent = [x.detach().contiguous() for x in held] if step < wanted_after else []
-        arriving = []
-        if step < wanted:
-            rows = lengths[(before - step) % ranks]
-            arriving = [x.new_empty(*x.shape[:rows_axis], rows, *x.shape[rows_axis + 1 :]) for x in held]
+    @classmethod
+    def of(
+        cls, qkv: Sequence[torch.Tensor], layout: str, is_causal: bool, group: dist.ProcessGroup | None
+    ) -> Ring:
+        lengths = _agreed_lengths(qkv[0], qkv[1], qkv[2], layout, is_causal, group)
+        return cls(group, dist.get_rank(group), lengths, is_causal, layout.index("N") + 1)
+
+    def _chunks_of(self, rank: int) -> dict[int, int]:
+        """The rows of each chunk that a rank holds after trading, by the chunk's place in the sequence."""
+        if not self.is_causal:
+            return {rank: self.lengths[rank]}
+        mirror = len(self.lengths) - 1 - rank
+        return {2 * rank: (self.lengths[rank] + 1) // 2, 2 * mirror + 1: self.lengths[mirror] // 2}
+
+    def chunks(self, x: torch.Tensor, rank: int) -> dict[int, torch.Tensor]:
+        sizes = self._chunks_of(rank)
+        return dict(zip(sizes, x.split([*sizes.values()], self.axis) if self.is_causal else [x], strict=True))
+
+    def traded(self, x: torch.Tensor, axis: int, back: bool = False) -> torch.Tensor:
+        """With the mirror rank's second chunk in place of its own; or, `back`, the reverse."""
+        if not self.is_causal or (mirror := len(self.lengths) - 1 - self.rank) == self.rank:
+            return x
+        kept, sent = x.tensor_split([(self.lengths[self.rank] + 1) // 2], axis)
+        arriving = _with_rows(x, axis, self.lengths[self.rank if back else mirror] // 2)
+        for transfer in self._start([sent], mirror, [arriving], mirror):
+            transfer.wait()
+        return torch.cat([kept, arriving], axis)
+
+    def circulate(self, k: torch.Tensor, v: torch.Tensor) -> Iterator[tuple[int, torch.Tensor, torch.Tensor]]:
+        """Yields each rank with its K and V, this one first. The next pair arrives while one is in use."""
+        ranks = len(self.lengths)
+        before, after = (self.rank - 1) % ranks, (self.rank + 1) % ranks
+        for step in range(ranks - 1):
+            rows = sum(self._chunks_of((before - step) % ranks).values())
+            arriving = [_with_rows(x, self.axis, rows) for x in (k, v)]
+            pending = self._start([k, v], after, arriving, before)
+            yield (self.rank - step) % ranks, k, v
+            for transfer in pending:
+                transfer.wait()
+            k, v = arriving
+        yield after, k, v
+
+    def _start(self, sent: list[torch.Tensor], to: int, arriving: list[torch.Tensor], source: int) -> list[dist.Work]:
+        sent = [x.detach().contiguous() for x in sent]
         transfers = [
-            dist.P2POp(op, x, group=group, group_peer=peer)
-            for op, peer, tensors in ((dist.isend, after, sent), (dist.irecv, before, arriving))
+            dist.P2POp(op, x, group=self.group, group_peer=peer)
+            for op, peer, tensors in ((dist.isend, to, sent), (dist.irecv, source, arriving))
             for x in tensors
             if x.numel()
         ]
-        pending = dist.batch_isend_irecv(transfers) if transfers else []
-        yield held
-        for transfer in pending:
-            transfer.wait()
-        held = arriving
+        return dist.batch_isend_irecv(transfers) if transfers else []
+
+
+def _with_rows(x: torch.Tensor, axis: int, rows: int) -> torch.Tensor:
+    return x.new_empty(*x.shape[:axis], rows, *x.shape[axis + 1 :])
 
 
 def _agreed_lengths(
