@@ -15,7 +15,7 @@ from tritonark.attention._sdpa import scaled_dot_product_attention
 from tritonark.attention._select import select_blocks
 from tritonark.backends import backend_for
 from tritonark.integrations import _on_import
-from tritonark.integrations._pretrained import from_pretrained
+from tritonark.integrations._pretrained import from_pretrained, optimize
 from tritonark.kernels import reference
 from tritonark.linear import w4a8_linear, w4a16_linear
 from tritonark.models._quantize import quantize_model
@@ -36,6 +36,7 @@ __all__ = [
     "fused_moe",
     "merge_attention",
     "nn",
+    "optimize",
     "pack_int4",
     "quantize_model",
     "quantize_qk",

@@ -42,7 +42,7 @@ class PagedAttention(Op[PagedCall]):
         self, plan: Plan, kernels: Kernels, call: PagedCall, settings: Settings, results: Sequence[Buffer]
     ) -> None:
         if results[1].numel() and call.seqlens.shape[0]:
-            kernels.paged_attention(plan, call, *results)
+            kernels.paged_attention(plan, call, kernels.check_pages(plan, call), *results)
         else:
             plan.in_torch(see_nothing, *results)
 

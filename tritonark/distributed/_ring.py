@@ -35,9 +35,7 @@ class Ring(NamedTuple):
     axis: int  # of rows
 
     @classmethod
-    def of(
-        cls, qkv: Sequence[torch.Tensor], layout: str, is_causal: bool, group: dist.ProcessGroup | None
-    ) -> Ring:
+    def of(cls, qkv: Sequence[torch.Tensor], layout: str, is_causal: bool, group: dist.ProcessGroup | None) -> Ring:
         lengths = _agreed_lengths(qkv[0], qkv[1], qkv[2], layout, is_causal, group)
         return cls(group, dist.get_rank(group), lengths, is_causal, layout.index("N") + 1)
 

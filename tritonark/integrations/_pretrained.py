@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import os
 import sys
 from collections.abc import Iterator
@@ -10,8 +11,10 @@ from typing import Any
 
 import torch
 
+from tritonark.attention._cache import KVDtype, bits_of
 from tritonark.linear import _validation
-from tritonark.models._quantize import around_conversion
+from tritonark.models._quantize import Model, around_conversion
+from tritonark.models.decoder._families import FAMILIES, family_of
 
 
 def from_pretrained(
@@ -31,6 +34,42 @@ def from_pretrained(
     from tritonark.integrations.transformers._loading import load
 
     return load(os.fspath(name_or_dir), act_dtype, transformers_kwargs)
+
+
+def optimize(model: Model, *, kv_dtype: KVDtype = None) -> Model:
+    """Runs the 4-bit decoder layers of a transformers language model as one fused step. In place; returns the model.
+
+    `generate`, `pipeline` and `forward` work as before. The logger "tritonark" says what was fused.
+
+    Args:
+        model: from `from_pretrained` or `quantize_model`.
+        kv_dtype: None, "int8", "int4", or a pair of those two for K and V: how the model's default cache holds them.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
+    bits_of(kv_dtype)
+    decoders = [x for x in model.modules() if family_of(x)]
+    if not decoders:
+        reason = f"{type(model).__name__} holds none of {', '.join(sorted(FAMILIES))}"
+        return _left_alone(model, kv_dtype, reason)
+    from tritonark.integrations.transformers._optimized import OptimizedForward
+
+    if any(not isinstance(vars(x).get("forward"), (OptimizedForward, type(None))) for x in decoders):
+        return _left_alone(
+            model, kv_dtype, "its forward method was replaced, as a device_map over several devices does"
+        )
+    for decoder in decoders:
+        forward = OptimizedForward(decoder, kv_dtype)
+        forward.current()
+        decoder.forward = forward
+    return model
+
+
+def _left_alone(model: Model, kv_dtype: KVDtype, reason: str) -> Model:
+    if kv_dtype is not None:
+        raise ValueError(f"kv_dtype is {kv_dtype!r}, but {reason}; pass a QuantizedCache to generate instead")
+    logging.getLogger("tritonark").warning("tritonark fused nothing, since %s", reason)
+    return model
 
 
 @around_conversion

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import warnings
-from typing import Protocol
+from collections.abc import Sequence
+from typing import Any, Protocol
 
 import torch
 
@@ -12,9 +13,28 @@ from tritonark.backends import Backend, _usable_gpu, backend_for
 from tritonark.backends._isa import LEVELS
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import AttentionCall, LinearCall, MoeCall, PagedCall, WriteCall
+from tritonark.kernels._decoder import Residual, Rotary, Router
+from tritonark.kernels._gating import Gating
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings, Space
 from tritonark.kernels.reference._backend import TorchKernels
+
+
+class DecoderKernels(Protocol):
+    """The steps of a decoder layer that are no ops by themselves. `_decoder.py` describes their arguments."""
+
+    def project(self, plan: Plan, calls: Sequence[LinearCall]) -> list[Buffer]:
+        """The parts of each product, for calls that have one x."""
+
+    def add_and_normalize(self, plan: Plan, residual: Residual) -> None: ...
+
+    def rotate_heads(self, plan: Plan, rotary: Rotary) -> None: ...
+
+    def gate(self, plan: Plan, gates: Buffer, ups: Buffer, gating: Gating, out: Buffer) -> None:
+        """From two sets of parts."""
+
+    def choose_experts(self, plan: Plan, x: Buffer, router: Router, weights: Buffer, ids: Buffer) -> None:
+        """Fills float32 and int32 [row, top]."""
 
 
 class Kernels(Protocol):
@@ -29,12 +49,18 @@ class Kernels(Protocol):
     def space(self) -> Space | None:
         """For the tuner. The fallback has none."""
 
+    @property
+    def decoder(self) -> DecoderKernels: ...
+
     def int4_form(self) -> str:
         """How it multiplies INT4 Q and K, for the doctor."""
 
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None: ...
 
-    def paged_attention(self, plan: Plan, call: PagedCall, out: Buffer, lse: Buffer) -> None:
+    def check_pages(self, plan: Plan, call: PagedCall) -> Any:
+        """What `paged_attention` takes as `checked`, for any call with the same lengths, tables and band."""
+
+    def paged_attention(self, plan: Plan, call: PagedCall, checked: Any, out: Buffer, lse: Buffer) -> None:
         """If it `waits`, the call's lengths and tables are checked, and rows outside all sequences are not its job."""
 
     def write_pages(self, plan: Plan, call: WriteCall) -> None: ...

@@ -10,13 +10,15 @@ from transformers.integrations.sdpa_attention import create_position_bias_mask
 
 from tritonark.attention import sageattn, sageattn_varlen
 from tritonark.attention._sdpa import autocast
-from tritonark.integrations.transformers import _traits
+from tritonark.integrations.transformers import _batching, _traits
 from tritonark.integrations.transformers._lazy_mask import LazyMask, dense, is_untouched
 from tritonark.integrations.transformers._masks import mask
 from tritonark.integrations.transformers._patterns import Pattern
+from tritonark.integrations.transformers._stored_states import Stretch, as_key_mask, stretch_of
 
 __all__ = ["attention_in", "mask"]
 
+QK_DTYPES = {"tritonark": "int8", "tritonark_int4": "int4"}
 _UNSERVED = ("head_mask", "indices", "block_indices")
 _INSTEAD = "use attn_implementation='eager'"
 _Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor]  # Q, K and V as [batch, length, heads, head dim]
@@ -37,6 +39,13 @@ def attention_in(qk_dtype: str | None) -> Callable[..., tuple[torch.Tensor, None
         **options: Any,
     ) -> tuple[torch.Tensor, None]:
         """Takes [batch, heads, length, head dim] and returns [batch, length, heads, head dim]."""
+        if _batching.is_batched(options):
+            _check(dropout, None, options)
+            return _batching.attend(query, key, value, scaling, position_bias, options), None
+        if (stretch := stretch_of(key, value)) and position_bias is None and options.get("sinks") is None:
+            _check(dropout, None, options)
+            if (stored := _on_pages(query, stretch, attention_mask, scaling, options)) is not None:
+                return stored, None
         if len(query) == 1 != len(key):  # learned queries, shared by a batch
             query = query.expand(len(key), -1, -1, -1)
         q, k, v = [autocast(x).transpose(1, 2) for x in (query, key, value)]
@@ -57,6 +66,26 @@ def attention_in(qk_dtype: str | None) -> Callable[..., tuple[torch.Tensor, None
         return out, None
 
     return attention
+
+
+def _on_pages(
+    query: torch.Tensor, stretch: Stretch, mask: torch.Tensor | None, scale: float | None, options: dict[str, Any]
+) -> torch.Tensor | None:
+    """None where the mask is more than padding and a causal window."""
+    (batch, _, queries, _), real, left = query.shape, None, None
+    if isinstance(mask, LazyMask):
+        pattern = mask.pattern
+        plain = Pattern(batch, queries, stretch.keys, stretch.keys - queries, pattern.left, 0)
+        if not is_untouched(mask) or pattern.offsets is not None or pattern._replace(real=None) != plain:
+            return None
+        real, left = pattern.real, pattern.left
+    elif queries != 1 or (mask is not None and (real := as_key_mask(mask)) is None):
+        return None
+    if query.requires_grad or batch != len(stretch.table):
+        return None
+    sinks = None if options.get("s_aux") is None else options["s_aux"].flatten()
+    scores = {"sm_scale": scale, "softcap": options.get("softcap"), "sinks": sinks}
+    return stretch.attend(query.transpose(1, 2), real, window_size=(left, 0), **scores)
 
 
 def pattern_or_mask(

@@ -18,7 +18,7 @@ _PROPERTIES = ("shape", "dtype", "device", "ndim", "layout", "requires_grad", "g
 _FLAGS = ("is_cpu", "is_cuda", "is_xpu", "is_meta", "is_leaf", "is_nested", "is_sparse", "is_quantized", "is_mkldnn")
 _METHODS = ("size", "dim", "numel", "__len__", "is_floating_point", "is_complex", "is_conj", "is_neg", "is_inference")
 # What the placeholder answers. torch.compile asks it for its layout.
-_NEED_NO_ELEMENTS = (
+NEED_NO_ELEMENTS = (
     *(getattr(Tensor, name).__get__ for name in (*_PROPERTIES, *_FLAGS)),
     *(getattr(Tensor, name) for name in (*_METHODS, "_is_view", "stride", "storage_offset", "untyped_storage")),
     torch.is_floating_point,
@@ -37,7 +37,7 @@ class LazyMask(Tensor):
     @classmethod
     def __torch_function__(cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func in _NEED_NO_ELEMENTS:
+        if func in NEED_NO_ELEMENTS:
             with torch._C.DisableTorchFunctionSubclass():
                 return func(*args, **kwargs)
         if args and isinstance(args[0], LazyMask) and is_untouched(args[0]):

@@ -10,6 +10,7 @@ from tritonark.kernels._space import Settings
 from tritonark.kernels.cpu._space import CpuSpace
 from tritonark.kernels.cpu.attention._block_quantize import launch_convert, launch_quantize_blocks
 from tritonark.kernels.cpu.attention._steps import launch_attention
+from tritonark.kernels.cpu.decoder._steps import CpuDecoder
 from tritonark.kernels.cpu.linear._steps import launch_linear, launch_moe, moe_tokens
 from tritonark.kernels.cpu.paged._attend import launch_paged
 from tritonark.kernels.cpu.paged._write import launch_write
@@ -26,7 +27,7 @@ class CpuKernels:
 
     def __init__(self, isa: Isa) -> None:
         self._isa = isa
-        self.space = CpuSpace(isa)
+        self.space, self.decoder = CpuSpace(isa), CpuDecoder(isa)
 
     def int4_form(self) -> str:
         return "unpacked to bytes, since no CPU multiplies nibbles"
@@ -34,7 +35,10 @@ class CpuKernels:
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         launch_attention(plan, call, settings, out, lse, self._isa)
 
-    def paged_attention(self, plan: Plan, call: PagedCall, out: Buffer, lse: Buffer) -> None:
+    def check_pages(self, plan: Plan, call: PagedCall) -> None:
+        """The host has."""
+
+    def paged_attention(self, plan: Plan, call: PagedCall, checked: None, out: Buffer, lse: Buffer) -> None:
         launch_paged(plan, call, out, lse, self._isa)
 
     def write_pages(self, plan: Plan, call: WriteCall) -> None:

@@ -99,6 +99,7 @@ class Loaded(NamedTuple):
     constants: tuple[Hashable, ...]
     entry: int
     counters: int
+    overlaps: bool
 
 
 class _Runner(NativeRunner):
@@ -106,7 +107,8 @@ class _Runner(NativeRunner):
         self._run = library_from(CPU_RUNNER, "-fopenmp").tritonark_run
 
     def header(self, step: Step) -> tuple[int, ...]:
-        return step.function.entry, step.programs, round_up(step.function.counters, _LINE_COUNTERS)
+        loaded = step.function
+        return loaded.entry, step.programs, round_up(loaded.counters, _LINE_COUNTERS), int(loaded.overlaps)
 
     def start(self, table: bytes, memories: bytes, pack: Pack, _tensors: object, addresses: list[int]) -> None:
         """ctypes releases the GIL for the call."""
@@ -136,8 +138,12 @@ class Kernel:
         constants: tuple[Hashable, ...],
         isa: Isa,
         tallies: int = 0,
+        overlaps: bool = False,
     ) -> None:
-        """Adds a launch to `plan`. The kernel gets `tallies` more counters for its own use, through `tally`."""
+        """Adds a launch to `plan`. The kernel gets `tallies` more counters for its own use, through `tally`.
+
+        If it `overlaps` the launch before, which must have as many programs, each starts as soon as its namesake ends.
+        """
         types, names = ("*i64", *mapped(_type_of, arguments)), self._function.arg_names
         with _compiling:
             if (key := (isa, constants, types)) not in self._entries:
@@ -145,7 +151,7 @@ class Kernel:
                 constexprs = dict(zip(names[len(types) :], (*constants, isa), strict=True))
                 self._entries[key] = entry_of(ASTSource(self._function, signature, constexprs), isa)
             runner = _runner()
-        loaded = Loaded(self._function.__name__, constants, self._entries[key], 1 + tallies)
+        loaded = Loaded(self._function.__name__, constants, self._entries[key], 1 + tallies, overlaps)
         plan.steps.append(Step(runner, loaded, programs, arguments))
 
 

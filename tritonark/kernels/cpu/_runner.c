@@ -8,6 +8,7 @@ typedef struct {
   void (*kernel)(const int64_t *arguments, int32_t program, int32_t programs);
   int64_t programs;
   int64_t counters; /* the kernel's first argument points to this many zeros */
+  int64_t overlaps; /* it may start while other threads finish the launch before it */
   int64_t count;
   int64_t arguments[];
 } Launch;
@@ -18,8 +19,9 @@ typedef struct {
 
 static void run_share(const int64_t *table, const int64_t *memories, const int64_t *addresses, int64_t *counters,
                       int thread, int threads) {
-  for (const Launch *launch = FIRST(table); launch < END(table); launch = NEXT(launch)) {
-    if (threads > 1 && launch != FIRST(table)) {
+  const Launch *before = NULL;
+  for (const Launch *launch = FIRST(table); launch < END(table); before = launch, launch = NEXT(launch)) {
+    if (threads > 1 && before && !launch->overlaps && (before->programs > 1 || launch->programs > 1)) {
 #pragma omp barrier
     }
     int64_t arguments[1 + launch->count];

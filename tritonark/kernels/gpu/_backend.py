@@ -12,7 +12,9 @@ from tritonark.kernels.gpu._space import GpuSpace
 from tritonark.kernels.gpu.attention._block_quantize import launch_convert, launch_quantize_blocks
 from tritonark.kernels.gpu.attention._int4_check import int4_form
 from tritonark.kernels.gpu.attention._steps import launch_attention
+from tritonark.kernels.gpu.decoder._steps import GpuDecoder
 from tritonark.kernels.gpu.linear._steps import launch_linear, launch_moe, moe_tokens
+from tritonark.kernels.gpu.paged._check import Checked, check_pages
 from tritonark.kernels.gpu.paged._steps import launch_paged
 from tritonark.kernels.gpu.paged._write import launch_write
 from tritonark.weights._k_tiles import LAYOUT
@@ -27,7 +29,7 @@ class GpuKernels:
     def __init__(self, gpu: Gpu) -> None:
         self._gpu = gpu
         self.fp8, self.alignment = gpu.fp8, LINE if gpu.intel else ALIGNMENT
-        self.space = GpuSpace(gpu)
+        self.space, self.decoder = GpuSpace(gpu), GpuDecoder(gpu)
 
     def int4_form(self) -> str:
         return int4_form(self._gpu)
@@ -35,8 +37,11 @@ class GpuKernels:
     def attention(self, plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer) -> None:
         compiling_together(launch_attention, plan, call, settings, out, lse, self._gpu)
 
-    def paged_attention(self, plan: Plan, call: PagedCall, out: Buffer, lse: Buffer) -> None:
-        compiling_together(launch_paged, plan, call, out, lse, self._gpu)
+    def check_pages(self, plan: Plan, call: PagedCall) -> Checked:
+        return check_pages(plan, call, self._gpu)
+
+    def paged_attention(self, plan: Plan, call: PagedCall, checked: Checked, out: Buffer, lse: Buffer) -> None:
+        compiling_together(launch_paged, plan, call, checked, out, lse, self._gpu)
 
     def write_pages(self, plan: Plan, call: WriteCall) -> None:
         launch_write(plan, call, self._gpu)

@@ -6,6 +6,7 @@ from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._calls import UNLIMITED, AttentionCall, LinearCall, MoeCall, PagedCall, WriteCall
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
+from tritonark.kernels.reference._decoder import TorchDecoder
 from tritonark.kernels.reference.attention import _attend, _block_quantize, _paged
 from tritonark.kernels.reference.linear import _products
 from tritonark.weights._panels import LAYOUT
@@ -17,6 +18,7 @@ class TorchKernels:
     alignment = ALIGNMENT
     waits = True
     space = None
+    decoder = TorchDecoder()
 
     def int4_form(self) -> str:
         return "unpacked to floats"
@@ -25,7 +27,10 @@ class TorchKernels:
         """Tile settings and quantizing only trade accuracy or memory for speed, and here they would gain none."""
         plan.in_torch(_attend.attention, call, out, lse)
 
-    def paged_attention(self, plan: Plan, call: PagedCall, out: Buffer, lse: Buffer) -> None:
+    def check_pages(self, plan: Plan, call: PagedCall) -> None:
+        """The host has."""
+
+    def paged_attention(self, plan: Plan, call: PagedCall, checked: None, out: Buffer, lse: Buffer) -> None:
         plan.in_torch(_paged.attention, call, out, lse)
 
     def write_pages(self, plan: Plan, call: WriteCall) -> None:

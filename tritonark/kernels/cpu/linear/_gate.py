@@ -27,7 +27,7 @@ def _normal_distribution(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _gated(gate: tl.tensor, up: tl.tensor, gating: Gating) -> tl.tensor:
+def gated(gate: tl.tensor, up: tl.tensor, gating: Gating) -> tl.tensor:
     gate = tl.where(gate > gating.limit, gating.limit, gate)
     up = tl.where(up > gating.limit, gating.limit, tl.where(up < -gating.limit, -gating.limit, up))
     if gating.kind == _SQUARED_RELU:
@@ -51,4 +51,4 @@ def gate_row(target: tl.tensor, both: tl.tensor, length: tl.tensor, gating: Gati
             gate, up = load_padded(both, column, length, LANES), load_padded(ups, column, length, LANES)
         else:
             gate, up = tl.split(tl.reshape(load_padded(both, 2 * column, 2 * length, 2 * LANES), [LANES, 2]))
-        tl.store(target + column + lane, _gated(gate, up, gating))
+        tl.store(target + column + lane, gated(gate, up, gating))

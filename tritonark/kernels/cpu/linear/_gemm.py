@@ -151,6 +151,7 @@ def gemm(
     if not is_null(routing.totals):
         rows, batches = tl.load(routing.totals), tl.load(routing.totals + 1)
 
+    rows *= sizes.encodes
     first, end = claim(counter, rows)
     prepared = rows * 0
     while first < end:

@@ -88,6 +88,7 @@ class Sizes(NamedTuple):
     factors: tl.tensor  # this and the rest are offsets into scratch memory, in words. Operands come first
     own: tl.tensor
     own_words: tl.tensor
+    encodes: tl.tensor = 1  # 0 if the launch before left the operands
 
 
 class Areas(NamedTuple):

@@ -6,6 +6,7 @@ MoE: routing, the GEMM for gate and up, the GEMM for down, which applies the gat
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -67,18 +68,42 @@ class _Gemm(NamedTuple):
         sizes = Sizes(rows, outputs, slots, shift, batch_rows, panels, config.stream_rows, factors, own, own_words)
         return cls(weight, meta, sizes, programs, isa)
 
+    @property
+    def words(self) -> int:
+        """Of scratch."""
+        words: int = self.sizes.own + self.programs * self.sizes.own_words
+        return words
+
     def launch(self, plan: Plan, x: Buffer, gating: Gating, bias: Buffer | None, routing: Routing, out: Buffer) -> None:
+        with plan.temporary_scratch():
+            self.launch_in(plan, plan.empty(self.words), x, gating, bias, routing, out)
+
+    def launch_in(
+        self, plan: Plan, memory: Buffer, x: Buffer, gating: Gating, bias: Buffer | None, routing: Routing, out: Buffer
+    ) -> None:
         weight, sizes = self.weight, self.sizes
         source = Source(*_untyped(x), weight.format.inputs, x.shape[1], gating)
         weights = Weights(
             weight.words, *_untyped(weight.scales), weight.zeros, weight.order or Buffer.null(torch.int32)
         )
-        with plan.temporary_scratch():
-            memory = plan.empty(sizes.own + self.programs * sizes.own_words)
-            result = Result(
-                memory, *_untyped(out), *_untyped(plan.contiguous(bias) if bias else Buffer.null(torch.float32))
-            )
-            gemm.launch(plan, self.programs, (source, weights, result, routing, sizes), (self.meta,), self.isa, 2)
+        result = Result(
+            memory, *_untyped(out), *_untyped(plan.contiguous(bias) if bias else Buffer.null(torch.float32))
+        )
+        arguments = source, weights, result, routing, sizes
+        gemm.launch(plan, self.programs, arguments, (self.meta,), self.isa, 2, overlaps=not sizes.encodes)
+
+
+def launch_joined(plan: Plan, calls: Sequence[LinearCall], outs: Sequence[Buffer], isa: Isa) -> None:
+    """For calls that `can_share_input`. The first encodes it, and no thread waits between one and the next."""
+    x, rounds = calls[0].x, calls[0].rounds
+    config = LinearConfig.of({}, isa, x.dtype, rounds)
+    products = [_Gemm.of(x.shape[0], call.weight, config, rounds, isa) for call in calls]
+    programs = smallest(torch.get_num_threads(), sum(product.programs for product in products))
+    with plan.temporary_scratch():
+        memory = plan.empty(products[0]._replace(programs=programs).words)
+        for index, (call, product, out) in enumerate(zip(calls, products, outs, strict=True)):
+            product = product._replace(programs=programs, sizes=product.sizes._replace(encodes=int(index == 0)))
+            product.launch_in(plan, memory, x, Gating(), call.bias, _NO_ROUTING, out)
 
 
 def launch_linear(plan: Plan, call: LinearCall, settings: Settings, out: Buffer, isa: Isa) -> None:

@@ -54,15 +54,8 @@ def _load(source: Source, offset: tl.tensor, inputs: tl.tensor, META: tl.constex
 
 
 @triton.jit
-def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, META: tl.constexpr) -> tl.tensor:
+def gated(gate: tl.tensor, up: tl.tensor, gating: _gating.Gating) -> tl.tensor:
     """kernels/_gating.py has the formulas."""
-    gating = source.gating
-    to_up = tl.where(gating.kind == _SQUARED_RELU, 0, tl.where(gating.step == 1, source.inputs, 1))
-    gate, up = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
-    for split in range(source.splits):
-        offset = (split * rows + row) * source.row_stride
-        gate += _load(source, offset, inputs, META)
-        up += _load(source, offset + to_up, inputs, META)
     gate = tl.where(gate > gating.limit, gating.limit, gate)
     up = tl.where(up > gating.limit, gating.limit, tl.where(up < -gating.limit, -gating.limit, up))
     if gating.kind == _SQUARED_RELU:
@@ -72,6 +65,18 @@ def _gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, M
     else:
         result = gate * tl.sigmoid(gate * (gating.slope + gating.cubic * gate * gate)) * (up + gating.offset)
     return result
+
+
+@triton.jit
+def _load_gated(source: Source, row: tl.tensor, rows: tl.tensor, inputs: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    gating = source.gating
+    to_up = tl.where(gating.kind == _SQUARED_RELU, 0, tl.where(gating.step == 1, source.inputs, 1))
+    gate, up = tl.zeros([WIDTH], tl.float32), tl.zeros([WIDTH], tl.float32)
+    for split in range(source.splits):
+        offset = (split * rows + row) * source.row_stride
+        gate += _load(source, offset, inputs, META)
+        up += _load(source, offset + to_up, inputs, META)
+    return gated(gate, up, gating)
 
 
 @Kernel
@@ -100,7 +105,7 @@ def prepare_activations(
     slot = first + tl.arange(0, WIDTH)
     inputs = tl.load(source.order + expert * source.slots + slot, slot < source.slots, -1) if META.ordered else slot
     x = (
-        _gated(source, row, target.rows, inputs, META)
+        _load_gated(source, row, target.rows, inputs, META)
         if META.gated
         else _load(source, token * source.row_stride, inputs, META)
     )

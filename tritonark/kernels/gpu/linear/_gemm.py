@@ -52,6 +52,13 @@ class Weights(NamedTuple):
     k_tiles: tl.tensor
 
 
+class Joined(NamedTuple):
+    """One more matrix of the same format, whose outputs follow those before it."""
+
+    weights: Weights
+    bias: tl.tensor
+
+
 class Activations(NamedTuple):
     data: tl.tensor
     pitch: tl.tensor
@@ -210,6 +217,28 @@ def own_tiles(row_tiles: tl.tensor, output_tiles: tl.tensor) -> tuple[tl.tensor,
     return split, first + place % size, place // size
 
 
+@triton.jit
+def _owner(
+    weights: Weights, bias: tl.tensor, joined: tl.tuple, output_tile: tl.tensor, META: tl.constexpr
+) -> tuple[Weights, tl.tensor, tl.tensor, tl.tensor]:
+    """The matrix that has a tile of the joined outputs, its bias, its own number for that tile, and its first output."""
+    before = tl.zeros([], tl.int32)
+    for i in tl.static_range(len(joined)):
+        outputs, other = weights.outputs.to(tl.int32), joined[i].weights
+        passed = output_tile >= tl.cdiv(outputs, META.block_n)
+        output_tile -= tl.where(passed, tl.cdiv(outputs, META.block_n), 0)
+        before += tl.where(passed, outputs, 0)
+        bias = tl.where(passed, joined[i].bias, bias)
+        weights = Weights(
+            tl.where(passed, other.units, weights.units),
+            tl.where(passed, other.scales, weights.scales),
+            tl.where(passed, other.zeros, weights.zeros),
+            tl.where(passed, other.outputs, weights.outputs),
+            weights.k_tiles,
+        )
+    return weights, bias, output_tile, before
+
+
 @Kernel
 @triton.jit
 def gemm(
@@ -219,6 +248,7 @@ def gemm(
     row_tiles: tl.tensor,
     split_tiles: tl.tensor,
     bias: tl.tensor,
+    joined: tl.tuple,
     out: tl.tensor,
     META: tl.constexpr,
 ) -> None:
@@ -231,12 +261,21 @@ def gemm(
            If totaled they are int64, with the negated sum of the block's integers in the high half
         tiles: for experts, int32 [tile, 2]: the expert and the number of rows
         bias: [expert, output], which the first split's epilogue adds
+        joined: any number of `Joined`, as for Q, K and V
         out: [split, row, output], float32 unless there is one split
     """
     if weights.k_tiles == 0:  # never; but triton-xpu 3.3 cannot pipeline with values from a kernel's first basic block
         return
     outputs = weights.outputs.to(tl.int32)
-    split, row_tile, output_tile = own_tiles(row_tiles.to(tl.int32), tl.cdiv(outputs, META.block_n))
+    width, output_tiles = outputs, tl.cdiv(outputs, META.block_n)
+    for i in tl.static_range(len(joined)):
+        width += joined[i].weights.outputs.to(tl.int32)
+        output_tiles += tl.cdiv(joined[i].weights.outputs.to(tl.int32), META.block_n)
+    split, row_tile, output_tile = own_tiles(row_tiles.to(tl.int32), output_tiles)
+    if len(joined) > 0:
+        weights, bias, output_tile, before = _owner(weights, bias, joined, output_tile, META)
+        outputs = weights.outputs.to(tl.int32)
+        out += aligned(before, out) if META.even else before
     first_row, first_output = row_tile.to(tl.int64) * META.block_m, output_tile * META.block_n
     WAITS_FIRST: tl.constexpr = META.routed or META.x_described
     await_earlier_kernels(META.early and WAITS_FIRST)
@@ -264,6 +303,6 @@ def gemm(
             :, None
         ]
     if META.even:
-        outputs = aligned(outputs, out)
-    targets = out + ((split * x.rows + first_row + row) * outputs)[None, :] + output[:, None]
+        outputs, width = aligned(outputs, out), aligned(width, out)
+    targets = out + ((split * x.rows + first_row + row) * width)[None, :] + output[:, None]
     tl.store(targets, sums, (output < outputs)[:, None] & (row < rows)[None, :])

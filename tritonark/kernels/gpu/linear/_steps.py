@@ -8,6 +8,7 @@ MoE: `_routing.py`, then activations and GEMM for gate and up, the same for down
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, round_up
 from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._calls import LinearCall, MoeCall
+from tritonark.kernels._decoder import can_share_input
 from tritonark.kernels._gating import Gating, gating_of
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
@@ -136,11 +138,31 @@ class _Gemm:
         kernel.launch(plan, programs, source, routes, target, padded_rows)
         return target
 
+    def read(self, x: Buffer) -> Activations:
+        """Of a linear layer; where it lies, if it can be."""
+        weight = self._weight
+        if self._rounds or weight.format.inputs % K_TILE or weight.order is not None or not is_readable(x, self._gpu):
+            return self.prepare(x, Routes(x, x, 1, 1))
+        return Activations(x, x.strides[0], x, x.shape[0])
+
     def into(self, out: Buffer, x: Activations, tiles: Buffer, bias: Buffer | None) -> None:
         kernel = _gemm.gemm.on(self._gpu, self.meta._replace(biased=bias is not None), self._options)
-        kernel.launch(
-            self._plan, self._programs, x, self._weights, tiles, self.row_tiles, self._split_tiles, bias or out, out
-        )
+        arguments = x, self._weights, tiles, self.row_tiles, self._split_tiles, bias or out, (), out
+        kernel.launch(self._plan, self._programs, *arguments)
+
+    def joined_parts(self, calls: Sequence[LinearCall]) -> list[Buffer]:
+        """In one launch, for calls that `can_share_input`. This was made for a weight with all their outputs."""
+        x, widths = self.read(calls[0].x), [call.weight.format.outputs for call in calls]
+        out = self._plan.empty(self.splits, self._rows, sum(widths))
+        first, *others = [
+            _gemm.Joined(_gemm.Weights(*call.weight.tensors[:3], width, self._k_tiles), call.bias or out)
+            for call, width in zip(calls, widths, strict=True)
+        ]
+        meta = self.meta._replace(biased=calls[0].bias is not None, even=math.gcd(*widths) % (ALIGNMENT // 2) == 0)
+        programs = self.splits * self.row_tiles * sum(ceil_div(width, meta.block_n) for width in widths)
+        arguments = x, first.weights, out, self.row_tiles, self._split_tiles, first.bias, tuple(others), out
+        _gemm.gemm.on(self._gpu, meta, self._options).launch(self._plan, programs, *arguments)
+        return [out.narrow(2, sum(widths[:index]), width) for index, width in enumerate(widths)]
 
     def parts(self, x: Activations, tiles: Buffer, bias: Buffer | None = None) -> Buffer:
         parts = self._plan.empty(self.splits, self._rows, self._weight.format.outputs)
@@ -190,16 +212,24 @@ def _linear_product(plan: Plan, weight: PackedWeight, rows: int, x: _Operand, se
 
 
 def launch_linear(plan: Plan, call: LinearCall, settings: Settings, out: Buffer, gpu: Gpu) -> None:
-    x, weight, no_routes, rows = call.x, call.weight, Routes(out, out, 1, 1), call.x.shape[0]
-    product = _linear_product(plan, weight, rows, _Operand.of(call, weight, gpu), settings, gpu)
-    if not call.rounds and weight.format.inputs % K_TILE == 0 and weight.order is None and is_readable(x, gpu):
-        activations = Activations(x, x.strides[0], x, rows)
-    else:
-        activations = product.prepare(x, no_routes)
+    product = _linear_product(plan, call.weight, call.x.shape[0], _Operand.of(call, call.weight, gpu), settings, gpu)
+    activations, no_routes = product.read(call.x), Routes(out, out, 1, 1)
     if product.splits == 1:
         product.into(out, activations, out, call.bias)
     else:
         _reduce.launch_reduce(plan, product.parts(activations, out), no_routes, None, call.bias, out, gpu)
+
+
+def launch_projections(plan: Plan, calls: Sequence[LinearCall], gpu: Gpu) -> list[Buffer]:
+    """The parts of each call's product. The kernels that Intel has for one row and for many take one matrix."""
+    call, outputs = calls[0], sum(call.weight.format.outputs for call in calls)
+    weight = call.weight._replace(format=call.weight.format._replace(outputs=outputs))
+    product = _linear_product(plan, weight, call.x.shape[0], _Operand.of(call, weight, gpu), {}, gpu)
+    if len(calls) == 1:
+        return [product.parts(product.read(call.x), call.x, call.bias)]
+    if type(product) is _Gemm and can_share_input(calls):
+        return product.joined_parts(calls)
+    return [launch_projections(plan, [call], gpu)[0] for call in calls]
 
 
 def _config(choices: int, weight: PackedWeight, x: _Operand, settings: Settings, gpu: Gpu) -> LinearConfig:

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tritonark.kernels._pages import Strided
 from tritonark.kernels.gpu._arithmetic import multiply
-from tritonark.kernels.gpu._launch import Kernel
+from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._nibbles import field_halves
 from tritonark.kernels.gpu._tiles import aligned
 from tritonark.kernels.gpu.attention._masks import HIDDEN
@@ -43,6 +43,7 @@ class Meta(NamedTuple):
     capped: bool
     masked: bool
     nvidia: bool
+    early: bool
 
 
 class Operands(NamedTuple):
@@ -198,6 +199,8 @@ def paged_attention(checked: Checked, operands: Operands, parts: Parts, META: tl
     A program takes one split of a key head's keys, against a tile of the rows of all the heads that share it. It leaves
     its part of their softmax in `parts`.
     """
+    await_earlier_kernels(META.early)
+    admit_next_kernel(META.early)
     program = (tl.num_programs(0) - 1 - tl.program_id(0)).to(tl.int64)  # late rows have the most keys
     kv_head, split = program % META.kv_heads, program // META.kv_heads % parts.splits
     sequence, first = _locate_tile(checked, program // META.kv_heads // parts.splits, META)

@@ -10,7 +10,7 @@ import triton.language as tl
 from tritonark.kernels._page_rounding import peak_of, rotated
 from tritonark.kernels._pages import Strided
 from tritonark.kernels._recipe import HEADROOM
-from tritonark.kernels.gpu._launch import Kernel
+from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu.attention._masks import HIDDEN
 from tritonark.kernels.gpu.attention._scores import LOG2_E, Sinks
 from tritonark.kernels.gpu.attention._softmax import finite_max, normalized, with_sink
@@ -26,6 +26,7 @@ class RowMeta(NamedTuple):
     stored_dim: int  # with the padding of a quantized row
     width: int  # a power of two that holds that
     rotation: int  # 0 for floats
+    early: bool = False
 
 
 class Center(NamedTuple):
@@ -57,6 +58,8 @@ def finish_rows(
     parts: Parts, states: tl.tensor, sinks: Sinks, out: tl.tensor, lse: Strided, META: tl.constexpr
 ) -> None:
     """Flash-Decoding's reduction of a row's parts. Then V's rotation is undone, and out[row, head, :] written."""
+    await_earlier_kernels(META.early)
+    admit_next_kernel(META.early)
     index, channel = tl.program_id(0).to(tl.int64), tl.arange(0, META.width)
     row, head = index // META.heads, index % META.heads
     state = tl.load(states + row)

@@ -24,7 +24,7 @@ from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu.attention._scores import ABSENT, LOG2_E, Sinks
 from tritonark.kernels.gpu.attention._softcap import cap_of
 from tritonark.kernels.gpu.paged._attend import Meta, Operands, Parts, paged_attention
-from tritonark.kernels.gpu.paged._check import check_pages
+from tritonark.kernels.gpu.paged._check import Checked
 from tritonark.kernels.gpu.paged._rows import Center, RowMeta, finish_rows, rotate_queries
 
 _LEAST_SPLIT_KEYS, _MOST_SPLITS = 256, 256
@@ -81,10 +81,9 @@ def _queries(plan: Plan, call: PagedCall, factor: float, gpu: Gpu) -> tuple[Buff
     return queries, terms
 
 
-def launch_paged(plan: Plan, call: PagedCall, out: Buffer, lse: Buffer, gpu: Gpu) -> None:
+def launch_paged(plan: Plan, call: PagedCall, checked: Checked, out: Buffer, lse: Buffer, gpu: Gpu) -> None:
     (rows, heads, _), (_, page_size, kv_heads, _) = call.q.shape, call.k_pages.shape
     (sequences, columns), group, factor = call.block_table.shape, heads // kv_heads, call.scale * LOG2_E.value
-    checked = check_pages(plan, call, gpu)
     (k, k_format), (v, v_format) = _units(call.k_pages, call.k_bits), _units(call.v_pages, call.v_bits)
     q, terms = _queries(plan, call, factor, gpu)
     mask = strided(None if call.key_mask is None else call.key_mask.view(torch.uint8), torch.uint8)
@@ -102,9 +101,12 @@ def launch_paged(plan: Plan, call: PagedCall, out: Buffer, lse: Buffer, gpu: Gpu
     row_max, total, sums = (plan.empty(rows * heads * splits * width) for width in (1, 1, result.stored_dim))
     parts = Parts(row_max, total, sums, splits)
 
+    early = gpu.launches_early
     traits = _is_even(k) and _is_even(v), packed, call.softcap is not None, call.key_mask is not None, gpu.nvidia
-    meta = Meta(config.block_m, config.block_n, page_size, kv_heads, group, *k_format, *v_format, *traits)
-    paged_attention.on(gpu, meta, config.options).launch(plan, tiles * kv_heads * splits, checked, operands, parts)
+    meta = Meta(config.block_m, config.block_n, page_size, kv_heads, group, *k_format, *v_format, *traits, early)
+    kernel = paged_attention.on(gpu, meta, config.options._replace(early=early))
+    kernel.launch(plan, tiles * kv_heads * splits, checked, operands, parts)
     sinks = ABSENT if call.sinks is None else Sinks(call.sinks, call.sinks.strides[0])
-    kernel = finish_rows.on(gpu, result, Options(max(result.width // 128, 1) * (4 if gpu.intel else 1)))
+    warps = max(result.width // 128, 1) * (4 if gpu.intel else 1)
+    kernel = finish_rows.on(gpu, result._replace(early=early), Options(warps, early=early))
     kernel.launch(plan, rows * heads, parts, checked.states, sinks, out, strided(lse))

@@ -1,0 +1,1 @@
+"""The CPU kernels between a decoder layer's matrices."""

@@ -1,0 +1,1 @@
+"""The GPU kernels between a decoder layer's matrices."""

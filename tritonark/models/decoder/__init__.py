@@ -1,0 +1,1 @@
+"""Runs a language model's decoder layers as one plan."""
