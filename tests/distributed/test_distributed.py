@@ -1,5 +1,6 @@
 """Gloo ranks match one process. Two ranks use the default group; three, which must pass keys on, are a subgroup."""
 
+import itertools
 import json
 import re
 
@@ -19,6 +20,7 @@ from safetensors.torch import load_file
 from tests.distributed.rank import LINEARS, RINGS, linear_inputs, ring_inputs
 
 pytestmark = pytest.mark.cpu_only
+TORCHRUN = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
 
 
 def check_rings(ranks):
@@ -81,10 +83,28 @@ def test_ranks_match_one_process(tmp_path, world_size, first):
         check_errors(json.loads((tmp_path / f"{rank}.json").read_text(encoding="utf-8")))
 
 
+def test_tp_plan_shards_a_model_as_transformers_would(tmp_path):
+    from tests.models import tiny
+
+    models = {
+        "qwen2": tritonark.quantize_model(tiny.model_of("qwen2"), 32, head_dtype="int8"),
+        "tied": tritonark.quantize_model(tiny.model_of("llama", tie_word_embeddings=True, mlp_bias=True), 32),
+        "tied head": tritonark.quantize_model(tiny.model_of("llama", tie_word_embeddings=True), 32, head_dtype="int8"),
+        **{kind: tritonark.quantize_model(tiny.model_of(kind), 32) for kind in ("phi3", "mixtral")},
+    }
+    for name, model in models.items():
+        model.save_pretrained(tmp_path / name)
+    run(*TORCHRUN, "-m", "tests.distributed.model_rank", tmp_path)
+    for (name, model), rank in itertools.product(models.items(), range(2)):
+        results = load_file(tmp_path / name / f"rank{rank}.results")
+        torch.testing.assert_close(results["logits"], tiny.logits_of(model), atol=1e-5, rtol=0)
+        assert torch.equal(results["tokens"], model.generate(tiny.tokens(), max_new_tokens=4, do_sample=False))
+        assert results["bytes"] <= tiny.held_bytes(model) * (0.99 if name in ("mixtral", "tied head") else 0.6)
+
+
 def test_the_example_runs_under_torchrun():
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"
     differences = dict(
-        re.findall(r"(\w+) on 2 ranks differs from one by (\S+)", run(*torchrun, "examples/two_devices.py"))
+        re.findall(r"(\w+) on 2 ranks differs from one by (\S+)", run(*TORCHRUN, "examples/two_devices.py"))
     )
     assert float(differences["mlp"]) <= oracle.BUDGET[None]
     assert float(differences["attention"]) <= oracle.BUDGET["int8"]

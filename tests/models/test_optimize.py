@@ -90,9 +90,8 @@ def test_a_left_padded_batch_matches_for_200_steps(kind, fused_calls):
     assert fused_calls == [2] * 200
 
 
-@pytest.mark.interpreted("nvidia")
 @pytest.mark.parametrize("kind", ["gemma3_text", "phi3", "gpt_oss"])
-def test_every_backend_runs_the_step(kind, either_backend, fused_calls):
+def test_the_fallback_runs_the_step(kind, fallback, fused_calls):
     fast, plain = pair_of(kind)
     fused_calls.clear()
     assert_same(generated(fast, 2, prompt(2, 17)), generated(plain, 2, prompt(2, 17)))

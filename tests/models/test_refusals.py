@@ -167,7 +167,7 @@ def test_broken_side_files(checkpoint, file, text, words):
         {"quantization_config": {"bits": 4}},
         {"ignore_mismatched_sizes": True},
         {"use_safetensors": False},
-        {"tp_plan": "auto"},
+        {"device_mesh": "mesh"},
         {"experts_implementation": "eager"},
         {"dtpye": "float32"},
     ],

@@ -9,7 +9,7 @@ import warnings
 from collections.abc import Sequence
 
 import tritonark
-from tritonark.cli import _cache_command, _doctor, _quantize, _warmup
+from tritonark.cli import _cache_command, _doctor, _quantize, _serve, _warmup
 
 __all__ = ["main"]
 
@@ -18,7 +18,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="tritonark", description="Low-bit inference kernels in Triton.")
     parser.add_argument("--version", action="version", version=f"tritonark {tritonark.__version__}")
     commands = parser.add_subparsers(dest="command", required=True)
-    for command in (_quantize, _warmup, _cache_command, _doctor):
+    for command in (_quantize, _serve, _warmup, _cache_command, _doctor):
         command.add_to(commands)
     arguments = parser.parse_args(argv)
     try:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -28,24 +28,37 @@ FIELDS = (
     Field("group_size", GROUP_SIZE, "of the weights (default: the checkpoint's, or 128)"),
     Field("head", FLAG, "the output head and the routers will be at 4 bits too"),
     Field("head_dtype", choice("int8", optional=True), "int8 if the output head will be at 8 bits"),
+    Field("kv_dtype", choice("int8", "int4", optional=True), "that `optimize` will be given (default: none)"),
+    Field("optimize", FLAG, "also compile the step that `optimize` runs (default: yes)"),
 )
 _TOP_K = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts", "top_k")
 
 
-def entries(name_or_dir: str, given: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    """As a file of shapes would hold them."""
+class Model(NamedTuple):
+    empty: Any  # on the meta device
+    scheme: Stored
+    dtype: str  # that it was saved in
+    combinations: list[dict[str, Any]]  # of the options
+
+
+def read_model(name_or_dir: str, given: Mapping[str, Any]) -> Model:
     combinations, model = list(read_fields(given, FIELDS)), _empty_model(name_or_dir)
     config = model.config.get_text_config(decoder=True)
     stated = getattr(model.config, "quantization_config", None) or getattr(config, "quantization_config", None)
     scheme = stored_scheme(name_or_dir, stated, all("group_size" in options for options in combinations))
     dtype = str(model.config.dtype or config.dtype or torch.float32).removeprefix("torch.")
-    combinations = [
-        {"max_tokens": 2048, "batch": 1, "dtype": dtype, "qk_dtype": "int8", **each} for each in combinations
-    ]
+    defaults = {"max_tokens": 2048, "batch": 1, "dtype": dtype, "qk_dtype": "int8"}
+    return Model(model, scheme, dtype, [{**defaults, **each} for each in combinations])
+
+
+def entries(described: Model) -> Iterator[dict[str, Any]]:
+    """As a file of shapes would hold them."""
+    model, combinations = described.empty, described.combinations
+    config = model.config.get_text_config(decoder=True)
     attends = any(options["qk_dtype"] for options in combinations)
     attentions = attentions_of(model, any(options["batch"] > 1 for options in combinations)) if attends else []
     for options in combinations:
-        yield from _layer_entries(model, config, _numerics(scheme, dtype, options), options)
+        yield from _layer_entries(model, config, numerics_of(described, options), options)
         for attention in attentions if options["qk_dtype"] else []:
             if max(attention.head_dim, attention.value_dim) <= MAX_HEAD_DIM:
                 yield from _attention_entries(attention, options)
@@ -74,8 +87,9 @@ def _empty_model(name_or_dir: str) -> Any:
     return model.eval()
 
 
-def _numerics(scheme: Stored, saved_dtype: str, options: Mapping[str, Any]) -> dict[str, Any]:
+def numerics_of(model: Model, options: Mapping[str, Any]) -> dict[str, Any]:
     """Scales keep the dtype that they were made in."""
+    scheme, saved_dtype = model.scheme, model.dtype
     return {
         "group_size": options.get("group_size") or scheme.group_size or 128,
         "dtype": options["dtype"],
@@ -86,7 +100,7 @@ def _numerics(scheme: Stored, saved_dtype: str, options: Mapping[str, Any]) -> d
     } | ({"group_size": MXFP4_GROUP, "scale_dtype": "bfloat16"} if "mxfp4" in scheme.codings else {})
 
 
-def _lengths(longest: int) -> list[int]:
+def lengths_to(longest: int) -> list[int]:
     """One from each bucket."""
     return [1 << shift for shift in range(power_of_two(longest).bit_length())]
 
@@ -99,14 +113,14 @@ def _layer_entries(
             _cache.warn(f"is leaving out experts that {_layers.why_unserved(layer)}")
             model.set_submodule(name, torch.nn.Identity())
     layers = _layers.layers_to_convert(model, () if options.get("head") else None).values()
-    shared = {"tokens": _lengths(options["batch"] * options["max_tokens"]), **numerics}
+    shared = {"tokens": lengths_to(options["batch"] * options["max_tokens"]), **numerics}
     kinds = ((_layers.matrices_of(layer), bool(_layers.names_of(layer)[1])) for layer in layers)
     for first, (*experts, outputs, inputs), biased in dict.fromkeys((x[0].shape, x[-1].shape, b) for x, b in kinds):
         if experts:
             top_k = next((value for name in _TOP_K if (value := getattr(config, name, None))), None)
             sizes = {"experts": experts[0], "top_k": top_k, "hidden": outputs, "intermediate": inputs}
             if config.model_type == "llama4_text":  # each expert gets a row for every token
-                sizes |= {"top_k": 1, "tokens": _lengths(experts[0] * options["batch"] * options["max_tokens"])}
+                sizes |= {"top_k": 1, "tokens": lengths_to(experts[0] * options["batch"] * options["max_tokens"])}
             yield {"op": "moe", **shared, **sizes, "gated": first[1] != inputs, "biased": biased}
         elif numerics["weight_dtype"] != ["mxfp4"]:  # which gpt-oss has only for experts
             yield {"op": "linear", "in_features": inputs, "out_features": outputs, **shared}
@@ -116,8 +130,8 @@ def _layer_entries(
 
 
 def _attention_entries(attention: Attention, options: Mapping[str, Any]) -> Iterator[dict[str, Any]]:
-    lengths, sizes = _lengths(options["max_tokens"]), {name: getattr(attention, name) for name in SIZES}
-    shared = {"op": "attention", **sizes, "batch": _lengths(options["batch"])}
+    lengths, sizes = lengths_to(options["max_tokens"]), {name: getattr(attention, name) for name in SIZES}
+    shared = {"op": "attention", **sizes, "batch": lengths_to(options["batch"])}
     shared |= {name: options[name] for name in ("dtype", "qk_dtype")}
     shared |= {"softcap": attention.softcap, "sinks": options["dtype"] if attention.sinks else None}
 

@@ -19,7 +19,7 @@ from tritonark.autotune._fields import FLAG, Field
 from tritonark.autotune._ops import OPS
 from tritonark.autotune._shape_files import entries_in, read_shape, read_shapes
 from tritonark.autotune._warmup import Warmed, usable_device, warm_each
-from tritonark.cli import _common, _model_shapes
+from tritonark.cli import _common, _model_shapes, _model_step
 from tritonark.common import _checks
 from tritonark.kernels._space import Shape
 
@@ -95,7 +95,10 @@ def _typed(arguments: argparse.Namespace, device: torch.device) -> list[Shape]:
 
 
 def _model(arguments: argparse.Namespace, device: torch.device) -> list[Shape]:
-    return read_shapes(_model_shapes.entries(arguments.model, _given(arguments)), device, arguments.model)
+    model = _model_shapes.read_model(arguments.model, _given(arguments))
+    if model.combinations[0].get("optimize", True):
+        arguments.lastly = functools.partial(_model_step.warm_step, model, device)
+    return read_shapes(_model_shapes.entries(model), device, arguments.model)
 
 
 def _file(arguments: argparse.Namespace, device: torch.device) -> list[Shape]:
@@ -128,6 +131,8 @@ def _run(source: _Source, arguments: argparse.Namespace) -> int:
     if len(results) < len(shapes):
         print(f"Interrupted after {len(results)} of {len(shapes)} shapes. Run it again to go on.", file=sys.stderr)
         return 130
+    if "lastly" in arguments and arguments.lastly() and not arguments.json:
+        print("Compiled the step that `optimize` runs.")
     from tritonark.backends import _kernel_cache  # imports Triton
 
     unsaved = _cache.has_unsaved() or _kernel_cache.has_unsaved()

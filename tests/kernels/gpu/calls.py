@@ -7,9 +7,11 @@ import torch
 import tritonark
 from tests import devices
 from tests.attention.oracle import random_qkv
+from tests.models.decoder import RandomLayer
 from tritonark import Int4Weight
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
+from tritonark.models.decoder._store import Store
 
 half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
 PADDING, BLOCKS = torch.ones(256, dtype=torch.bool), torch.ones(2, 4, dtype=torch.bool)
@@ -82,6 +84,15 @@ def moe():
     tritonark.fused_moe(torch.zeros(40, 128, dtype=half), w1, w2, *routing, bias2=torch.zeros(2, 128))
 
 
+def decoder(*sizes, **options):
+    def call():
+        layer = RandomLayer(*sizes, dtype=half, group=128, **options)
+        store = Store(layer.layer.attention.window, None)
+        layer(torch.zeros(2, 1, layer.width, dtype=half), torch.zeros(1, 1, layer.pairs), store)
+
+    return call
+
+
 CALLS = {
     "INT8": attention(),
     "INT4": attention(qk_dtype="int4"),
@@ -101,6 +112,7 @@ CALLS = {
     "MXFP4, W4A16, M=1": mxfp4(tritonark.w4a16_linear, 1),
     "MXFP4, W4A8, M=1": mxfp4(tritonark.w4a8_linear, 1),
     "MoE": moe,
+    "Decoder layer": decoder(256, 256, 2, 1, 128, extras=True),
 }
 # Only compiled on request: they take long, or are no defaults.
 MORE_CALLS = {
@@ -117,6 +129,8 @@ MORE_CALLS = {
     "INT4, D=576": attention(dim=576, qk_dtype="int4"),
     "Unquantized, D=576": attention(dim=576, qk_dtype=None),
     "Decode, D=576": attention(queries=1, dim=576),
+    "Decoder layer, 8192 wide": decoder(8192, 128, 1, 1, 256, extras=True),
+    "Decoder layer, 128 experts": decoder(256, 128, 2, 1, 64, experts=128, top=8, extras=True),
     "Paged": paged(None),
     "Paged, INT8": paged("int8"),
     "Paged, INT4": paged("int4"),

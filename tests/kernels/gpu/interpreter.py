@@ -104,7 +104,7 @@ def install():
 def as_launched(value):
     """Numbers arrive in kernels as int64 and float32, and pointers as they are."""
     if isinstance(value, tuple):
-        return type(value)(*map(as_launched, value))
+        return tuple.__new__(type(value), map(as_launched, value))
     if isinstance(value, torch.Tensor):
         memory = value.untyped_storage()
         EXTENTS.append((memory.data_ptr(), memory.data_ptr() + memory.nbytes()))

@@ -72,18 +72,19 @@ def admit(names: Collection[str]) -> None:
         if config._attn_implementation not in names or set(kinds) != {"full_attention"}:
             ensure(*arguments, **keywords)
 
-    def validate(check: Callable[[], None], manager: Any, *_: Any) -> None:
-        name = manager.attn_implementation
-        manager.attn_implementation = None if name in names else name
+    def validate(check: Callable[[], None], loader: Any, *_: Any) -> None:
+        loader._tritonark = attend  # the model's process unpickles the loader, and so imports us
+        name = loader.attn_implementation
+        loader.attn_implementation = None if name in names else name
         try:
             check()
         finally:
-            manager.attn_implementation = name
+            loader.attn_implementation = name
 
     for module, name, wrapper in (
         (f"{_PACKAGE}.continuous_api", "ContinuousBatchingManager.switch_to_cb_friendly_attn", keep),
         (f"{_PACKAGE}.initialization", "ensure_block_table_is_available", use_block_table),
-        ("transformers.cli.serving.model_manager", "ModelManager._validate_args", validate),
+        ("transformers.cli.serving.model_manager", "ModelLoader._validate_args", validate),
     ):
         wrapt.register_post_import_hook(
             functools.partial(wrapt.wrap_function_wrapper, name=name, wrapper=wrapper), module

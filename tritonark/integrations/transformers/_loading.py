@@ -23,7 +23,7 @@ from tritonark.nn import Int4Experts, Int4Linear
 
 _REFUSED = {
     **dict.fromkeys(("quantization_config", "gguf_file", "state_dict"), "the checkpoint's own files decide that"),
-    **dict.fromkeys(("tp_plan", "tp_size", "distributed_config", "device_mesh"), "see Int4Weight.shard instead"),
+    "device_mesh": "pass tp_plan or distributed_config",
     **dict.fromkeys(("experts_implementation", "fusion_config"), "quantized layers run on tritonark's kernels"),
     "ignore_mismatched_sizes": "it would leave random weights",
 }

@@ -26,6 +26,7 @@ from tritonark.integrations._tensors import Tensors
 from tritonark.integrations.transformers._matrices import Matrix, weight_of
 from tritonark.integrations.transformers._placement import Placed, conversions_for, place, renamed, tied_embeddings
 from tritonark.integrations.transformers._schemes import scheme_of
+from tritonark.integrations.transformers._sharding import Share, check_parallelism, is_sharded
 from tritonark.models import _layers
 from tritonark.nn import Int4Linear, _embedding
 from tritonark.weights import Int4Weight
@@ -82,6 +83,7 @@ class Quantizer(HfQuantizer):
             _staging.drop_ballast(self._model)
 
     def _process_model_before_weight_loading(self, model: Any, **options: Any) -> None:
+        check_parallelism(getattr(model.config, "distributed_config", None), self.pre_quantized)
         self._model, self._ignored = model, model._keys_to_ignore_on_load_unexpected
         if self.pre_quantized:
             self._tensors, self._infers_map = (
@@ -190,11 +192,16 @@ class Quantizer(HfQuantizer):
         return tensors
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
-        dtype, act_dtype = model.config.dtype, self._settings.act_dtype
+        dtype, act_dtype, head = model.config.dtype, self._settings.act_dtype, model.get_output_embeddings()
         for name, placed in self._placed.items():
-            layer = model.get_submodule(name)
+            layer, is_tied = model.get_submodule(name), self._tied and model.get_submodule(name) is head
             readers = [functools.partial(self._placed_weight, placed, layer, i) for i in range(len(placed.weights))]
-            _staging.install(model, name, readers, self._biases(placed, layer), dtype, act_dtype)
+            biases, share = self._biases(placed, layer), None if is_tied else Share.of(model, name)
+            if share:
+                readers, biases = [functools.partial(_share_of, share, *readers)], [*map(share.bias, biases)]
+            _staging.install(model, name, readers, biases, dtype, act_dtype)
+            if share:
+                share.connect(model.get_submodule(name))
         for name in self._tied:
             _tie_to_head(model, name)
         for name in list(self._to_round):
@@ -212,6 +219,10 @@ class Quantizer(HfQuantizer):
         return _staging.to_save(model, model.state_dict()), {}
 
 
+def _share_of(share: Share, read: _staging.Reader) -> Int4Weight:
+    return share.weight(read())
+
+
 def _tie_to_head(model: Any, name: str) -> None:
     embedding, head = model.get_submodule(name), model.get_output_embeddings()
     if not (
@@ -221,6 +232,8 @@ def _tie_to_head(model: Any, name: str) -> None:
             f"the rows of {name} are in the checkpoint's output head, which {type(model).__name__} lacks; load it with "
             "the class that saved it"
         )
+    if is_sharded(model):  # both stay whole
+        vars(embedding).pop("forward", None)
     _embedding.tie(embedding, head)
 
 

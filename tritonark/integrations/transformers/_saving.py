@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 from tritonark.integrations import _staging
 from tritonark.integrations._settings import is_ours
 from tritonark.integrations.transformers._quantizer import Quantizer, TritonarkConfig, untie
+from tritonark.integrations.transformers._sharding import is_sharded
 
 
 def check_not_foreign(model: Any) -> None:
@@ -28,6 +29,8 @@ def _save_pretrained(save: Callable[..., Any], model: Any, arguments: Any, keywo
     if not layers and not is_ours(getattr(model.config, "quantization_config", None)):
         return save(*arguments, **keywords)
     check_not_foreign(model)
+    if layers and is_sharded(model):
+        raise ValueError("this 4-bit model is sharded over ranks; to save it, load it without tp_plan")
     untie(model, layers)
     config, settings = copy.copy(model.config), TritonarkConfig()
     config.quantization_config, settings.format_version = settings, _staging.format_version(model)

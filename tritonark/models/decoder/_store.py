@@ -15,7 +15,7 @@ _LEAST_ROOM = 128  # tokens that are left free when it grows
 
 
 def take_mean(k: torch.Tensor, real: torch.Tensor | None, mean: torch.Tensor) -> None:
-    """Fills `mean` [head, channel] from the keys [token, head, channel] that are `real`, if they are given, and finite."""
+    """Fills `mean` [head, channel] from keys [token, head, channel]: the finite ones that are `real`."""
     counted = k.isfinite() if real is None else k.isfinite() & real.reshape(-1, 1, 1)
     mean.copy_((k.float() / counted.sum(0).clamp(min=1)).where(counted, 0).sum(0))
 
@@ -60,14 +60,8 @@ class Store:
         """For a store that holds no token. Its `k_mean` is to be filled."""
         with torch.inference_mode(False):
             mean = torch.zeros(heads, dims[0], device="cpu") if self.kv_dtype else None
-            self.pages = KVCache.empty(
-                *(0, PAGE, heads, dims[0]),
-                dtype=dtype,
-                device=device,
-                kv_dtype=self.kv_dtype,
-                k_mean=mean,
-                value_dim=dims[1],
-            )
+            options: dict[str, Any] = {"kv_dtype": self.kv_dtype, "k_mean": mean, "value_dim": dims[1]}
+            self.pages = KVCache.empty(0, PAGE, heads, dims[0], dtype=dtype, device=device, **options)
         self.batch, self.capacity, self.first, self._needed = batch, 0, 0, 0
         self._form = heads, *dims, dtype, self.pages.device
 
@@ -111,10 +105,8 @@ class Store:
 
     def table(self) -> torch.Tensor:
         """The block table, from position `first` on."""
-        return (
-            self.slots(self.first, self.first + 1) // PAGE
-            + torch.arange(self.capacity // PAGE, device=self.pages.device)
-        ).int()
+        columns = torch.arange(self.capacity // PAGE, device=self.pages.device)
+        return (self.slots(self.first, self.first + 1) // PAGE + columns).int()
 
     def _rows_of(self, pages: torch.Tensor, start: int, end: int) -> torch.Tensor:
         (_, heads, _, *rest), (_, *strides) = pages.shape, pages.stride()

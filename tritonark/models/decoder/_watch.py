@@ -1,4 +1,4 @@
-"""Reads modules, and notices when anything that it read has changed. It keeps no module or tensor alive."""
+"""Reads modules, and notices when anything that it read has changed. It keeps no replaced tensor alive."""
 
 from __future__ import annotations
 
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch.nn import Module
+from torch.utils.hooks import RemovableHandle
 
 from tritonark.kernels._buffers import LINE, Buffer
 from tritonark.nn._holder import WeightHolder
@@ -27,41 +28,23 @@ def _is_transformers_own(hook: Any) -> bool:
     return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
-class _Entries:
-    """Places in dicts, and the identity of what was there."""
-
-    def __init__(self) -> None:
-        self._holders: list[dict[str, Any]] = []
-        self._keys: list[str] = []
-        self._ids: list[int] = []
-        self._references: list[Any] = []
-        self._died: list[object] = []  # after which an id may be another's
-
-    def add(self, holder: dict[str, Any], key: str) -> Any:
-        value = holder.get(key)
-        self._holders.append(holder)
-        self._keys.append(key)
-        self._ids.append(id(value))
-        is_heavy = isinstance(value, (torch.Tensor, Module))
-        self._references.append(weakref.ref(value, self._died.append) if is_heavy else value)
-        return value
-
-    def values(self) -> list[Any] | None:
-        values: list[Any] = list(map(dict.get, self._holders, self._keys))
-        return None if self._died or list(map(id, values)) != self._ids else values
-
-
 class Watch:
-    """A decode step asks it about a thousand things, so `tensors` has no loop in Python."""
+    """A decode step asks it about thousands of things, so `tensors` has no loop in Python."""
 
     def __init__(self, device: torch.device) -> None:
         self.device = device
         self.addresses: list[int] = []
-        self._tensors, self._others = _Entries(), _Entries()
-        self._parameters: list[int] = []  # places among the tensors, of those that a cast changes in place
+        self._tensor_places: tuple[list[dict[str, Any]], list[str]] = [], []
+        self._references: list[object] = []
+        self._died: list[object] = []  # once a tensor has, its address may be another's
+        self._parameters: list[int] = []  # among the tensors, those that a cast changes in place
         self._dtypes: list[torch.dtype] = []
+        self._places: tuple[list[dict[str, Any]], list[str]] = [], []
+        self._values: list[Any] = []
         self._collections: list[Sized] = []
         self._lengths: list[int] = []
+        self._hookless: list[Sized] = []  # these stay empty until some hook is registered
+        self._next_hook = RemovableHandle.next_id
         self._loans: list[list[Any]] = []
         self._lenders: list[weakref.ref[WeightHolder]] = []
 
@@ -70,18 +53,38 @@ class Watch:
         if any(self._loans):
             for lender in filter(None, (each() for each in self._lenders)):
                 lender._take_filled()
-        if self._others.values() is None or list(map(len, self._collections)) != self._lengths:
+        if self._next_hook != (next_hook := RemovableHandle.next_id):
+            if any(self._hookless):
+                return None
+            self._next_hook = next_hook
+        if self._died or list(map(dict.get, *self._places)) != self._values:
             return None
-        if (tensors := self._tensors.values()) is None or list(map(torch.Tensor.data_ptr, tensors)) != self.addresses:
+        tensors: list[Any] = list(map(dict.get, *self._tensor_places))
+        try:
+            addresses = list(map(torch.Tensor.data_ptr, tensors))
+        except TypeError:  # one is gone
             return None
-        return tensors if list(map(_dtype_of, map(tensors.__getitem__, self._parameters))) == self._dtypes else None
+        dtypes = list(map(_dtype_of, map(tensors.__getitem__, self._parameters)))
+        is_same = (addresses, dtypes, list(map(len, self._collections))) == (
+            self.addresses,
+            self._dtypes,
+            self._lengths,
+        )
+        return tensors if is_same else None
+
+    def _entry(self, holder: dict[str, Any], key: str) -> Any:
+        """Of anything but a tensor."""
+        self._places[0].append(holder)
+        self._places[1].append(key)
+        self._values.append(holder.get(key))
+        return self._values[-1]
 
     def value(self, owner: object, name: str) -> Any:
-        self._others.add(vars(owner), name)
+        self._entry(vars(owner), name)
         return getattr(owner, name, None)
 
     def child(self, module: Module, name: str) -> Any:
-        return self._others.add(module._modules, name)
+        return self._entry(module._modules, name)
 
     def length(self, collection: Sized) -> None:
         self._collections.append(collection)
@@ -89,23 +92,26 @@ class Watch:
 
     def plain(self, module: Module, name: str) -> None:
         """Refuses a module if calling it would do more than its class's forward."""
-        self.length(module._forward_hooks)
-        self.length(module._forward_pre_hooks)
+        for registered in module._forward_hooks, module._forward_pre_hooks:
+            if registered:
+                self.length(registered)
+            else:
+                self._hookless.append(registered)
         hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
-        if self._others.add(vars(module), "forward") is not None or not all(map(_is_transformers_own, hooks)):
+        if self._entry(vars(module), "forward") is not None or not all(map(_is_transformers_own, hooks)):
             raise UnfusedError(f"{name} has hooks")
 
     def parameter(self, module: Module, name: str) -> Buffer | None:
         if module._parameters.get(name) is None:
-            return self._others.add(module._parameters, name)  # type: ignore[no-any-return]
+            return self._entry(module._parameters, name)  # type: ignore[no-any-return]
         buffer = self._buffer(module._parameters, name)
         self._parameters.append(buffer.memory - FIRST_MEMORY)
         self._dtypes.append(buffer.dtype)
         return buffer
 
     def weight(self, module: WeightHolder, name: str) -> PackedWeight:
-        self.length(module._offloaded)
         if module._offloaded:
+            self.length(module._offloaded)
             raise UnfusedError("its weights are offloaded")
         self._loans.append(module._loans)
         self._lenders.append(weakref.ref(module))
@@ -115,9 +121,11 @@ class Watch:
 
     def _buffer(self, holder: dict[str, Any], key: str) -> Buffer:
         x = holder[key]
+        self._tensor_places[0].append(holder)
+        self._tensor_places[1].append(key)
+        self._references.append(weakref.ref(x, self._died.append))
+        self.addresses.append(torch.Tensor.data_ptr(x))
         if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.device != self.device or not x.is_contiguous():
-            self._others.add(holder, key)
             raise UnfusedError(f"its {key.lstrip('_')} is not a plain tensor on {self.device}")
-        self.addresses.append(self._tensors.add(holder, key).data_ptr())
         memory = FIRST_MEMORY + len(self.addresses) - 1
         return Buffer(memory, x.dtype, tuple(x.shape), x.stride(), aligned=x.data_ptr() % LINE == 0)
