@@ -20,16 +20,16 @@ GPU_SUITES = {**gpu.SUITES, **ANY_DEVICE}
 
 
 def main() -> None:
-    parser = runner.common_parser(__doc__, "cpu", [*(CPU_SUITES | GPU_SUITES), "generation"])
-    models = {"generation": lambda _: iter(["Not run, because transformers is not installed."])}
+    parser = runner.common_parser(__doc__, "cpu", [*(CPU_SUITES | GPU_SUITES), "generation", "serving"])
+    models = gpu_models = {"generation": lambda _: iter(["Not run, because transformers is not installed."])}
     if importlib.util.find_spec("transformers"):
-        from bench import generation
+        from bench import generation, gpu_generation
 
         generation.add_options(parser)
-        models = generation.SUITES
+        models, gpu_models = generation.SUITES, gpu_generation.SUITES
     options = parser.parse_args()
     options.out = options.out or Path("build", "bench", options.device)
-    runner.run(CPU_SUITES | models if options.device == "cpu" else GPU_SUITES, options)
+    runner.run(CPU_SUITES | models if options.device == "cpu" else GPU_SUITES | gpu_models, options)
 
 
 if __name__ == "__main__":

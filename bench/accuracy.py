@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import copy
 import inspect
+import itertools
 import statistics
 import wave
 from collections.abc import Callable, Mapping
@@ -27,6 +28,7 @@ MODES = {
     "INT4": partial(Layer.sageattn, qk_dtype="int4"),
 }
 SPARSE_MODES = {f"{keep:.0%} kept": partial(Layer.sparse, keep=keep) for keep in (0.75, 0.5, 0.25, 0.1)}
+KV_DTYPES = ("int8", ("int8", "int4"), "int4")
 LONG_TOKENS = 4096
 Mode = Callable[[Layer], torch.Tensor]
 ENCODERS = ("openai/whisper-tiny", "openai/whisper-base")
@@ -74,6 +76,32 @@ def print_linear_table(model: Any, texts: dict[str, torch.Tensor]) -> None:
         for name, tokens in texts.items():
             exact, a16, a8 = (perplexity(variant, tokens) for variant in variants)
             print(f"| {name} | {group_size} | {exact:.2f} | {a16:.2f} | {a8:.2f} | {a8 / a16 - 1:+.2%} |", flush=True)
+
+
+def on_pages(kv_dtype: Any, offset: float = 0.0) -> Mode:
+    """Every query reads rounded keys and values. `offset` moves each head's keys by that many deviations of theirs."""
+
+    def attend(layer: Layer) -> torch.Tensor:
+        q, k, v = (x[0].transpose(0, 1) for x in layer[:3])
+        tokens, direction = len(q), torch.randn(k.shape[1:], generator=torch.Generator().manual_seed(0))
+        k = k + offset * k.std() * direction
+        cache = tritonark.KVCache.empty(
+            tokens, 1, *k.shape[1:], dtype=k.dtype, kv_dtype=kv_dtype, k_mean=k[:64].mean(0)
+        )
+        cache.write(k, v, slots := torch.arange(tokens))
+        lengths = torch.tensor([0, tokens])
+        out = tritonark.sageattn_paged(q, cache, slots[None], lengths[1:], lengths, sm_scale=layer.scale)
+        return out.transpose(0, 1)[None]
+
+    return attend
+
+
+def print_cache_table(model: Any, texts: dict[str, torch.Tensor]) -> None:
+    print()
+    print_row("`kv_dtype`", "Keys' offset", *texts, header=True)
+    for kv_dtype, offset in itertools.product(KV_DTYPES, (0, 20)):
+        changes = (perplexity_change(model, tokens, on_pages(kv_dtype, offset)) for tokens in texts.values())
+        print_row(f"`{kv_dtype!r}`", offset, *(f"{change:+.2%}" for change in changes))
 
 
 def encoder_layers(name: str, samples: np.ndarray) -> list[Layer]:
@@ -125,7 +153,8 @@ def main() -> None:
     for name, samples in recordings.items():
         for encoder in ENCODERS:
             print_rows(f"{name}, {encoder}", encoder_layers(encoder, samples), MODES, lambda _: "")
-    print_linear_table(model, {name: tokenize(text) for name, text in texts.items()})
+    for print_table in print_linear_table, print_cache_table:
+        print_table(model, {name: tokenize(text) for name, text in texts.items()})
 
 
 if __name__ == "__main__":

@@ -11,7 +11,7 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -25,20 +25,19 @@ from bench.linear import COLD_BYTES
 from bench.measure import at_least, cosine, median_seconds
 from bench.results import Entrant, Result, rows_of
 
-GROUP_SIZES = {models.LANGUAGE_MODEL: 64, models.MIXTURE_MODEL: 128}  # SmolLM2's width is 4.5 times 128
-FLOAT32, BFLOAT16, LLAMA_CPP = "transformers float32", "transformers bfloat16", "llama.cpp Q4_0"
-TARGETS = {"prefill": 1.2, "decode": 2.0}
-SHORTEST_PROMPT = 16
+# The group size and the calibration. SmolLM2's width is 4.5 times 128.
+RECIPES = {models.LANGUAGE_MODEL: (64, "self"), models.MIXTURE_MODEL: (64, None)}
+FLOAT32, BFLOAT16, LLAMA_CPP, UNFUSED = "float32", "bfloat16", "llama.cpp Q4_0", "W4A8 without `optimize`"
+TARGETS = {"prefill": 1.5, "decode": 1.3}
+SHORTEST_PROMPT, SLOW_TOKENS = 16, 16
 LONGEST_PREFILL_SECONDS = 4
 # Over float32's perplexity. Rounding to 4 bits costs these models tens of percent, and a fault multiplies it.
 MOST_PERPLEXITY = 2.0
 LEAST_COSINE = 0.99  # between the logits of a decoding step and those of a prefill of the same tokens
+REQUESTS = 16
 
 
-class Contender(NamedTuple):
-    speeds: Callable[[], tuple[float, float]]  # prefill and decode, in tokens per second
-    prompt: int
-    perplexity: float  # over float32's
+Speeds = Callable[[], tuple[float, float]]  # prefill and decode, in tokens per second
 
 
 class Clock(transformers.generation.BaseStreamer):
@@ -55,67 +54,46 @@ class Clock(transformers.generation.BaseStreamer):
 
 
 def generate(model: Any, prompt: torch.Tensor, tokens: int, **options: Any) -> Any:
-    lengths = {"min_new_tokens": tokens + 1, "max_new_tokens": tokens + 1}  # the first comes from the prefill
-    return model.generate(prompt, attention_mask=torch.ones_like(prompt), do_sample=False, **lengths, **options)
+    """One more token than asked for, since the first comes from the prefill."""
+    model.generation_config.update(eos_token_id=None, do_sample=False, temperature=None, top_p=None)
+    return model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=tokens + 1, **options)
 
 
 def speeds(model: Any, prompt: torch.Tensor, tokens: int) -> tuple[float, float]:
     generate(model, prompt, tokens, streamer=(clock := Clock()))
     start, first, *_, last = clock.times
-    return prompt.shape[1] / (first - start), tokens / (last - first)
+    return prompt.numel() / (first - start), len(prompt) * tokens / (last - first)
 
 
-def perplexity(logits: torch.Tensor, prompt: torch.Tensor) -> float:
-    """Of the tokens that llama.cpp scores."""
-    middle, end = prompt.shape[1] // 2, prompt.shape[1] - 1
-    return float(F.cross_entropy(logits[0, middle:end].float(), prompt[0, middle + 1 :]).exp())
-
-
-@functools.lru_cache(maxsize=2)
-def exact_perplexity(float32: Any, tokens: tuple[int, ...]) -> float:
-    return perplexity(float32(prompt := torch.tensor([tokens])).logits, prompt)
-
-
-def bounded(prompt: torch.Tensor, rate: float, shortest: int) -> torch.Tensor:
-    """A peer that lacks the right instructions gets a shorter prompt, or it would take most of the benchmark's time."""
-    return prompt[:, : max(shortest, int(rate * LONGEST_PREFILL_SECONDS))]
-
-
-def checked(name: str, model: Any, float32: Any, prompt: torch.Tensor, tokens: int) -> Contender:
-    result = generate(model, prompt, tokens, output_logits=True, return_dict_in_generate=True)
-    logits = model(result.sequences[:, :-1]).logits
+def checked(name: str, model: Any, prompt: torch.Tensor, tokens: int) -> Speeds:
+    result = generate(model, prompt, min(tokens, SLOW_TOKENS), output_logits=True, return_dict_in_generate=True)
+    logits = model(result.sequences[:, :-1], logits_to_keep=1, use_cache=False).logits
     if not (found := cosine(result.logits[-1], logits[:, -1])) >= LEAST_COSINE:
         raise SystemExit(f"{name} decodes logits with a cosine of {found:.4f} to its own prefill's")
-    change = perplexity(logits, prompt) / exact_perplexity(float32, tuple(prompt[0].tolist()))
-    return Contender(lambda: speeds(model, prompt, tokens), prompt.shape[1], change)
+    return functools.partial(speeds, model, prompt, tokens)
 
 
-def checked_llama_cpp(path: Path, float32: Any, prompt: torch.Tensor, tokens: int) -> tuple[Contender, str]:
-    """Also returns the instructions that it was built for."""
-    start = time.perf_counter()
-    found, build = llama_cpp.perplexity_and_build(path, models.SAMPLE_TEXT, prompt.shape[1])
-    length = bounded(prompt, prompt.shape[1] / (time.perf_counter() - start), llama_cpp.SHORTEST_PROMPT).shape[1]
-    change = found / exact_perplexity(float32, tuple(prompt[0].tolist()))
-    return Contender(lambda: llama_cpp.speeds(path, length, tokens), length, change), build
-
-
-def compiled(model: Any) -> Any:
-    """`generate` will compile its decoding step. Unasked, transformers does that only on GPUs."""
-    twin, settings = sharing_tensors(model), transformers.CompileConfig(fullgraph=True, mode="default")
-    settings._compile_all_devices = True
-    twin.generation_config.update(cache_implementation="static", compile_config=settings)
-    return twin
+def perplexity(model: Any, chunks: torch.Tensor) -> float:
+    """Of the tokens that llama.cpp scores: the second half of each chunk."""
+    half = chunks.shape[1] // 2
+    logits = torch.cat([model(chunk[None], logits_to_keep=half).logits[0, :-1].float() for chunk in chunks])
+    return float(F.cross_entropy(logits, chunks[:, half + 1 :].flatten()).exp())
 
 
 def sharing_tensors(model: Any) -> Any:
-    return copy.deepcopy(model, {id(x): x for x in model.parameters()})
+    return copy.deepcopy(model, {id(x): x for x in (*model.parameters(), *model.buffers())})
 
 
-def share_of_bfloat16(model: Any) -> float:
-    """The bytes of the converted layers' weights, over those that they had."""
-    held = [getattr(layer, name, None) for layer in model.modules() for name in ("weight", "w1", "w2")]
-    weights = [x for x in held if isinstance(x, tritonark.Int4Weight)]
-    return sum(weight.nbytes for weight in weights) / sum(2 * weight.shape.numel() for weight in weights)
+def quantized(name: str, folder: Path) -> Any:
+    """In bfloat16, with an 8-bit head as llama.cpp has. It is kept in `folder`, since calibrating takes minutes."""
+    if not (path := folder / f"{Path(name).name}-tritonark").exists():
+        model, (group_size, calibration) = _floats(name, "bfloat16"), RECIPES[name]
+        tritonark.quantize_model(model, group_size, calibration=calibration, head_dtype="int8").save_pretrained(path)
+    return tritonark.from_pretrained(path, act_dtype="int8")
+
+
+def _floats(name: str, dtype: str) -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype)
 
 
 def needs_of_a_token(model: Any, phase: str) -> dict[str, float]:
@@ -136,25 +114,13 @@ def needs_of_a_token(model: Any, phase: str) -> dict[str, float]:
     return needs
 
 
-def our_models(bfloat16: Any, group_size: int) -> dict[str, Any]:
-    """They stay in bfloat16, so that a float head is half the bytes to read."""
-    plain = tritonark.quantize_model(sharing_tensors(bfloat16), group_size)
-    plain.set_attn_implementation("tritonark")
-    with_head = tritonark.quantize_model(sharing_tensors(plain), group_size, skip=())
-    variants = {}
-    for suffix, model in (("", plain), (", head too", with_head)):
-        for mode, act_dtype in (("W4A16", None), ("W4A8", "int8")):
-            variants[mode + suffix] = set_act_dtype(sharing_tensors(model), act_dtype)
-    return variants
-
-
-def medians(contenders: dict[str, Contender], rounds: int) -> dict[str, list[float]]:
+def medians(contenders: dict[str, Speeds], rounds: int) -> dict[str, list[float]]:
     """They take turns, in a new order each round."""
     samples: dict[str, list[tuple[float, float]]] = {name: [] for name in contenders}
     order = random.Random(0)
     for _ in range(rounds):
         for name in order.sample(list(contenders), len(contenders)):
-            samples[name].append(contenders[name].speeds())
+            samples[name].append(contenders[name]())
     return {name: [statistics.median(column) for column in zip(*rows, strict=True)] for name, rows in samples.items()}
 
 
@@ -163,42 +129,44 @@ def model_rows(name: str, options: argparse.Namespace) -> Iterator[Result]:
     from bench import limits
 
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
-    prompt = tokenizer(models.SAMPLE_TEXT.read_text(encoding="utf-8"), return_tensors="pt").input_ids
-    prompt = prompt[:, : options.prompt]
-    float32, bfloat16 = (
-        transformers.AutoModelForCausalLM.from_pretrained(name, dtype=dtype) for dtype in ("float32", "bfloat16")
-    )
-    ours = our_models(bfloat16, GROUP_SIZES[name])
-    short = bounded(prompt, speeds(bfloat16, prompt[:, :SHORTEST_PROMPT], 1)[0], SHORTEST_PROMPT)
-    runs = {FLOAT32: (float32, prompt), BFLOAT16: (bfloat16, short), **{key: (x, prompt) for key, x in ours.items()}}
-    for label in (BFLOAT16, list(ours)[-1]) if options.compile else ():
-        runs[f"{label}, compiled"] = compiled(runs[label][0]), runs[label][1]
-    contenders = {key: checked(key, model, float32, text, options.tokens) for key, (model, text) in runs.items()}
+    text = tokenizer(models.SAMPLE_TEXT.read_text(encoding="utf-8"), return_tensors="pt").input_ids
+    chunks = text[0, : models.TOKENS].view(-1, options.prompt)
+    float32, bfloat16, unfused = _floats(name, FLOAT32), _floats(name, BFLOAT16), quantized(name, options.gguf_dir)
+    ours = {
+        mode: tritonark.optimize(set_act_dtype(sharing_tensors(unfused), act_dtype))
+        for mode, act_dtype in (("W4A8", "int8"), ("W4A16", None))
+    }
+    prompt, few = chunks[:1], min(options.tokens, SLOW_TOKENS)
+    short = max(SHORTEST_PROMPT, int(speeds(bfloat16, prompt[:, :SHORTEST_PROMPT], 1)[0] * LONGEST_PREFILL_SECONDS))
+    runs = {FLOAT32: (float32, prompt, few), BFLOAT16: (bfloat16, prompt[:, :short], few)}
+    runs |= {UNFUSED: (unfused, prompt, few), **{mode: (x, prompt, options.tokens) for mode, x in ours.items()}}
+    contenders = {label: checked(label, *run) for label, run in runs.items()}
+    found = {label: perplexity(model, chunks) for label, (model, _, _) in runs.items() if label != BFLOAT16}
     if not (absence := llama_cpp.why_missing()):
         if not (path := options.gguf_dir / f"{Path(name).name}-Q4_0.gguf").exists():
             llama_cpp.convert(bfloat16, tokenizer, path)
-        contenders[LLAMA_CPP], build = checked_llama_cpp(path, float32, prompt, options.tokens)
-    exact_perplexity.cache_clear()  # it holds the model
-    for label, each in contenders.items():
-        if not 1 / MOST_PERPLEXITY < each.perplexity < MOST_PERPLEXITY:
-            raise SystemExit(f"{label} has {each.perplexity:.3g} times float32's perplexity on {name}")
+        found[LLAMA_CPP], build = llama_cpp.perplexity_and_build(path, models.SAMPLE_TEXT, *chunks.shape)
+        contenders[LLAMA_CPP] = functools.partial(llama_cpp.speeds, path, options.prompt, options.tokens)
+    errors = {BFLOAT16: 0.0, **{label: each / found[FLOAT32] - 1 for label, each in found.items()}}
+    for label, error in errors.items():
+        if not 1 / MOST_PERPLEXITY < 1 + error < MOST_PERPLEXITY:
+            raise SystemExit(f"{label} has {1 + error:.3g} times float32's perplexity on {name}")
 
-    short_name, share = Path(name).name, share_of_bfloat16(ours["W4A16"])
-    shortened = [f" {key} reads {x.prompt}." for key, x in contenders.items() if x.prompt < options.prompt]
+    short_name, (group_size, calibration) = Path(name).name, RECIPES[name]
     yield (
-        f"{short_name}, group {GROUP_SIZES[name]}: converted layers take {share:.3f}x their bfloat16 bytes. "
-        f"The prompt has {options.prompt} tokens, and {options.tokens} are decoded.{''.join(shortened)} "
-        + (f"{LLAMA_CPP} is missing: {absence}." if absence else f"This build of llama.cpp uses {build}.")
+        f"{short_name}: groups of {group_size}, {'calibrated on its own text' if calibration else 'rounded to nearest'}, "
+        f"with an 8-bit head. The prompt has {options.prompt} tokens, and {options.tokens} are decoded; {few} without "
+        "`optimize`. "
+        + f"bfloat16 reads {short}. " * (short < options.prompt)
+        + (
+            f"{LLAMA_CPP} is missing: {absence}."
+            if absence
+            else f"llama.cpp's error is {errors[LLAMA_CPP]:.2g}, and its build uses {build}."
+        )
     )
-    speed, errors = medians(contenders, options.rounds), {key: x.perplexity - 1 for key, x in contenders.items()}
+    speed, rivals = medians(contenders, options.rounds), [FLOAT32, BFLOAT16, LLAMA_CPP]
     for index, (phase, target) in enumerate(TARGETS.items()):
-        entrants = [
-            Entrant(
-                key, [FLOAT32, BFLOAT16], needs_of_a_token(model, phase), target, [LLAMA_CPP, f"{BFLOAT16}, compiled"]
-            )
-            for key, (model, _) in runs.items()
-            if key.startswith("W4")
-        ]
+        entrants = [Entrant(mode, rivals, needs_of_a_token(x, phase), target, [UNFUSED]) for mode, x in ours.items()]
         probes = limits.probes_for(*(entrant.needs for entrant in entrants), read=limits.new_reader(COLD_BYTES))
         rates = limits.rates_of(probes, median_seconds(limits.calls_of(probes), 0))
         times = {key: 1 / pair[index] for key, pair in speed.items()}
@@ -207,23 +175,60 @@ def model_rows(name: str, options: argparse.Namespace) -> Iterator[Result]:
 
 def generation_rows(options: argparse.Namespace) -> Iterator[Result]:
     transformers.logging.disable_progress_bar()
-    yield f"With transformers {transformers.__version__}."
+    yield f"Through `generate` of transformers {transformers.__version__}, which also runs the float models."
     yield "Times are per token, and the error is perplexity's rise over float32."
     for name in options.models:
         yield from model_rows(name, options)
 
 
+@torch.no_grad()
+def serving_rows(options: argparse.Namespace) -> Iterator[Result]:
+    transformers.logging.disable_progress_bar()
+    name, tokens = models.LANGUAGE_MODEL, options.tokens // 2
+    text = transformers.AutoTokenizer.from_pretrained(name)(models.SAMPLE_TEXT.read_text(encoding="utf-8")).input_ids
+    requests = [text[50 * index :][: 32 + 4 * index] for index in range(REQUESTS)]
+    settings = transformers.GenerationConfig(max_new_tokens=tokens, do_sample=False, eos_token_id=-1)
+    engine = transformers.ContinuousBatchingConfig(num_blocks=512, page_size=16, max_batch_tokens=256)
+    served = {
+        FLOAT32: _floats(name, FLOAT32),
+        BFLOAT16: _floats(name, BFLOAT16),
+        "W4A8": quantized(name, options.gguf_dir),
+    }
+    served["W4A8"].set_attn_implementation("tritonark")
+
+    def serve(model: Any) -> list[Any]:
+        return [
+            *model.generate_batch(requests, settings, continuous_batching_config=engine, progress_bar=False).values()
+        ]
+
+    errors = {}
+    for label, model in served.items():  # how much less likely it finds its tokens than its best, read in one piece
+        first = serve(model)[0]
+        logits = model(torch.tensor([first.prompt_ids + first.generated_tokens[:-1]]), logits_to_keep=tokens).logits[0]
+        errors[label] = float((logits.amax(1) - logits[range(tokens), first.generated_tokens]).float().mean())
+        if not errors[label] < 0.1:
+            raise SystemExit(f"{label} serves other tokens than it gives a request alone")
+    times = median_seconds({label: functools.partial(serve, x) for label, x in served.items()}, 0, options.rounds)
+    yield (
+        f"`generate_batch` on {REQUESTS} requests of {len(requests[0])} to {len(requests[-1])} tokens, with {tokens} new "
+        "ones each. The float models have their default attention. Times are per new token, and the error is how far a "
+        "served token's logit lies below the best when its request runs alone."
+    )
+    times = {label: seconds / (REQUESTS * tokens) for label, seconds in times.items()}
+    yield from rows_of(Path(name).name, [Entrant("W4A8", [FLOAT32, BFLOAT16], {}, 2.0)], times, errors, {})
+
+
 def add_options(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("the generation suite")
-    group.add_argument("--models", nargs="+", choices=GROUP_SIZES, default=list(GROUP_SIZES))
+    group = parser.add_argument_group("the generation and serving suites")
+    group.add_argument("--models", nargs="+", choices=RECIPES, default=list(RECIPES))
     group.add_argument("--prompt", type=int, choices=(32, 64, 128, 256, 512), default=256, help="tokens to prefill")
-    group.add_argument("--tokens", type=at_least(1), default=16, help="to decode")
-    group.add_argument("--rounds", type=at_least(1), default=7)
-    group.add_argument("--compile", action="store_true", help="add two contenders under torch.compile; takes minutes")
-    group.add_argument("--gguf-dir", type=Path, default=Path("build/gguf"), help="where llama.cpp's files are kept")
+    group.add_argument("--tokens", type=at_least(2), default=128, help="to decode")
+    group.add_argument("--rounds", type=at_least(1), default=5)
+    group.add_argument("--layers", type=at_least(1), default=32, help="of the model on a GPU")
+    group.add_argument("--gguf-dir", type=Path, default=Path("build/gguf"), help="where quantized models are kept")
 
 
-SUITES = {"generation": generation_rows}
+SUITES = {"generation": generation_rows, "serving": serving_rows}
 
 if __name__ == "__main__":
     add_options(parser := runner.common_parser(__doc__, "cpu", list(SUITES)))

@@ -13,14 +13,13 @@ from typing import Any
 
 import torch
 
-SHORTEST_PROMPT = 64  # well past the batch size at which it turns to BLAS, which is many times faster
 _PROGRAMS = ("llama-quantize", "llama-bench", "llama-perplexity")
 _PRETOKENIZERS = {"llama": "smollm", "granitemoe": "refact"}  # those of the two models that the benchmark runs
 
 
 def why_missing() -> str | None:
     if absent := [program for program in _PROGRAMS if not shutil.which(program)]:
-        return f"{', '.join(absent)} not on PATH; conda-forge has llama.cpp"
+        return f"{', '.join(absent)} not on PATH; build llama.cpp for this machine"
     return None if importlib.util.find_spec("gguf") else "no gguf library; pip install gguf"
 
 
@@ -121,9 +120,11 @@ def load_into(model: Any, path: Path) -> tuple[int, int]:
     return blocks, ends
 
 
-def perplexity_and_build(path: Path, text: Path, length: int) -> tuple[float, str]:
-    """Of the second half of the text's first `length` tokens; and the instructions that this build uses."""
-    result = _run("llama-perplexity", "-m", path, "-f", text, "-c", length, "-b", length, "--chunks", 1, "-fa", "on")
+def perplexity_and_build(path: Path, text: Path, chunks: int, length: int) -> tuple[float, str]:
+    """Of the second halves of the text's first chunks; and the instructions that this build uses."""
+    result = _run(
+        "llama-perplexity", "-m", path, "-f", text, "-c", length, "-b", length, "--chunks", chunks, "-fa", "on"
+    )
     printed = result.stdout + result.stderr
     features = re.findall(r"(\w+) = 1\b", re.findall(r"system_info:.*?CPU :(.*)", printed)[0])
     return float(re.findall(r"PPL = (\S+)", printed)[0]), ", ".join(features)

@@ -36,7 +36,9 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--tokens", type=int, default=128, help="the most to generate")
     parser.add_argument("--mode", choices=["w4a16", "w4a8"], default="w4a8", help="w4a8 also rounds activations")
     parser.add_argument("--group-size", type=int, default=64, help="for the layers that are quantized here")
-    parser.add_argument("--head", action="store_true", help="quantize the output head too: faster, less accurate")
+    parser.add_argument("--head", action="store_true", help="hold the output head in 4 bits, not 8: less accurate")
+    parser.add_argument("--calibrate", action="store_true", help="round more accurately, which takes minutes")
+    parser.add_argument("--kv-dtype", choices=["int8", "int4"], help="of the cache, which is floats by default")
     attentions = ["tritonark", "tritonark_int4", "sdpa", "eager"]
     parser.add_argument("--attention", choices=attentions, default=attentions[0], help="to use")
     parser.add_argument("--device", default="cpu", help="such as cpu, xpu or cuda:0")
@@ -54,7 +56,10 @@ def load(arguments: argparse.Namespace) -> Any:
         model = tritonark.from_pretrained(arguments.model, act_dtype=act_dtype, **options)
     except NotQuantizedError:
         model = transformers.AutoModelForCausalLM.from_pretrained(arguments.model, **options)
-        tritonark.quantize_model(model, arguments.group_size, act_dtype=act_dtype)
+        calibration, head_dtype = "self" if arguments.calibrate else None, None if arguments.head else "int8"
+        tritonark.quantize_model(
+            model, arguments.group_size, act_dtype=act_dtype, calibration=calibration, head_dtype=head_dtype
+        )
     if arguments.head and isinstance(head := model.get_output_embeddings(), torch.nn.Linear):
         others = [name for name, child in model.named_children() if child is not head]
         tritonark.quantize_model(model, arguments.group_size, act_dtype=act_dtype, skip=others)
@@ -73,7 +78,7 @@ def main() -> None:
             model.save_pretrained(arguments.save)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {error}")
-    model.to(arguments.device)
+    tritonark.optimize(model.to(arguments.device), kv_dtype=arguments.kv_dtype)
 
     if tokenizer.chat_template:
         chat = [{"role": "user", "content": arguments.prompt}]
