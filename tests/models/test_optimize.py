@@ -58,9 +58,8 @@ def pair_of(*arguments, kv_dtype=None, **keywords):
 
 
 def prompt(batch=3, length=20):
-    ids = torch.randint(3, tiny.VOCABULARY, (batch, length), device="cpu", generator=torch.Generator().manual_seed(1))
     mask = torch.arange(length) >= torch.tensor([0, length // 3, length - 1] * batch)[:batch, None]
-    return {"input_ids": ids.to(mask.device), "attention_mask": mask.long()}
+    return {"input_ids": tiny.tokens(batch, length), "attention_mask": mask.long()}
 
 
 def generated(model, steps=6, inputs=None, **options):
@@ -160,6 +159,19 @@ def test_every_way_to_generate(options):
         results.append(generated(model, 30, inputs, **options))
     assert_same(*results)
     assert bool(results[0].get("hidden_states")) == ("output_hidden_states" in options)
+
+
+@pytest.mark.hardware
+def test_stopping_and_streaming_while_the_next_step_is_queued():
+    (fast, plain), inputs, results = pair_of("mistral"), prompt(1, 30), []
+    last = int(generated(plain, 12, inputs).sequences[0, -1])
+    for model in fast, plain:
+        with torch.device("cpu"):
+            results.append(generated(model, 40, inputs, eos_token_id=last, streamer=(streamer := mock.Mock())))
+        streamed = torch.cat([call.args[0].flatten() for call in streamer.put.call_args_list])
+        assert streamed.tolist() == results[-1].sequences[0].tolist()
+        assert results[-1].cache.get_seq_length() == len(streamed) - 1 < 42
+    assert_same(*results)
 
 
 @pytest.mark.hardware

@@ -52,7 +52,8 @@ def model_of(kind, auto="AutoModelForCausalLM", **settings):
 
 
 def tokens(batch=2, length=20):
-    return torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(1))
+    ids = torch.randint(3, VOCABULARY, (batch, length), generator=torch.Generator().manual_seed(1), device="cpu")
+    return ids.to(torch.get_default_device())
 
 
 @torch.no_grad()

@@ -69,6 +69,18 @@ def _varlen(x: Inputs) -> _Results:
     return out.transpose(0, 1), torch.cat(parts, 2)[0]
 
 
+def _paged(x: Inputs, kv_dtype: Any) -> _Results:
+    """Against what the pages hold, once that is known to lie near the inputs."""
+    k, v, slots = x.k[0].transpose(0, 1), x.v[0].transpose(0, 1), torch.arange(x.k.shape[2], device=x.device)
+    cache = tritonark.KVCache.empty(32, 16, *k.shape[1:], dtype=k.dtype, device=x.device, kv_dtype=kv_dtype)
+    cache.write(k, v, slots)
+    held = [each.transpose(0, 1)[None] for each in cache.read(slots, torch.float32)]
+    if not all((ours - given).norm() < 0.12 * given.float().norm() for ours, given in zip(held, (x.k[:1], x.v[:1]), strict=True)):
+        raise ArithmeticError("KVCache.write stored other values")
+    out = tritonark.sageattn_paged(x.q[:1, :, 0], cache, slots[None, :32], slots[-1:] + 1)
+    return out[:, :, None], _sdpa(x.q[:1, :, :1], held[0], held[1])
+
+
 def _merged(x: Inputs) -> _Results:
     halves = zip(x.k.chunk(2, 2), x.v.chunk(2, 2), strict=True)
     outputs, lses = zip(*(tritonark.sageattn(x.q, k, v, return_lse=True) for k, v in halves), strict=True)
@@ -122,6 +134,7 @@ CHECKS = (
     Check("sageattn, int8 P.V", 0.025, _with(_attention, pv_dtype="int8")),
     Check("select_blocks, softcap, sinks", 0.015, _sparse),
     Check("sageattn_varlen", 0.015, _varlen),
+    Check("sageattn_paged, int8 and int4", _ROUNDING, _with(_paged, kv_dtype=("int8", "int4"))),
     Check("scaled_dot_product_attention", 0.015, _drop_in),
     Check("merge_attention", 0.015, _merged),
     Check("quantize_qk, sage_s8", _BFLOAT16_PV, _with(_prepacked, qk_dtype="int8")),

@@ -163,6 +163,7 @@ def _stand_in(run: Run, stores: Any, mask: Any, qk_bits: int, weights: list[torc
 @wrapt.patch_function_wrapper(DeferredStopCheck, "is_supported")
 def _defers(is_supported: Callable[..., bool], _: Any, arguments: Any, keywords: Any) -> bool:
     """As for a compiled model, `generate` queues the next step before it waits for the GPU to say whether to stop."""
-    layers = getattr(arguments[1], "layers", None) if len(arguments) > 1 else None
-    is_fused = type(arguments[1]) is DynamicCache and isinstance(layers[0], PagedLayer) if layers else False
-    return is_supported(*arguments, **({**keywords, "is_compiled": True} if is_fused else keywords))
+    cache = arguments[1] if len(arguments) > 1 else None
+    is_fused = type(cache) is DynamicCache and any(isinstance(layer, PagedLayer) for layer in cache.layers)
+    can_pin = torch.get_default_device().type == "cpu"  # it makes its pinned tensors on the default device
+    return is_supported(*arguments, **({**keywords, "is_compiled": True} if is_fused and can_pin else keywords))

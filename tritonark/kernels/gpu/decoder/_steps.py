@@ -12,11 +12,13 @@ from tritonark.kernels._decoder import Heads, Residual, Rotary, Router
 from tritonark.kernels._gating import Gating
 from tritonark.kernels._pages import strided
 from tritonark.kernels._plan import Plan
+from tritonark.kernels.gpu._config import MOST_SPLITS
 from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu.decoder import _router, _rows
 from tritonark.kernels.gpu.linear._steps import launch_projections
 
 _GATE_WIDTH = 512
+_LOADS_AT_ONCE = 1 << 15  # floats, which take half of an NVIDIA multiprocessor's registers
 
 
 def _parts(x: Buffer) -> _rows.Parts:
@@ -33,7 +35,7 @@ class GpuDecoder:
         self._gpu, self._early = gpu, gpu.launches_early
 
     def _meta(self, channels: int, width: int, *parts: Buffer) -> _rows.Meta:
-        unrolled = 1 if self._gpu.intel or width > 8192 else 4
+        unrolled = 1 if self._gpu.intel else max(min(MOST_SPLITS, _LOADS_AT_ONCE // width), 1)
         return _rows.Meta(channels, width, unrolled, self._early, *(x.strides[1] for x in parts))
 
     def project(self, plan: Plan, calls: Sequence[LinearCall]) -> list[Buffer]:

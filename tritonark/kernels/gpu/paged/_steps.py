@@ -27,7 +27,7 @@ from tritonark.kernels.gpu.paged._attend import Meta, Operands, Parts, paged_att
 from tritonark.kernels.gpu.paged._check import Checked
 from tritonark.kernels.gpu.paged._rows import Center, RowMeta, finish_rows, rotate_queries
 
-_LEAST_SPLIT_KEYS, _MOST_SPLITS = 256, 256
+_LEAST_SPLIT_KEYS, _MOST_SPLITS = 128, 256
 _WIDEST_PART = 128
 
 
@@ -96,7 +96,8 @@ def launch_paged(plan: Plan, call: PagedCall, checked: Checked, out: Buffer, lse
     config = _config_of(call, group * longest, gpu)
     tiles = rows * group // config.block_m + sequences if packed else sequences * ceil_div(group, config.block_m)
     keys = smallest(columns * page_size, call.left + longest)
-    splits = smallest(config.programs * gpu.processors // (tiles * kv_heads), keys // _LEAST_SPLIT_KEYS, _MOST_SPLITS)
+    wanted = config.programs * gpu.processors // (tiles * kv_heads)
+    splits = smallest(wanted, ceil_div(keys, _LEAST_SPLIT_KEYS), _MOST_SPLITS)
     splits, result = largest(splits, 1), _row_meta(heads, call.value_dim, call.v_bits)
     row_max, total, sums = (plan.empty(rows * heads * splits * width) for width in (1, 1, result.stored_dim))
     parts = Parts(row_max, total, sums, splits)
