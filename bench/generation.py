@@ -154,7 +154,7 @@ def model_rows(name: str, options: argparse.Namespace) -> Iterator[Result]:
 
     short_name, (group_size, calibration) = Path(name).name, RECIPES[name]
     yield (
-        f"{short_name}: groups of {group_size}, {'calibrated on its own text' if calibration else 'rounded to nearest'}, "
+        f"{short_name}: groups of {group_size}, {'self-calibrated' if calibration else 'rounded to nearest'}, "
         f"with an 8-bit head. The prompt has {options.prompt} tokens, and {options.tokens} are decoded; {few} without "
         "`optimize`. "
         + f"bfloat16 reads {short}. " * (short < options.prompt)
@@ -210,9 +210,9 @@ def serving_rows(options: argparse.Namespace) -> Iterator[Result]:
             raise SystemExit(f"{label} serves other tokens than it gives a request alone")
     times = median_seconds({label: functools.partial(serve, x) for label, x in served.items()}, 0, options.rounds)
     yield (
-        f"`generate_batch` on {REQUESTS} requests of {len(requests[0])} to {len(requests[-1])} tokens, with {tokens} new "
-        "ones each. The float models have their default attention. Times are per new token, and the error is how far a "
-        "served token's logit lies below the best when its request runs alone."
+        f"`generate_batch` on {REQUESTS} requests of {len(requests[0])} to {len(requests[-1])} tokens, with "
+        f"{tokens} new ones each. The float models have their default attention. Times are per new token, and the "
+        "error is how far a served token's logit lies below the best when its request runs alone."
     )
     times = {label: seconds / (REQUESTS * tokens) for label, seconds in times.items()}
     yield from rows_of(Path(name).name, [Entrant("W4A8", [FLOAT32, BFLOAT16], {}, 2.0)], times, errors, {})

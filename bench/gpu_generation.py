@@ -36,10 +36,10 @@ def generation_rows(options: argparse.Namespace) -> Iterator[Result]:
     if not max(errors.values()) < MOST_ERROR:
         raise SystemExit(f"the fused logits are off by {errors}")
     yield (
-        f"Through `generate` of transformers {transformers.__version__}: {options.layers} layers of Llama 3 8B's shape with "
-        f"random weights, groups of 128 and an 8-bit head. The prompt has {options.prompt} tokens, and {options.tokens} "
-        'are decoded. The peer has a static cache and `mode="reduce-overhead"`. Times are per step, and the error is '
-        "against the W4A16 model's logits without `optimize`."
+        f"Through `generate` of transformers {transformers.__version__}: {options.layers} layers of Llama 3 8B's "
+        f"shape with random weights, groups of 128 and an 8-bit head. The prompt has {options.prompt} tokens, and "
+        f'{options.tokens} are decoded. The peer has a static cache and `mode="reduce-overhead"`. Times are per step, '
+        "and the error is against the W4A16 model's logits without `optimize`."
     )
     rates = gpu_limits.measure_rates(options)
     for batch, target in TARGETS.items():

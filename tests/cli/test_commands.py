@@ -118,7 +118,7 @@ def test_a_models_config_gives_every_shape_that_it_calls(name, batch, tmp_path, 
     model.save_pretrained(tmp_path)
     (tmp_path / "model.safetensors").unlink()
     limits = "--max-tokens", 40, "--batch", batch, *["--head-dtype", "int8"] * (name == "Gemma2")
-    run(capsys, "warmup", "model", tmp_path, *limits, "--group-size", 64, "--act-dtype", "s8")
+    run(capsys, "warmup", "model", tmp_path, *limits, "--group-size", 64, "--act-dtype", "s8", "--no-optimize")
 
     tritonark.quantize_model(model.eval(), 64, act_dtype="int8", head_dtype="int8" if name == "Gemma2" else None)
     monkeypatch.setenv("TRITONARK_AUTOTUNE", "strict")
@@ -146,7 +146,9 @@ def test_a_checkpoints_config_tells_its_groups_and_scales(scheme, expected, tmp_
     pytest.importorskip("transformers", "5.27")
     config = {"model_type": "llama", "dtype": "bfloat16", "quantization_config": scheme, **SIZES}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    entries = list(_model_shapes.entries(str(tmp_path), {"qk_dtype": "none", "dtype": "fp32"}))
+    entries = list(
+        _model_shapes.entries(_model_shapes.read_model(str(tmp_path), {"qk_dtype": "none", "dtype": "fp32"}))
+    )
     assert {(entry["group_size"], entry["scale_dtype"], entry["act_order"]) for entry in entries} == {expected}
     assert {(entry["in_features"], entry["out_features"]) for entry in entries} == {(128, 128), (128, 64), (64, 128)}
 

@@ -9,6 +9,7 @@ from tritonark.kernels._calls import LinearCall, MoeCall
 from tritonark.kernels._decoder import Norm, Router
 from tritonark.kernels._gating import ACTIVATIONS
 from tritonark.kernels._plan import mapped
+from tritonark.models.decoder._binding import Stack
 from tritonark.models.decoder._layer import Attention, Dense, Layer, Mixture
 from tritonark.models.decoder._run import Run
 from tritonark.models.decoder._watch import Watch
@@ -16,7 +17,7 @@ from tritonark.nn import Int4Experts, Int4Linear
 
 
 class RandomLayer:
-    """With `extras` it has every norm, biases, a cap, sinks and a window. Its last quarter of each head does not turn."""
+    """With `extras` it has every norm, biases, a cap, sinks and a window. A quarter of each head does not turn."""
 
     def __init__(
         self, width, inner, heads, kv_heads, dim, experts=0, top=2, extras=False, dtype=torch.float32, group=32
@@ -37,7 +38,7 @@ class RandomLayer:
             feed_forward = Dense(gate_and_up, ACTIVATIONS["silu"], self._linear(width, inner))
         norms = [self._norm(width, wanted) for wanted in (True, extras, True, extras, True)]
         self.layer = Layer(norms[0], attention, norms[1], norms[2], feed_forward, norms[3], 0.5 if extras else 1.0)
-        self.last_norm, self.run = norms[4], Run([self.layer], norms[4], False, self.watch)
+        self.last_norm, self.run = norms[4], Run(Stack([self.layer], norms[4], False, self.watch))
 
     def _weight(self, *shape):
         return Int4Weight.quantize((torch.randn(shape) * shape[-1] ** -0.5).to(self.dtype), self.group)
@@ -63,7 +64,7 @@ class RandomLayer:
 
     def __call__(self, x, angles, store, mask=None):
         pair = angles.cos().to(self.dtype), angles.sin().to(self.dtype)
-        return self.run(x, [pair], store and [store], mask, 0, self.watch.tensors())
+        return self.run(x, [pair], [store], mask, 0, self.watch.tensors())
 
     def exact(self, x, angles, mask):
         """For whole sequences."""

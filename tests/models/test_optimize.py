@@ -13,6 +13,8 @@ import torch
 
 import tritonark
 from tests.models import tiny
+from tritonark import cli
+from tritonark.autotune import Warmed
 from tritonark.integrations.transformers import QuantizedCache
 from tritonark.models.decoder import _run
 
@@ -76,7 +78,9 @@ def assert_same(ours, theirs, tolerance=1e-4):
 def fused_calls():
     """The number of layers in each fused call."""
     calls, call = [], _run.Run.__call__
-    with mock.patch.object(_run.Run, "__call__", lambda run, *rest: calls.append(len(run.layers)) or call(run, *rest)):
+    with mock.patch.object(
+        _run.Run, "__call__", lambda run, *rest: calls.append(len(run.stack.layers)) or call(run, *rest)
+    ):
         yield calls
 
 
@@ -200,6 +204,10 @@ def test_calls_that_need_more_take_the_ordinary_path(fused_calls):
     assert fast.model.layers[0].input_layernorm.weight.grad.any() and not fused_calls
     assert isinstance(fast.model(tiny.tokens(), return_dict=False), tuple)
     assert fused_calls == [2], "the hooks that transformers leaves behind must not count"
+    compiled = torch.compile(fast, fullgraph=True, backend="eager")
+    assert torch.equal(compiled(tiny.tokens(), use_cache=False).logits, plain(tiny.tokens(), use_cache=False).logits)
+    with pytest.raises(ValueError, match="must have 64 channels"):
+        fast(inputs_embeds=torch.zeros(1, 3, 32))
 
 
 @pytest.mark.hardware
@@ -249,9 +257,9 @@ def test_it_follows_the_weights_and_holds_none(tmp_path):
     assert_same(generated(copies[0]), expected)
     gc.disable()
     try:
-        decoder = weakref.ref(fast.model)
+        cache, words = generated(fast).cache, weakref.ref(fast.model.layers[0].mlp.up_proj._weight_words)
         del fast
-        assert decoder() is None
+        assert words() is None and cache.get_seq_length()
     finally:
         gc.enable()
 
@@ -292,3 +300,37 @@ def test_what_it_cannot_fuse_is_named(caplog):
         tritonark.optimize(model, kv_dtype="fp8")
     with pytest.raises(TypeError, match="model is a str"):
         tritonark.optimize("model")
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_warm_up_compiles_the_step(kind, tmp_path, capsys, caplog, monkeypatch):
+    from tritonark.kernels.cpu import _launch
+
+    launched, launch, plain = [set(), set()], _launch.Kernel.launch, plain_model(kind)
+
+    def recording(into):
+        def record(kernel, plan, *arguments, **options):
+            launch(kernel, plan, *arguments, **options)
+            into.add(plan.steps[-1].function.entry)
+
+        return mock.patch.object(_launch.Kernel, "launch", record)
+
+    plain.config.save_pretrained(tmp_path)
+    monkeypatch.setattr(
+        "tritonark.cli._warmup.warm_each", lambda shapes, *_: [Warmed({"op": "linear"}, "compiled")] * len(shapes)
+    )
+    with recording(launched[0]):
+        assert (
+            cli.main(
+                ["warmup", "model", str(tmp_path), "--max-tokens", "32", "--group-size", "32", "--kv-dtype", "int8"]
+            )
+            == 0
+        )
+    assert "Compiled the step" in capsys.readouterr().out and "tritonark fused" not in caplog.text
+    plain.set_attn_implementation("tritonark")
+    fast = tritonark.optimize(plain, kv_dtype="int8")
+    with recording(launched[1]):
+        for length in 5, 30:
+            generated(fast, 3, prompt(2, length))
+    assert launched[1] and launched[1] <= launched[0]

@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from tritonark.attention._paged_checks import INDICES, check_pages
 from tritonark.attention._paged_ops import write_pages
 from tritonark.common import _checks
 from tritonark.kernels import _pages
+from tritonark.kernels._buffers import LINE
 from tritonark.kernels._calls import MAX_HEAD_DIM, WriteCall
 from tritonark.kernels.reference.attention import _paged
 
 KVDtype = str | tuple[str, str] | None
 _BITS = {"int8": 8, "int4": 4}
+_HUGE_BYTES = 1 << 22
 
 
 class _Stored(NamedTuple):
@@ -55,6 +59,14 @@ def _checked_mean(k_mean: torch.Tensor, shape: tuple[int, int], device: torch.de
     if not (k_mean.is_meta or k_mean.isfinite().all()):
         raise ValueError("k_mean holds NaN or infinity; it must be finite")
     return k_mean.detach().to(device, torch.float32, copy=True).contiguous()
+
+
+def _allocated(shape: tuple[int, ...], dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Scattered pages miss a CPU's TLB, which costs a fifth of the time. NumPy asks Linux for huge pages."""
+    if device.type != "cpu" or (nbytes := math.prod(shape) * dtype.itemsize) < _HUGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device=device)
+    memory = np.empty(nbytes + LINE, np.uint8)
+    return torch.from_numpy(memory[-memory.ctypes.data % LINE :][:nbytes]).view(dtype).view(shape)
 
 
 class KVCache:
@@ -103,7 +115,7 @@ class KVCache:
 
         def new(dtype: torch.dtype, *last: int) -> torch.Tensor:
             """A head's rows of a page lie together."""
-            return torch.empty_permuted((*shape, *last), (0, 2, 1, 3)[: 3 + len(last)], dtype=dtype, device=device)
+            return _allocated((shape[0], shape[2], shape[1], *last), dtype, device).transpose(1, 2)
 
         if kv_dtype is None:
             return cls(new(dtype, dims[0]), new(dtype, dims[1]))

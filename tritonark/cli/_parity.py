@@ -75,7 +75,10 @@ def _paged(x: Inputs, kv_dtype: Any) -> _Results:
     cache = tritonark.KVCache.empty(32, 16, *k.shape[1:], dtype=k.dtype, device=x.device, kv_dtype=kv_dtype)
     cache.write(k, v, slots)
     held = [each.transpose(0, 1)[None] for each in cache.read(slots, torch.float32)]
-    if not all((ours - given).norm() < 0.12 * given.float().norm() for ours, given in zip(held, (x.k[:1], x.v[:1]), strict=True)):
+    if not all(
+        (ours - given).norm() < 0.12 * given.float().norm()
+        for ours, given in zip(held, (x.k[:1], x.v[:1]), strict=True)
+    ):
         raise ArithmeticError("KVCache.write stored other values")
     out = tritonark.sageattn_paged(x.q[:1, :, 0], cache, slots[None, :32], slots[-1:] + 1)
     return out[:, :, None], _sdpa(x.q[:1, :, :1], held[0], held[1])

@@ -113,6 +113,7 @@ CALLS = {
     "MXFP4, W4A8, M=1": mxfp4(tritonark.w4a8_linear, 1),
     "MoE": moe,
     "Decoder layer": decoder(256, 256, 2, 1, 128, extras=True),
+    "Decoder layer, experts": decoder(256, 256, 2, 1, 128, experts=2, extras=True),
 }
 # Only compiled on request: they take long, or are no defaults.
 MORE_CALLS = {

@@ -1,8 +1,8 @@
 """Our attention under transformers' continuous batching, which knows only its own implementations by name.
 
-A batch in which every request decodes comes with the engine's pages and a block table. In any other, and in every batch
-of a model with sliding windows, the engine gathers each request's keys. Neither is quantized, so that a request's result
-does not depend on how its prompt was cut.
+A batch in which every request decodes comes with the engine's pages and a block table. In any other, and in every
+batch of a model with sliding windows, the engine gathers each request's keys. Neither is quantized, so that a request's
+result does not depend on how its prompt was cut.
 """
 
 from __future__ import annotations
@@ -39,21 +39,20 @@ def attend(
         raise ValueError("this model biases its scores, which tritonark cannot do in continuous batching; use 'eager'")
     q, k, v = (x[0].transpose(0, 1) for x in (query, key, value))
     starts, key_starts, window = options["cu_seq_lens_q"], options["cu_seq_lens_k"], options.get("sliding_window")
-    shared = {"sm_scale": scale, "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
+    shared: dict[str, Any] = {"sm_scale": scale, "softcap": options.get("softcap"), "sinks": options.get("s_aux")}
     shared["window_size"] = None if window is None else (window - 1, 0)
-    out: torch.Tensor
     if (table := options.get("block_table")) is None:
         longest = options["max_length_q"], options["max_length_k"]
-        out = sageattn_varlen(
+        gathered: torch.Tensor = sageattn_varlen(
             q, k, v, starts, key_starts, *longest, True, qk_dtype=None, causal_align="bottom_right", **shared
         )
-        return out[None]
+        return gathered.unsqueeze(0)
     cache, seqlens = KVCache(options["k_cache"], options["v_cache"]), key_starts.diff()
     last = (seqlens[:, None] - 1).clamp(min=0).long()
     slots = (table.gather(1, last // cache.page_size) * cache.page_size + last % cache.page_size)[:, 0]
     cache.write(k, v, F.pad(slots.where(seqlens > 0, -1), (0, len(k) - len(slots)), value=-1))  # a batch may be padded
-    out = sageattn_paged(q, cache, table, seqlens, starts, 1, **shared)
-    return out[None]
+    out: torch.Tensor = sageattn_paged(q, cache, table, seqlens, starts, 1, **shared)
+    return out.unsqueeze(0)
 
 
 def admit(names: Collection[str]) -> None:

@@ -103,7 +103,8 @@ class PagedLayer(Store, DynamicLayer):
             chosen = indices.to(self.device) if isinstance(indices, torch.Tensor) else indices
             self.select(torch.arange(self.batch, device=self.device)[chosen])
 
-    reorder_cache = batch_select_indices
+    def reorder_cache(self, beam_idx: torch.Tensor) -> None:
+        self.batch_select_indices(beam_idx)
 
     def batch_repeat_interleave(self, repeats: int) -> None:
         self.batch_select_indices(torch.arange(self.batch).repeat_interleave(repeats))

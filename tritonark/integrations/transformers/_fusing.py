@@ -14,6 +14,7 @@ import torch
 from tritonark.backends._toolchain import CannotCompileError
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._plan import mapped
+from tritonark.models.decoder._binding import Stack
 from tritonark.models.decoder._families import Family, Reader
 from tritonark.models.decoder._layer import Layer
 from tritonark.models.decoder._run import Run
@@ -63,7 +64,7 @@ def fuse(model: Any, family: Family, verdicts: dict[Hashable, str | None]) -> Fu
         except UnfusedError as error:
             reasons[str(error)].append(index)
     try:
-        norm = reader.norm(model, "norm") if count - 1 in layers else None
+        norm = reader.norm(model, "norm", model.config.hidden_size) if count - 1 in layers else None
     except UnfusedError:
         norm = None
 
@@ -71,7 +72,7 @@ def fuse(model: Any, family: Family, verdicts: dict[Hashable, str | None]) -> Fu
         classes = tuple(type(module).forward for module in model.layers[index].modules())
         kind = classes, watch.device, mapped(lambda x: (x.dtype, x.shape) if isinstance(x, Buffer) else x, layer)
         if kind not in verdicts:
-            verdicts[kind] = _probe(model, index, Run([layer], None, family.doubles_angles, watch))
+            verdicts[kind] = _probe(model, index, Stack([layer], None, family.doubles_angles, watch))
         if verdict := verdicts[kind]:
             reasons[verdict].append(index)
             del layers[index]
@@ -79,7 +80,7 @@ def fuse(model: Any, family: Family, verdicts: dict[Hashable, str | None]) -> Fu
     runs = {}
     for stretch in _stretches(list(layers)):
         last_norm = norm if stretch.stop == count else None
-        runs[stretch] = Run([layers[index] for index in stretch], last_norm, family.doubles_angles, watch)
+        runs[stretch] = Run(Stack([layers[index] for index in stretch], last_norm, family.doubles_angles, watch))
     kept = "".join(f"; {_named(indices)} as before, since {reason}" for reason, indices in reasons.items())
     level = logging.WARNING if reasons else logging.INFO
     log.log(level, "tritonark fused %d of the %d layers of %s%s", len(layers), count, type(model).__name__, kept)
@@ -99,19 +100,19 @@ def _named(indices: list[int]) -> str:
 
 
 @torch.no_grad()
-def _probe(model: Any, index: int, run: Run) -> str | None:
+def _probe(model: Any, index: int, stack: Stack) -> str | None:
     """Gives the layer random tokens, with the mask and the angles that the model makes for them."""
-    (layer,), device, dtype = run.layers, run.watch.device, model.embed_tokens.weight.dtype
+    (layer,), device, dtype = stack.layers, stack.watch.device, model.embed_tokens.weight.dtype
     x = torch.randn(
         1, _PROBE_TOKENS, model.config.hidden_size, generator=torch.Generator().manual_seed(0), device="cpu"
     )
     x, results = (x * _PROBE_SIZE).to(device, dtype), []
 
     def both(_: torch.Tensor, **arguments: Any) -> torch.Tensor:
-        store, weights = Store(layer.attention.window, None), run.watch.tensors()
+        store, weights = Store(layer.attention.window, None), stack.watch.tensors()
         assert weights is not None
         results.append(model.layers[index](x.clone(), **arguments).float())
-        results.append(run(x, [arguments["position_embeddings"]], [store], None, 0, weights).float())
+        results.append(Run(stack)(x, [arguments["position_embeddings"]], [store], None, 0, weights).float())
         return x
 
     positions = torch.arange(_PROBE_TOKENS, device=device)[None] * _PROBE_STRIDE

@@ -24,8 +24,9 @@ from tritonark.integrations.transformers._attention import QK_DTYPES
 from tritonark.integrations.transformers._cache import REPLACEABLE, PagedLayer
 from tritonark.integrations.transformers._fusing import Fused, StandIn, fuse, unchanged
 from tritonark.integrations.transformers._stored_states import as_key_mask
+from tritonark.models.decoder._binding import Angles
 from tritonark.models.decoder._families import family_of
-from tritonark.models.decoder._run import Angles, Run
+from tritonark.models.decoder._run import Run
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache", "return_dict"}
 _RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
@@ -82,14 +83,15 @@ class OptimizedForward:
         if not _is_plain(given, config):
             return None
         ids, embedded = given.get("input_ids"), given.get("inputs_embeds")
-        inputs, (fused, weights) = embedded if ids is None else ids, self.current()
+        inputs: Any = embedded if ids is None else ids
+        fused, weights = self.current()
         if (ids is None) == (embedded is None) or inputs.ndim != 2 + (ids is None) or not inputs.numel():
             return None
         dtype = model.embed_tokens.weight.dtype if embedded is None else embedded.dtype
         if not fused.runs or dtype not in FLOATS or inputs.device != fused.watch.device:
             return None
-        stores = None if cache is None else getattr(cache, "layers", ())
-        if stores is not None and not _fit(stores, fused, len(model.layers), len(inputs), dtype):
+        stores: Any = getattr(cache, "layers", ())
+        if cache is not None and not _fit(stores, fused, len(model.layers), len(inputs), dtype):
             return None
         mask, keys = given.get("attention_mask"), inputs.shape[1] + (stores[0].length if stores else 0)
         if (real := _real_tokens(mask, len(inputs), inputs.shape[1], keys)) is False:
@@ -99,7 +101,7 @@ class OptimizedForward:
 
         qk_bits, layers = bits_of(QK_DTYPES.get(config._attn_implementation)), list(model.layers)
         for stretch, run in fused.runs.items():
-            own = stores and stores[stretch.start : stretch.stop]
+            own = stores[stretch.start : stretch.stop]
             layers[stretch.start : stretch.stop] = [_stand_in(run, own, real, qk_bits, weights)] * len(stretch)
         if fused.is_whole:  # transformers takes four axes for a finished mask, and makes none
             mask = inputs.new_empty(0, 0, 0, 0)
@@ -114,7 +116,7 @@ class OptimizedForward:
         return out.to_tuple() if given.get("return_dict", config.return_dict) is False else out
 
     def _adopt(self, cache: Any, config: Any) -> None:
-        layers = cache.layers or DynamicCache(config=config).layers
+        layers: Any = cache.layers or DynamicCache(config=config).layers
         if all(type(layer) in REPLACEABLE and not layer.get_seq_length() for layer in layers):
             cache.layers[:] = [PagedLayer(layer, self._kv_dtype) for layer in layers]
 
@@ -128,7 +130,7 @@ def _is_plain(given: dict[str, Any], config: Any) -> bool:
     )
     records = any(vars(config).get(name) or vars(config).get(f"_{name}") for name in _RECORDED)
     is_watched = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
-    is_traced = torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack() or torch.jit.is_tracing()
+    is_traced = torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
     return not (asks or records or is_watched or is_traced or vars(config).get("is_causal") is False)
 
 
@@ -155,7 +157,7 @@ def _stand_in(run: Run, stores: Any, mask: Any, qk_bits: int, weights: list[torc
 
     def layer(hidden: torch.Tensor, position_embeddings: Angles, **_: Any) -> torch.Tensor:
         angles.append(position_embeddings)
-        return run(hidden, angles, stores, mask, qk_bits, weights) if len(angles) == len(run.layers) else hidden
+        return run(hidden, angles, stores, mask, qk_bits, weights) if len(angles) == len(run.stack.layers) else hidden
 
     return layer
 

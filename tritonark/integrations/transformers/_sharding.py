@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch.distributed.tensor import DTensor, Replicate
 from transformers.distributed import tensor_parallel
+from transformers.distributed.parallel_utils import ALL_PARALLEL_STYLES
 
 from tritonark.nn import Int4Linear
 from tritonark.weights import Int4Weight
@@ -50,9 +51,9 @@ class Share:
         """None if every rank holds it whole."""
         if not is_sharded(model) or (style := model.tp_plan.get(re.sub(r"\.\d+(?=\.|$)", ".*", name))) is None:
             return None
-        if type(tensor_parallel.ALL_PARALLEL_STYLES[style]) not in _AXES:
+        if type(ALL_PARALLEL_STYLES[style]) not in _AXES:
             raise ValueError(f"tp_plan shards {name} as {style!r}; a 4-bit layer can be sharded by rows or by columns")
-        return cls(model, name, tensor_parallel.ALL_PARALLEL_STYLES[style])
+        return cls(model, name, ALL_PARALLEL_STYLES[style])
 
     def weight(self, whole: Int4Weight) -> Int4Weight:
         self._shape = whole.shape

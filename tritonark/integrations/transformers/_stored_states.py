@@ -38,7 +38,7 @@ class Stretch(NamedTuple):
         starts = None if queries == 1 else torch.arange(batch + 1, dtype=torch.int32, device=device) * queries
         rows = q.flatten(0, 1).to(self.pages.dtype)
         out: Tensor = sageattn_paged(rows, self.pages, self.table, seqlens, starts, queries, key_mask=real, **options)
-        return out.unflatten(0, (batch, queries))
+        return out.view(batch, queries, *out.shape[1:])
 
 
 class StoredStates(Tensor):

@@ -73,6 +73,7 @@ def confine(llvm_ir: str, isa: Isa) -> str:
     if not _IS_X86:
         return llvm_ir
     features = ",".join(f"+{feature}" for feature in sorted(isa.features))
+    features += ",+fast-dpwssd" * isa.vnni  # or LLVM splits most of them into a multiply and an add
     # Without a frame pointer LLVM cannot align the stack, and spilled vectors straddle cache lines.
     attributes = (
         f'"target-cpu"="x86-64" "target-features"="{features}" "tune-cpu"="generic" "frame-pointer"="all" '

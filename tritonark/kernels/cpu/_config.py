@@ -29,13 +29,14 @@ _SCORES_PER_ROW = 128  # that repay quantizing it. VNNI saves twice as much on e
 
 class AttentionConfig(NamedTuple):
     block_m: int  # queries that share one unpacking of K and V
-    block_n: int = 64  # keys in a tile
+    block_n: int  # keys in a tile
     bfloat16_pv: int = 1  # 0 keeps P.V in float32, where it would be in bfloat16 or int16
 
     @classmethod
-    def for_call(cls, call: AttentionCall, settings: Mapping[str, int]) -> AttentionConfig:
+    def for_call(cls, call: AttentionCall, settings: Mapping[str, int], isa: Isa) -> AttentionConfig:
         """The default for `call`, overridden by the user's checked `settings`."""
-        return cls(**{"block_m": _default_block_m(call), **settings})
+        block_n = 256 if isa.amx and not call.int8_pv else 64  # AMX loads and stores its sums for each tile
+        return cls(**{"block_m": _default_block_m(call), "block_n": block_n, **settings})
 
 
 class LinearConfig(NamedTuple):

@@ -65,19 +65,21 @@ class Reader:
 
     def layer(self, layers: Module, key: str) -> Layer:
         module, family = self._child(layers, key, "it"), self._family
-        norms: list[Any] = [name and self.norm(module, name) for name in family.norms]
         attention = self._attention(self._child(module, "self_attn"))
+        width = attention.output.weight.format.outputs
+        norms: list[Any] = [name and self.norm(module, name, width) for name in family.norms]
         feed_forward = self._child(module, family.feed_forward)
         inner = self._mixture(feed_forward) if "experts" in feed_forward._modules else self._dense(feed_forward)
         multiplier = self._number(module, "residual_multiplier", 1.0)
         return Layer(norms[0], attention, norms[1], norms[2], inner, norms[3], multiplier)
 
-    def norm(self, owner: Module, name: str) -> Norm:
+    def norm(self, owner: Module, name: str, width: int) -> Norm:
         module = self._child(owner, name)
-        if not type(module).__name__.endswith("RMSNorm"):
-            raise UnfusedError(f"{name} is a {type(module).__name__}")
+        weight = self._watch.parameter(module, "weight")
+        if not type(module).__name__.endswith("RMSNorm") or weight is None or weight.shape != (width,):
+            raise UnfusedError(f"{name} is not an RMSNorm of {width} channels")
         epsilon = self._number(module, "eps" if hasattr(module, "eps") else "variance_epsilon", None)
-        return Norm(self._watch.parameter(module, "weight"), epsilon, self._family.norm_offset)
+        return Norm(weight, epsilon, self._family.norm_offset)
 
     def _child(self, owner: Module, key: str, name: str | None = None, kind: type | None = None) -> Any:
         """Of that class, or else one of transformers' own."""
@@ -113,7 +115,7 @@ class Reader:
         heads = output.weight.format.inputs // dim
         if not watch.value(module, "is_causal") or dim > MAX_HEAD_DIM:
             raise UnfusedError("its attention is not causal, or its heads are too wide")
-        q_norm, k_norm = (self.norm(module, x) if x in module._modules else None for x in ("q_norm", "k_norm"))
+        q_norm, k_norm = (self.norm(module, x, dim) if x in module._modules else None for x in ("q_norm", "k_norm"))
         window = watch.value(module.config if family.window_in_config else module, "sliding_window")
         softcap = self._number(module, family.softcap, None) if family.softcap else None
         sizes, scale = (heads, heads // group, dim), self._number(module, "scaling", None)
@@ -128,12 +130,10 @@ class Reader:
         watch, router = self._watch, self._child(module, self._family.router)
         experts = self._child(module, "experts", kind=Int4Experts)
         choice = int(watch.value(router, "top_k")), watch.value(router, "norm_topk_prob") is not False
-        call = MoeCall(
-            *(None, None, None, rounds(watch.value(experts, "act_dtype")), ()),
-            *(watch.weight(experts, name) for name in ("w1", "w2")),
-            **{name: watch.value(experts, name) for name in ("activation", "alpha", "limit")},
-            **{name: watch.parameter(experts, name) for name in ("bias1", "bias2")},
-        )
+        options: dict[str, Any] = {name: watch.value(experts, name) for name in ("activation", "alpha", "limit")}
+        options |= {name: watch.parameter(experts, name) for name in ("bias1", "bias2")}
+        options |= {name: watch.weight(experts, name) for name in ("w1", "w2")}
+        call = MoeCall(None, None, None, rounds(watch.value(experts, "act_dtype")), (), **options)
         return Mixture(Router(watch.parameter(router, "weight"), watch.parameter(router, "bias"), *choice), call)
 
 

@@ -34,14 +34,16 @@ class Store:
     """
 
     def __init__(self, window: int | None, kv_dtype: KVDtype) -> None:
-        self.window, self.kv_dtype = window, kv_dtype
+        self.window = window
+        self.kv_dtype: KVDtype = (kv_dtype[0], kv_dtype[1]) if isinstance(kv_dtype, list) else kv_dtype
         self.record_past = False  # keeps what the window has left behind, until the next `forget`
         self.clear()
 
     def clear(self) -> None:
         self.pages: Any = None
-        self.binding: Any = None  # of the decode step that last ran on it
-        self.batch = self.capacity = self.first = self.length = self._needed = 0
+        self.binding: Any = None  # that the fused step last ran on it, with what that is good for
+        self.batch = self.capacity = self.first = self.length = 0
+        self.needed = 0  # the first position that must be kept
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "binding": None}
@@ -62,14 +64,14 @@ class Store:
             mean = torch.zeros(heads, dims[0], device="cpu") if self.kv_dtype else None
             options: dict[str, Any] = {"kv_dtype": self.kv_dtype, "k_mean": mean, "value_dim": dims[1]}
             self.pages = KVCache.empty(0, PAGE, heads, dims[0], dtype=dtype, device=device, **options)
-        self.batch, self.capacity, self.first, self._needed = batch, 0, 0, 0
+        self.batch, self.capacity, self.first, self.needed = batch, 0, 0, 0
         self._form = heads, *dims, dtype, self.pages.device
 
     def reserve(self, count: int) -> None:
         """Makes room for more tokens. Whoever writes them adds to `length`."""
         if self.window is not None and not self.record_past:
-            self._needed = self.oldest_seen
-        first = self._needed // PAGE * PAGE
+            self.needed = self.oldest_seen
+        first = self.needed // PAGE * PAGE
         wanted = self.length + count - first
         if self.length + count - self.first > self.capacity or self.capacity > 2 * (wanted + _LEAST_ROOM):
             self._move(self.batch, round_up(wanted + max(wanted // 4, _LEAST_ROOM), PAGE), first, lambda x: x)
@@ -77,13 +79,13 @@ class Store:
     def forget(self, count: int) -> None:
         """The newest tokens."""
         length = max(self.length - count, 0)
-        if self.window is not None and max(length - self.window + 1, 0) < self._needed:
+        if self.window is not None and max(length - self.window + 1, 0) < self.needed:
             raise RuntimeError(
                 f"{count} tokens cannot be cropped, since this layer has let older ones leave its window; call the "
                 "cache's activate_past_recording before adding them"
             )
         self.length = length
-        self._needed = self.oldest_seen
+        self.needed = self.oldest_seen
 
     def select(self, sequences: torch.Tensor) -> None:
         """Keeps these, in their order. In place, if they are as many as before."""
@@ -100,7 +102,7 @@ class Store:
     def slots(self, start: int, end: int) -> torch.Tensor:
         """Of those positions, as [batch, position]."""
         heads, device = self.pages._stored.k_pages.shape[2], self.pages.device
-        firsts = torch.arange(self.batch, device=device)[:, None] * (heads * self.capacity)
+        firsts: torch.Tensor = torch.arange(self.batch, device=device)[:, None] * (heads * self.capacity)
         return firsts + torch.arange(start - self.first, end - self.first, device=device)
 
     def table(self) -> torch.Tensor:

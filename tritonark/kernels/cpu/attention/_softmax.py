@@ -20,7 +20,16 @@ from tritonark.kernels.cpu._products import (
     unsigned_offset,
 )
 from tritonark.kernels.cpu._rows import PITCH, prefetch_row
-from tritonark.kernels.cpu._vectors import FLOAT_MAX, NEG_INF, align_up, as_words, exp_nonpositive, larger, transpose
+from tritonark.kernels.cpu._vectors import (
+    FLOAT_MAX,
+    NEG_INF,
+    align_up,
+    any_lane,
+    as_words,
+    exp_nonpositive,
+    larger,
+    transpose,
+)
 from tritonark.kernels.cpu.attention._extras import capped, is_kept
 from tritonark.kernels.cpu.attention._int8_pv import round_weights
 from tritonark.kernels.cpu.attention._int16_pv import short_weights
@@ -35,6 +44,8 @@ from tritonark.kernels.cpu.attention._layout import (
 )
 from tritonark.kernels.cpu.attention._problem import Problem, add_bias, band_keys, key_run
 from tritonark.kernels.cpu.attention._tiles import load_panel_bias
+
+_OVERSHOOT = tl.constexpr(5.0)
 
 
 @triton.jit
@@ -211,7 +222,10 @@ def _add_values(
             old, sums = load_panel(row, META), [as_words(x).to(tl.float32) for x in sums]
             store_panel(row, [old[j] * factors[j] + sums[j] * gains[j] for j in range(VECTORS)], META)
     elif META.amx_pv:
-        for channel in range(value_dim):
+        shrinks = factors[0] != 1
+        for j in tl.static_range(1, VECTORS):
+            shrinks |= factors[j] != 1
+        for channel in range(tl.where(any_lane(shrinks), value_dim, 0)):
             old = load_panel(outputs + channel * META.panel, META)
             store_panel(outputs + channel * META.panel, [old[j] * factors[j] for j in range(VECTORS)], META)
         amx_product(outputs, areas.transposed + first, weights, channels, words, META.panel, True, PV)
@@ -243,10 +257,16 @@ def _online_softmax_step(
     PV: tl.constexpr,
     META: tl.constexpr,
 ) -> None:
-    """One step of online softmax: earlier tiles shrink by `factors`, and this one's weights and values are added."""
+    """One step of online softmax: earlier tiles shrink by `factors`, and this one's weights and values are added.
+
+    On the matrix unit, shrinking is a pass of its own. So there a maximum that rises overshoots, and seldom has to
+    rise again: conditional rescaling, as in FlashAttention-4.
+    """
     VECTORS: tl.constexpr = META.vectors
     old_maxima = load_panel(areas.maxima + panel, META)
     maxima = [larger(tile_maxima[j], old_maxima[j]) for j in range(VECTORS)]
+    if META.amx_pv and not META.int8_pv:
+        maxima = [tl.where(maxima[j] > old_maxima[j], maxima[j] + _OVERSHOOT, maxima[j]) for j in range(VECTORS)]
     if META.int8_pv:
         totals, gains = round_weights(maxima, start, stop, areas, META)
     elif PV == SHORTS:

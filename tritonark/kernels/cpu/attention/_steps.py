@@ -51,7 +51,7 @@ def launch_attention(plan: Plan, call: AttentionCall, settings: Settings, out: B
         problem = quantize_problem(plan, problem, statistics, call.bits, isa)
     if call.int8_pv:
         problem = quantize_values(plan, problem, isa)
-    config = AttentionConfig.for_call(call, settings)
+    config = AttentionConfig.for_call(call, settings, isa)
     launch_prefill(plan, problem, exact, _meta(call, problem, config, isa), config.block_m, config.block_n, isa)
 
 

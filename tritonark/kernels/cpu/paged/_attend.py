@@ -125,7 +125,7 @@ def _attend_tile(
     keys, values = _run_of(problem.k, places + K, count), _run_of(problem.v, places + V, count)
     next_keys = _run_of(problem.k, next_places + K, count)
     if META.k_bits:
-        load_tile(areas, problem, places, keys, META)
+        load_tile(areas, problem, places, keys, next_keys, META)
     elif META.gathers:
         keys = _gathered(areas.gathered, keys, problem.k.pages.fourth)
         values = _gathered(areas.gathered + META.tile * problem.k.dim, values, problem.v.pages.fourth)

@@ -75,7 +75,7 @@ def encode_query(
 
 
 @triton.jit
-def load_tile(areas: Areas, problem: Problem, places: tl.tensor, keys: Run, META: tl.constexpr) -> None:
+def load_tile(areas: Areas, problem: Problem, places: tl.tensor, keys: Run, upcoming: Run, META: tl.constexpr) -> None:
     """Gathers the tile's scales, and K's words, still packed, with the keys along the lanes."""
     LANES: tl.constexpr = META.lanes
     for key in range(align_up(keys.rows, LANES)):
@@ -88,6 +88,8 @@ def load_tile(areas: Areas, problem: Problem, places: tl.tensor, keys: Run, META
             columns = transpose(rows)
             for i in tl.static_range(LANES):
                 tl.store(areas.keys + (word + i) * TILE + key + tl.arange(0, LANES), as_floats(columns[i]))
+                if i % 2 == 0:  # `dot_keys` fetches the others
+                    prefetch_row(row_of(upcoming, key + i), word, LANES)
 
 
 @triton.jit
@@ -100,9 +102,9 @@ def dot_keys(areas: Areas, row: tl.tensor, keys: Run, upcoming: Run, META: tl.co
     lane, queries = tl.arange(0, LANES), areas.queries + row * WIDE_PITCH
     for key in range(0, keys.rows, VECTORS * LANES):
         sums = [tl.broadcast_to(tl.load(areas.terms + 4 * (row + n // VECTORS) + 2), [LANES]) for n in range(SIZE)]
-        share, fetched = tl.cdiv(VECTORS * LANES, keys.length), key
+        share, fetched = 2 * tl.cdiv(VECTORS * LANES // 2, keys.length), key
         for word in range(keys.length):
-            for other in range(fetched, tl.minimum(fetched + share, key + VECTORS * LANES)):
+            for other in range(fetched + 1, tl.minimum(fetched + share, key + VECTORS * LANES), 2):
                 prefetch_row(row_of(upcoming, other), 0, upcoming.length)
             fetched += share
             packed = [as_words(tl.load(areas.keys + word * TILE + key + j * LANES + lane)) for j in range(VECTORS)]

@@ -221,7 +221,7 @@ def own_tiles(row_tiles: tl.tensor, output_tiles: tl.tensor) -> tuple[tl.tensor,
 def _owner(
     weights: Weights, bias: tl.tensor, joined: tl.tuple, output_tile: tl.tensor, META: tl.constexpr
 ) -> tuple[Weights, tl.tensor, tl.tensor, tl.tensor]:
-    """The matrix that has a tile of the joined outputs, its bias, its own number for that tile, and its first output."""
+    """The matrix that has a tile of the joined outputs, its bias, its number for that tile, and its first output."""
     before = tl.zeros([], tl.int32)
     for i in tl.static_range(len(joined)):
         outputs, other = weights.outputs.to(tl.int32), joined[i].weights

@@ -155,7 +155,7 @@ class _Gemm:
         x, widths = self.read(calls[0].x), [call.weight.format.outputs for call in calls]
         out = self._plan.empty(self.splits, self._rows, sum(widths))
         first, *others = [
-            _gemm.Joined(_gemm.Weights(*call.weight.tensors[:3], width, self._k_tiles), call.bias or out)
+            _gemm.Joined(_gemm.Weights._make([*call.weight.tensors[:3], width, self._k_tiles]), call.bias or out)
             for call, width in zip(calls, widths, strict=True)
         ]
         meta = self.meta._replace(biased=calls[0].bias is not None, even=math.gcd(*widths) % (ALIGNMENT // 2) == 0)

@@ -166,7 +166,8 @@ def _attend(
         weights, decay = weights * inverse[:, None], earlier * inverse
 
     values = _load_parts(operands.v, where, META.v_fields, META.v_units, META.v_width, False, META)
-    weights, sums = weights.to(values[0].dtype), ()
+    weights = weights.to(values[0].dtype)
+    sums = ()  # type: tuple[tl.tensor, ...]
     for part in tl.static_range(META.v_parts):
         sums += (multiply(weights, values[part], state.sums[part] * decay[:, None]),)
     return _State(row_max, total, unit, sums)
@@ -212,7 +213,8 @@ def paged_attention(checked: Checked, operands: Operands, parts: Parts, META: tl
     row = first + tl.arange(0, META.block_m)
     wanted, query, head = row < count * META.group, row // META.group, kv_head * META.group + row % META.group
     q, index = operands.q, (first_query + query) * (META.kv_heads * META.group) + head
-    queries, sums, zeros = (), (), tl.zeros([META.block_m], tl.float32)
+    zeros = tl.zeros([META.block_m], tl.float32)
+    queries = ()  # type: tuple[tl.tensor, ...]
     for part in tl.static_range(META.k_parts):
         channel = _channels(part, META.k_fields, META.k_width)
         pointers = q.data + ((first_query + query) * q.first + head * q.second)[:, None] + channel * q.third
@@ -232,6 +234,7 @@ def paged_attention(checked: Checked, operands: Operands, parts: Parts, META: tl
         (start + split * split_keys).to(tl.int32),
         tl.minimum(start + (split + 1) * split_keys, end).to(tl.int32),
     )
+    sums = ()  # type: tuple[tl.tensor, ...]
     for _part in tl.static_range(META.v_parts):
         sums += (tl.zeros([META.block_m, META.v_width], tl.float32),)
     state = _State(zeros + HIDDEN, zeros, zeros + 1.0, sums)

@@ -87,9 +87,9 @@ def launch_paged(plan: Plan, call: PagedCall, checked: Checked, out: Buffer, lse
     (k, k_format), (v, v_format) = _units(call.k_pages, call.k_bits), _units(call.v_pages, call.v_bits)
     q, terms = _queries(plan, call, factor, gpu)
     mask = strided(None if call.key_mask is None else call.key_mask.view(torch.uint8), torch.uint8)
-    operands = Operands(
-        *(strided(q), terms, *map(strided, (k, v, call.k_scales, call.v_scales)), mask, factor),
-        ABSENT if call.softcap is None else cap_of(call.softcap * LOG2_E.value),
+    cap = ABSENT if call.softcap is None else cap_of(call.softcap * LOG2_E.value)
+    operands = Operands._make(
+        [strided(q), terms, *map(strided, (k, v, call.k_scales, call.v_scales)), mask, factor, cap]
     )
 
     packed, longest = call.cu_seqlens_q is not None, smallest(call.max_queries, rows)

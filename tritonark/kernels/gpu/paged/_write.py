@@ -80,7 +80,9 @@ def _format_of(dim: int, bits: int) -> tuple[int, int, int]:
 def launch_write(plan: Plan, call: WriteCall, gpu: Gpu) -> None:
     (tokens, heads, _), (pages, page_size, _, _) = call.k.shape, call.k_pages.shape
     k, v = (
-        _Side(*map(strided, (rows, stored, scales, mean)), int(mean is not None), rows.shape[2], stored.shape[3])
+        _Side._make(
+            [*map(strided, (rows, stored, scales, mean)), int(mean is not None), rows.shape[2], stored.shape[3]]
+        )
         for rows, stored, scales, mean in (
             (call.k, call.k_pages, call.k_scales, call.k_mean),
             (call.v, call.v_pages, call.v_scales, None),
