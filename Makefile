@@ -11,6 +11,11 @@ TRITON_oldest := triton==3.6.0
 TRITON_newest := triton==3.9.0
 TRITON_xpu := triton-xpu==3.3.0b1
 
+# vLLM's Python, for the plug-in's test, with only what importing its layers takes. It would replace torch.
+VLLM := $(if $(filter x86_64,$(shell uname -m)),$(VENV)/vllm)
+VLLM_ALONE := vllm==0.36.0 xgrammar apache-tvm-ffi oss-harmony tiktoken llguidance
+VLLM_NEEDS := aiohttp cachetools cbor2 cloudpickle einops msgspec prometheus_client pybase64 pyzmq sentencepiece uvloop
+
 PIP := $(RUN) -m pip install --disable-pip-version-check
 PYTEST := $(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
 QUICK := $(addprefix tests/,attention linear moe nn plans weights common released kernels/gpu/test_host.py)
@@ -23,7 +28,7 @@ demo: $(VENV)/.demo
 quick: setup
 	$(PYTEST) $(QUICK) --ignore tests/attention/test_real_model.py
 
-test: setup $(TRITONS)
+test: setup $(TRITONS) $(VLLM)
 	$(PYTEST)
 
 lint: setup
@@ -48,6 +53,11 @@ setup: $(VENV)/.dev
 
 $(VENV)/tritons/%: | $(VENV)/.torch
 	$(PIP) --quiet --no-deps --no-compile --target $@ '$(TRITON_$*)'
+
+$(VENV)/vllm: | $(VENV)/.torch
+	$(PIP) --quiet --no-compile --target $@.part $(VLLM_NEEDS)
+	$(PIP) --quiet --no-deps --no-compile --target $@.part $(VLLM_ALONE)
+	mv $@.part $@
 
 $(VENV)/.torch:
 	@$(PYTHON) tritonark/backends/_toolchain.py

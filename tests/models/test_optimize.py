@@ -204,8 +204,8 @@ def test_calls_that_need_more_take_the_ordinary_path(fused_calls):
     assert fast.model.layers[0].input_layernorm.weight.grad.any() and not fused_calls
     assert isinstance(fast.model(tiny.tokens(), return_dict=False), tuple)
     assert fused_calls == [2], "the hooks that transformers leaves behind must not count"
-    compiled = torch.compile(fast, fullgraph=True, backend="eager")
-    assert torch.equal(compiled(tiny.tokens(), use_cache=False).logits, plain(tiny.tokens(), use_cache=False).logits)
+    compiled = [torch.compile(model, fullgraph=True, backend="eager") for model in (fast, plain)]
+    assert torch.equal(*(model(tiny.tokens(), use_cache=False).logits for model in compiled))
     with pytest.raises(ValueError, match="must have 64 channels"):
         fast(inputs_embeds=torch.zeros(1, 3, 32))
 
@@ -249,7 +249,7 @@ def test_it_follows_the_weights_and_holds_none(tmp_path):
     torch.save(fast, file := io.BytesIO())
     fast.save_pretrained(tmp_path)
     copies = copy.deepcopy(fast), torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    for twin in *copies, tritonark.from_pretrained(tmp_path).to(fast.device):
+    for twin in *copies, tritonark.from_pretrained(tmp_path, use_kernels=False).to(fast.device):
         assert_same(generated(twin), expected)
     for model in fast, other:
         model.bfloat16().float().model.layers[0].self_attn.scaling = 1.0

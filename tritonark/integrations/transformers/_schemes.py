@@ -217,3 +217,9 @@ def scheme_of(settings: Settings) -> Scheme:
     if layout == "awq" and _integer("quantization_config", settings, "bits", 4) == 8:
         raise ValueError("quantization_config has 8-bit weights; in AWQ's layout tritonark serves only 4-bit ones")
     return (_of_groups if method == "compressed-tensors" else _with_overrides)(layout, settings)
+
+
+def scheme_stated(stated: Any) -> Scheme:
+    """From one file's settings alone."""
+    settings = _respelled("quantization_config", stated)
+    return scheme_of({"quant_method": "awq" if "zero_point" in settings else "gptq", **settings})

@@ -116,7 +116,8 @@ def _load_parts(
     """[key, WIDTH] each, or the reverse."""
     if META.even:
         x = Strided(x.data, aligned(x.first, x.data), aligned(x.second, x.data), aligned(x.third, x.data), x.fourth)
-    starts, parts = _starts(x, where)[:, None], ()
+    starts = _starts(x, where)[:, None]
+    parts = ()  # type: tuple[tl.tensor, ...]
     for first in tl.static_range(0, UNITS, WIDTH):
         unit = first + tl.arange(0, WIDTH)[None, :]
         units = tl.load(starts + (unit if META.even else unit * x.fourth), where.inside[:, None] & (unit < UNITS), 0.0)

@@ -13,7 +13,7 @@ from tritonark.common._sizes import smallest
 from tritonark.kernels._calls import PagedCall
 from tritonark.kernels._pages import Strided, strided
 from tritonark.kernels._plan import Plan
-from tritonark.kernels.gpu._launch import Kernel
+from tritonark.kernels.gpu._launch import Kernel, Options
 
 OUTSIDE, SOUND, BROKEN = map(tl.constexpr, range(3))  # what a row of q is
 MOST_KEYS = 1 << 29  # in a sequence, so that sums of positions fit in int32
@@ -104,5 +104,5 @@ def check_pages(plan: Plan, call: PagedCall, gpu: Gpu) -> Checked:
         plan.empty(rows, dtype=torch.int8),
         *(sequences, strided(call.block_table), min(call.left, MOST_KEYS), min(call.right, MOST_KEYS)),
     )
-    _check_pages.on(gpu, None).launch(plan, sequences, given, checked)
+    _check_pages.on(gpu, None, Options(32 if gpu.intel else 4)).launch(plan, sequences, given, checked)
     return checked

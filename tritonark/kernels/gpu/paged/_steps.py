@@ -44,7 +44,9 @@ def _config_of(call: PagedCall, rows: int, gpu: Gpu) -> _Config:
     is_plain = max(call.q.shape[2], call.value_dim) <= _WIDEST_PART and call.k_pages.dtype != torch.float32
     is_tall = is_plain and bool(rows > 32)
     if gpu.intel:
-        return _Config(64 if is_tall else 16, 32 if is_plain else 16, Options(8 if is_tall else 2, 2, 256), 8)
+        if is_tall:
+            return _Config(64, 16 if call.k_bits else 32, Options(8, 2, 256), 8)
+        return _Config(16, 16, Options(4, 2, 256), 8) if is_plain else _Config(8, 16, Options(8, 1, 256), 8)
     if not is_plain:
         return _Config(16, 32 if key_bytes <= 1024 else 16, Options(4, 3 if key_bytes <= 1024 else 1), 8)
     if call.k_bits:  # Triton 3.6 gave wrong sums of these parts with Hopper's own dots, which take four warps
