@@ -15,7 +15,7 @@ WINS, LOSES = "#2a78b8", "#d9822b"
 
 
 def _draw(path: Path, title: str, groups: Mapping[str, Sequence[Row]]) -> None:
-    """A bar for each group's median, with a line from its least to its greatest, and a tick at its target."""
+    """A bar for each group's median, with a line from its least to its greatest."""
     figure = Figure(figsize=(8, 1.3 + 0.24 * len(groups)), layout="constrained")
     axes = figure.subplots()
     for place, rows in enumerate(groups.values()):
@@ -23,20 +23,18 @@ def _draw(path: Path, title: str, groups: Mapping[str, Sequence[Row]]) -> None:
         middle, least, greatest = statistics.median(speedups), min(speedups), max(speedups)
         axes.barh(place, middle, color=WINS if middle >= 1 else LOSES)
         axes.hlines(place, least, greatest, color="black", linewidth=0.8)
-        targets = sorted({row.target for row in rows if row.target})
-        axes.vlines(targets, place - 0.4, place + 0.4, color="black", linewidth=2)
-        axes.annotate(f"{middle:.2f}x", (max([greatest, *targets]), place), (4, -3), textcoords="offset points")
+        axes.annotate(f"{middle:.2f}x", (greatest, place), (4, -3), textcoords="offset points")
     axes.axvline(1, color="grey", linestyle="--", linewidth=0.8)
     axes.set_yticks(range(len(groups)), list(groups))
-    axes.set(ylim=(len(groups) - 0.4, -0.6), xlabel="Speed-up over the fastest peer. Thick ticks are targets")
+    axes.set(ylim=(len(groups) - 0.4, -0.6), xlabel="Speed-up over the fastest peer")
     axes.margins(x=0.1)
     axes.spines[["top", "right"]].set_visible(False)
     figure.suptitle(title, fontsize="medium")
     figure.savefig(path, metadata={"Date": None, "Creator": None})
 
 
-def _by_target(report: Report) -> dict[str, list[Row]]:
-    """The rows that have one. A variant with several targets has a group for each, named for its peers."""
+def _headlines(report: Report) -> dict[str, list[Row]]:
+    """The main rows. A variant that meets several kinds of peer has a group for each, named for them."""
     kinds: dict[str, dict[float, list[Row]]] = {}
     for name, section in report.sections.items():
         for row in section.rows:
@@ -52,11 +50,11 @@ def _by_target(report: Report) -> dict[str, list[Row]]:
 
 
 def draw_charts(report: Report, folder: Path) -> None:
-    """One for each suite, and `overview.svg` of all the rows that have a target."""
+    """One for each suite, and `overview.svg` of the main rows."""
     with matplotlib.rc_context({"svg.fonttype": "none", "svg.hashsalt": "tritonark", "font.size": 9}):
         for name, section in report.sections.items():
             if section.rows:
                 bars = {f"{row.case}: {row.variant} over {row.rival}": [row] for row in section.rows}
                 _draw(folder / f"{name}.svg", name, bars)
-        if overview := _by_target(report):
+        if overview := _headlines(report):
             _draw(folder / "overview.svg", report.machine.partition(";")[0], overview)

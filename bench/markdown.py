@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from bench.results import Growth, Report, Row, Section
 
 LEGEND = """\
-Times are medians of the whole public call. The speed-up is over the fastest peer not in brackets, and **bold** misses
-its target. The error is relative RMS. The share is the time that reading the data, or the bare dot instructions, took
+Times are medians of the whole public call. The speed-up is over the fastest peer not in brackets, and **bold** is a
+loss. The error is relative RMS. The share is the time that reading the data, or the bare dot instructions, took
 in the same run, over ours."""
 
 
@@ -23,18 +23,16 @@ def duration(seconds: float) -> str:
 
 
 def _cells(row: Row, peers: Sequence[str]) -> list[str]:
-    speedup, target = f"{row.speedup:.2f}x", "" if row.target is None else f"{row.target:g}x"
-    if row.target is not None and row.speedup < row.target:
-        speedup = f"**{speedup}**"
+    speedup = f"**{row.speedup:.2f}x**" if row.speedup < 0.995 else f"{row.speedup:.2f}x"
     share = "" if row.share is None else f"{row.share:.0%} of {row.limit}"
     times = {peer: duration(time) if peer in row.rivals else f"({duration(time)})" for peer, time in row.peers.items()}
-    ours = [row.case, row.variant, duration(row.seconds), speedup, target, f"{row.error:.2g}", share]
+    ours = [row.case, row.variant, duration(row.seconds), speedup, f"{row.error:.2g}", share]
     return ours + [times.get(peer, "") for peer in peers]
 
 
 def _rows_table(rows: Sequence[Row]) -> str:
     peers = list(dict.fromkeys(peer for row in rows for peer in row.peers))
-    columns = ["Case", "tritonark", "Time", "Speed-up", "Target", "Error", "Share", *peers]
+    columns = ["Case", "tritonark", "Time", "Speed-up", "Error", "Share", *peers]
     cells = [_cells(row, peers) for row in rows]
     used = [place for place in range(len(columns)) if any(line[place] for line in cells)]
     return table([columns[place] for place in used], [[line[place] for place in used] for line in cells])

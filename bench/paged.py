@@ -21,7 +21,7 @@ from tritonark import KVCache
 HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 16
 KEYS, PROMPT = 32768, 2048
 FLOATS, CONTIGUOUS, SDPA = "float pages", "contiguous", "SDPA"
-# Each format's name, its error budget on Gaussian inputs, and its speed-up to aim for.
+# Each format's name, its error budget on Gaussian inputs, and its `Entrant.target`.
 FORMATS = {
     None: (FLOATS, 0.01, 0.95),
     "int8": ("INT8", 0.015, 1.5),

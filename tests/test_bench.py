@@ -55,7 +55,7 @@ def test_the_report_keeps_other_suites_and_no_other_machines(tmp_path, capsys):
     text = (tmp_path / "README.md").read_text(encoding="utf-8")
     for line in (
         "A peer is missing.",
-        "| 2 ms | **1.10x** | 1.25x | 0.006 | 90% of read | 2.2 ms |",
+        "| 2 ms | 1.10x | 0.006 | 90% of read | 2.2 ms |",
         "| 9.0x | 8.0x |",
     ):
         assert line in text

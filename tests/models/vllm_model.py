@@ -38,5 +38,6 @@ for index, argument in enumerate(sys.argv[1:]):
             if isinstance(layer, RoutedExperts):
                 results[path] = layer.forward_modular(given["x"][:, :64].contiguous(), given["weights"], given["ids"])
             elif isinstance(layer, LinearBase) and hasattr(layer, "int4"):
-                results[path] = layer(given["x"][:, : layer.input_size])[0]
+                out = layer(given["x"][:, : layer.input_size])
+                results[path] = out[0] if layer.return_bias else out
         save_file(results, folder / "results")
