@@ -86,7 +86,7 @@ def on_pages(kv_dtype: Any, offset: float = 0.0) -> Mode:
         tokens, direction = len(q), torch.randn(k.shape[1:], generator=torch.Generator().manual_seed(0))
         k = k + offset * k.std() * direction
         cache = tritonark.KVCache.empty(
-            tokens, 1, *k.shape[1:], dtype=k.dtype, kv_dtype=kv_dtype, k_mean=k[:64].mean(0)
+            tokens, 1, *k.shape[1:], dtype=k.dtype, kv_dtype=kv_dtype, k_mean=k[:256].mean(0)
         )
         cache.write(k, v, slots := torch.arange(tokens))
         lengths = torch.tensor([0, tokens])

@@ -25,8 +25,7 @@ from bench.linear import COLD_BYTES
 from bench.measure import at_least, cosine, median_seconds
 from bench.results import Entrant, Result, rows_of
 
-# The group size and the calibration. SmolLM2's width is 4.5 times 128.
-RECIPES = {models.LANGUAGE_MODEL: (64, "self"), models.MIXTURE_MODEL: (64, None)}
+MODELS, GROUP_SIZE = (models.LANGUAGE_MODEL, models.MIXTURE_MODEL), 64
 FLOAT32, BFLOAT16, LLAMA_CPP, UNFUSED = "float32", "bfloat16", "llama.cpp Q4_0", "W4A8 without `optimize`"
 TARGETS = {"prefill": 1.5, "decode": 1.3}
 SHORTEST_PROMPT, SLOW_TOKENS = 16, 16
@@ -87,8 +86,8 @@ def sharing_tensors(model: Any) -> Any:
 def quantized(name: str, folder: Path) -> Any:
     """In bfloat16, with an 8-bit head as llama.cpp has. It is kept in `folder`, since calibrating takes minutes."""
     if not (path := folder / f"{Path(name).name}-tritonark").exists():
-        model, (group_size, calibration) = _floats(name, "bfloat16"), RECIPES[name]
-        tritonark.quantize_model(model, group_size, calibration=calibration, head_dtype="int8").save_pretrained(path)
+        model = tritonark.quantize_model(_floats(name, BFLOAT16), GROUP_SIZE, calibration="self", head_dtype="int8")
+        model.save_pretrained(path)
     return tritonark.from_pretrained(path, act_dtype="int8")
 
 
@@ -152,9 +151,9 @@ def model_rows(name: str, options: argparse.Namespace) -> Iterator[Result]:
         if not 1 / MOST_PERPLEXITY < 1 + error < MOST_PERPLEXITY:
             raise SystemExit(f"{label} has {1 + error:.3g} times float32's perplexity on {name}")
 
-    short_name, (group_size, calibration) = Path(name).name, RECIPES[name]
+    short_name = Path(name).name
     yield (
-        f"{short_name}: groups of {group_size}, {'self-calibrated' if calibration else 'rounded to nearest'}, "
+        f"{short_name}: groups of {GROUP_SIZE}, self-calibrated, "
         f"with an 8-bit head. The prompt has {options.prompt} tokens, and {options.tokens} are decoded; {few} without "
         "`optimize`. "
         + f"bfloat16 reads {short}. " * (short < options.prompt)
@@ -220,7 +219,7 @@ def serving_rows(options: argparse.Namespace) -> Iterator[Result]:
 
 def add_options(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("the generation and serving suites")
-    group.add_argument("--models", nargs="+", choices=RECIPES, default=list(RECIPES))
+    group.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
     group.add_argument("--prompt", type=int, choices=(32, 64, 128, 256, 512), default=256, help="tokens to prefill")
     group.add_argument("--tokens", type=at_least(2), default=128, help="to decode")
     group.add_argument("--rounds", type=at_least(1), default=5)

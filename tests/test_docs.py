@@ -1,10 +1,13 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import runpy
 from pathlib import Path
 
 import pytest
+
+from bench import models
 
 pytestmark = pytest.mark.cpu_only
 
@@ -22,6 +25,8 @@ def test_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.setenv("TRITONARK_CACHE_DIR", str(tmp_path))
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
     (tmp_path / "example.py").write_text("\n".join(blocks), encoding="utf-8")
+    if "HuggingFaceTB" in "".join(blocks) and not (os.environ.get("CI") or models._hub_answers()):
+        pytest.skip("its model cannot be downloaded")
     assert runpy.run_path(str(tmp_path / "example.py"))["out"].isfinite().all()
 
 

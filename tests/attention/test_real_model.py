@@ -32,6 +32,11 @@ def test_cosine_and_perplexity(model_and_tokens):
         assert 0 < abs(accuracy.perplexity_change(*model_and_tokens, accuracy.MODES[name])) <= most_change
 
 
+@pytest.mark.parametrize("kv_dtype, most_change", [("int8", 0.001), (("int8", "int4"), 0.012), ("int4", 0.035)])
+def test_a_quantized_cache_costs_little_perplexity_even_with_offset_keys(model_and_tokens, kv_dtype, most_change):
+    assert 0 < abs(accuracy.perplexity_change(*model_and_tokens, accuracy.on_pages(kv_dtype, 20))) <= most_change
+
+
 def test_rounding_activations_costs_little_perplexity(model_and_tokens):
     model, tokens = model_and_tokens
     a16, a8 = (accuracy.perplexity(accuracy.with_int4_linears(model, 64, mode), tokens) for mode in (None, "int8"))

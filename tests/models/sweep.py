@@ -68,7 +68,7 @@ def _marked_keys(floats, folder):
     marked = copy.deepcopy(floats)
     blocks = {x for each in marked.modules() if isinstance(each, torch.nn.ModuleList) for x in each.modules()}
     for layer in blocks - _layers._heads_and_routers(marked):
-        if isinstance(layer, torch.nn.Linear) or _layers.is_transposed(layer):
+        if isinstance(layer, torch.nn.Linear) or (_layers.is_transposed(layer) and not _layers.are_experts(layer)):
             layer.weight.fill_(_TRANSPOSED if _layers.is_transposed(layer) else _PLAIN)
         for x in layer.parameters(recurse=False) if _layers.are_experts(layer) else ():
             x.fill_(_PLAIN)
