@@ -211,6 +211,19 @@ def test_calls_that_need_more_take_the_ordinary_path(fused_calls):
 
 
 @pytest.mark.hardware
+def test_it_follows_the_config():
+    tiny.transformers.AttentionInterface.register(
+        "halved", lambda _, q, *rest, **options: (q.transpose(1, 2) / 2, None)
+    )
+    for name, value in ("sliding_window", 5), ("num_hidden_layers", 1), ("_attn_implementation", "halved"):
+        models = pair_of("qwen2")
+        for model in models:
+            setattr(model.config, name, value)
+        ours, theirs = (model(tiny.tokens(), use_cache=False).logits for model in models)
+        torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.hardware
 def test_a_layer_with_hooks_or_an_adapter_keeps_its_forward(caplog, fused_calls):
     peft = pytest.importorskip("peft")
     models, config = pair_of(num_hidden_layers=4), {"target_modules": ["v_proj"], "init_lora_weights": False}

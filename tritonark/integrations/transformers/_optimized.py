@@ -29,6 +29,7 @@ from tritonark.models.decoder._families import family_of
 from tritonark.models.decoder._run import Run
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache", "return_dict"}
+_ATTENTIONS = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/", "tritonark")
 _RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -80,7 +81,7 @@ class OptimizedForward:
             and type(next(iter(cache.layers), None)) is not PagedLayer
         ):
             self._adopt(cache, config)
-        if not _is_plain(given, config):
+        if not _is_plain(given, config) or config.num_hidden_layers != len(model.layers):  # as for an early exit
             return None
         ids, embedded = given.get("input_ids"), given.get("inputs_embeds")
         inputs: Any = embedded if ids is None else ids
@@ -131,7 +132,8 @@ def _is_plain(given: dict[str, Any], config: Any) -> bool:
     records = any(vars(config).get(name) or vars(config).get(f"_{name}") for name in _RECORDED)
     is_watched = torch_modules._global_forward_hooks or torch_modules._global_forward_pre_hooks
     is_traced = torch._C._is_any_autocast_enabled() or torch._C._len_torch_dispatch_stack() or torch._C._is_tracing()
-    return not (asks or records or is_watched or is_traced or vars(config).get("is_causal") is False)
+    attends = str(config._attn_implementation).startswith(_ATTENTIONS) and vars(config).get("is_causal") is not False
+    return attends and not (asks or records or is_watched or is_traced)
 
 
 def _fit(stores: Any, fused: Fused, layers: int, batch: int, dtype: torch.dtype) -> bool:

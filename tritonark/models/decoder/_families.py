@@ -22,7 +22,7 @@ class Family(NamedTuple):
     norms: tuple[str | None, ...] = ("input_layernorm", None, "post_attention_layernorm", None)  # as in `Layer`
     norm_offset: float = 0.0
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
-    window_in_config: bool = False  # else each attention module has its own
+    window_in_config: bool = False  # for every layer; else each attention module says whether it has it
     softcap: str | None = None
     doubles_angles: bool = True  # its cosines hold each pair's angle twice
     feed_forward: str = "mlp"
@@ -116,7 +116,8 @@ class Reader:
         if not watch.value(module, "is_causal") or dim > MAX_HEAD_DIM:
             raise UnfusedError("its attention is not causal, or its heads are too wide")
         q_norm, k_norm = (self.norm(module, x, dim) if x in module._modules else None for x in ("q_norm", "k_norm"))
-        window = watch.value(module.config if family.window_in_config else module, "sliding_window")
+        has_window = family.window_in_config or watch.value(module, "sliding_window") is not None
+        window = watch.value(module.config, "sliding_window") if has_window else None  # which makes the masks
         softcap = self._number(module, family.softcap, None) if family.softcap else None
         sizes, scale = (heads, heads // group, dim), self._number(module, "scaling", None)
         return Attention(qkv, output, q_norm, k_norm, *sizes, scale, window, softcap, watch.parameter(module, "sinks"))
