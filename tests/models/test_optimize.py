@@ -211,6 +211,50 @@ def test_calls_that_need_more_take_the_ordinary_path(fused_calls):
 
 
 @pytest.mark.hardware
+def test_a_cache_without_a_config_can_be_cropped_behind_a_window():
+    results = []
+    for model in pair_of("mistral"):
+        cache = generated(model, 150, prompt(1, 40), cache=tiny.transformers.DynamicCache()).cache
+        cache.crop(-149)
+        with torch.inference_mode():
+            cache = copy.deepcopy(cache)
+        results.append(
+            (cache.layers[0].keys.clone(), model(tiny.tokens(1, 2), cache=cache, output_hidden_states=True).logits)
+        )
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+@pytest.mark.hardware
+def test_gradients_pass_through_a_cache_that_began_without_them():
+    gradients = []
+    for model in pair_of("qwen2"):
+        cache, x = model(tiny.tokens(1, 40)).cache, torch.ones(1, 2, 64, requires_grad=True)
+        with torch.enable_grad():
+            model(inputs_embeds=x, cache=cache)
+            model(tiny.tokens(1, 1), cache=cache).logits.sum().backward()
+        gradients.append(x.grad)
+    torch.testing.assert_close(*gradients, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.hardware
+def test_a_short_prompt_sees_its_keys_unrounded():
+    fast, plain = pair_of(kv_dtype="int4")
+    torch.testing.assert_close(fast(tiny.tokens(1, 8)).logits, plain(tiny.tokens(1, 8)).logits, atol=1e-4, rtol=0)
+
+
+@pytest.mark.hardware
+def test_moved_layers_and_dropout_are_left_alone(caplog):
+    models, results = pair_of("gemma3_text", attention_dropout=0.5), []
+    for model in models:
+        model.model.layers[0], model.model.layers[1] = model.model.layers[1], model.model.layers[0]
+        results.append(model(tiny.tokens(1, 40), use_cache=False).logits)
+    assert torch.equal(*results) and "made for another place" in caplog.messages[-1]
+    fast, _ = pair_of(attention_dropout=0.5)
+    fast.model.layers[1].self_attn.train()
+    assert not torch.equal(fast(tiny.tokens()).logits, fast(tiny.tokens()).logits)
+
+
+@pytest.mark.hardware
 def test_it_follows_the_config():
     tiny.transformers.AttentionInterface.register(
         "halved", lambda _, q, *rest, **options: (q.transpose(1, 2) / 2, None)

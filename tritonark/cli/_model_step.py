@@ -42,6 +42,8 @@ def _small_decoder(empty: Any, numerics: Mapping[str, Any], device: torch.device
     with torch.device("meta"):
         decoder = type(empty)(config)
     decoder.layers = torch.nn.ModuleList([decoder.layers[index] for index in kinds.values()])
+    for index, layer in enumerate(decoder.layers):
+        layer.self_attn.layer_idx = index
     if types := vars(config).get("layer_types"):
         config.layer_types = [types[index] for index in kinds.values()]
     config.num_hidden_layers, dtype = len(kinds), getattr(torch, numerics["dtype"])

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
@@ -17,8 +17,8 @@ REPLACEABLE = (DynamicLayer, DynamicSlidingWindowLayer)
 class PagedLayer(Store, DynamicLayer):
     """Behaves as the empty layer that it replaces. It grows in place, so `keys` and `values` cannot be assigned."""
 
-    def __init__(self, like: Any, kv_dtype: KVDtype) -> None:
-        Store.__init__(self, getattr(like, "sliding_window", None), kv_dtype)
+    def __init__(self, like: Any, kv_dtype: KVDtype, keeps_all: bool = False) -> None:
+        Store.__init__(self, getattr(like, "sliding_window", None), kv_dtype, keeps_all)
         self.is_sliding, self.record_past = like.is_sliding, getattr(like, "record_past", False)
         if self.is_sliding:
             self.sliding_window, self._sliding_window_tensor = self.window, torch.tensor(self.window, device="cpu")
@@ -29,11 +29,11 @@ class PagedLayer(Store, DynamicLayer):
 
     @property
     def keys(self) -> torch.Tensor | None:  # type: ignore[override]
-        return self._states(self.oldest_seen)[0] if self.length else None
+        return self._states(0 if self.keeps_all else self.oldest_seen)[0] if self.length else None
 
     @property
     def values(self) -> torch.Tensor | None:  # type: ignore[override]
-        return self._states(self.oldest_seen)[1] if self.length else None
+        return self._states(0 if self.keeps_all else self.oldest_seen)[1] if self.length else None
 
     @property
     def device(self) -> torch.device:  # type: ignore[override]
@@ -45,6 +45,18 @@ class PagedLayer(Store, DynamicLayer):
             return stored_states(self, start)
         k, v = self.rows(start, self.length)
         return k, v
+
+    def as_stock(self) -> DynamicLayer:
+        """transformers' own layer with a copy of these tokens, through which gradients can pass."""
+        is_full = self.window is None or self.keeps_all
+        layer: Any = DynamicLayer() if is_full else DynamicSlidingWindowLayer(self.get_max_length())
+        if not is_full:
+            layer.record_past = self.record_past
+        if self.length:
+            layer.update(*self._states(self.needed))
+        if not is_full:
+            layer.cumulative_length = self.length
+        return cast(DynamicLayer, layer)
 
     def lazy_initialization(self, key_states: torch.Tensor, value_states: torch.Tensor) -> None:
         batch, heads, _, dim = key_states.shape
@@ -74,7 +86,9 @@ class PagedLayer(Store, DynamicLayer):
         if not past:
             return k, v
         keys, values = self._states(start)
-        if k.requires_grad or v.requires_grad:
+        if torch.is_grad_enabled() and (
+            k.requires_grad or v.requires_grad or not self.kv_dtype
+        ):  # no view may be saved
             return torch.cat([keys[:, :, :-count], k], 2), torch.cat([values[:, :, :-count], v], 2)
         return keys, values
 

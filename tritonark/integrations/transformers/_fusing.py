@@ -60,7 +60,7 @@ def fuse(model: Any, family: Family, verdicts: dict[Hashable, str | None]) -> Fu
     layers: dict[int, Layer] = {}
     for index, key in enumerate(model.layers._modules):
         try:
-            layers[index] = reader.layer(model.layers, key)
+            layers[index] = reader.layer(model.layers, key, index)
         except UnfusedError as error:
             reasons[str(error)].append(index)
     try:

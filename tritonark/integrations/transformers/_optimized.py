@@ -29,7 +29,8 @@ from tritonark.models.decoder._families import family_of
 from tritonark.models.decoder._run import Run
 
 _SERVED = {"input_ids", "attention_mask", "position_ids", "cache", "inputs_embeds", "use_cache", "return_dict"}
-_ATTENTIONS = ("eager", "sdpa", "flash_attention", "flex_attention", "kernels-community/", "tritonark")
+_FLASH = ("flash_attention", "kernels-community/")
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", "tritonark", *_FLASH)
 _RECORDED = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
@@ -67,6 +68,8 @@ class OptimizedForward:
             if (out := self._fast(model, given)) is not None:
                 return out
             keywords = {**keywords, "cache": given["cache"]} if "cache" in given else keywords
+        elif not torch.compiler.is_compiling() and torch.is_grad_enabled() and self._kv_dtype is None:
+            _give_back(keywords.get("cache"))
         return type(model).forward(model, *arguments, **keywords)
 
     def _fast(self, model: Any, given: dict[str, Any]) -> Any:
@@ -97,7 +100,7 @@ class OptimizedForward:
         mask, keys = given.get("attention_mask"), inputs.shape[1] + (stores[0].length if stores else 0)
         if (real := _real_tokens(mask, len(inputs), inputs.shape[1], keys)) is False:
             return None
-        if mask is None and cache is None and given.get("position_ids") is not None:  # which may pack sequences
+        if _may_be_packed(given.get("position_ids"), mask, cache, config):
             return None
 
         qk_bits, layers = bits_of(QK_DTYPES.get(config._attn_implementation)), list(model.layers)
@@ -117,9 +120,24 @@ class OptimizedForward:
         return out.to_tuple() if given.get("return_dict", config.return_dict) is False else out
 
     def _adopt(self, cache: Any, config: Any) -> None:
+        """A cache that was made without a config has no layers yet, and would know no windows."""
         layers: Any = cache.layers or DynamicCache(config=config).layers
         if all(type(layer) in REPLACEABLE and not layer.get_seq_length() for layer in layers):
-            cache.layers[:] = [PagedLayer(layer, self._kv_dtype) for layer in layers]
+            cache.layers[:] = [PagedLayer(layer, self._kv_dtype, keeps_all=not cache.layers) for layer in layers]
+
+
+def _give_back(cache: Any) -> None:
+    if type(cache) is DynamicCache:
+        cache.layers[:] = [x.as_stock() if isinstance(x, PagedLayer) else x for x in cache.layers]
+
+
+def _may_be_packed(positions: torch.Tensor | None, mask: Any, cache: Any, config: Any) -> bool:
+    """Masks keep packed sequences apart only without a cache. Flash attention does so for any one row."""
+    if positions is None or positions.shape[-1] == 1:
+        return False
+    if config._attn_implementation.startswith(_FLASH):
+        return len(positions) == 1 and bool((positions.diff() != 1).any())
+    return mask is None and cache is None
 
 
 def _is_plain(given: dict[str, Any], config: Any) -> bool:

@@ -54,7 +54,8 @@ class Kind(NamedTuple):
 
 def kind_of(hidden: torch.Tensor, angles: Sequence[Angles], stores: Sequence[Store], masked: bool, bits: int) -> Kind:
     tokens, is_first, ids = hidden.shape[1], not (stores and stores[0].length), [*map(id, angles)]
-    is_paged, firsts = bool(stores) and (tokens <= DECODE_QUERIES or not is_first), tuple(map(ids.index, ids))
+    is_paged = bool(stores) and (not is_first or (tokens <= DECODE_QUERIES and stores[0].kv_dtype is None))
+    firsts = tuple(map(ids.index, ids))
     return Kind(
         kernels_for(hidden.device),
         torch.get_num_threads(),

@@ -46,6 +46,7 @@ FAMILIES = {
     "GraniteMoeModel": Family(feed_forward="block_sparse_moe", router="router"),
     "GptOssModel": Family(doubles_angles=False, router="router"),
 }
+_NOISES = ("attention_dropout", "resid_pdrop", "router_jitter_noise")
 _PROBES = (-40.0, -2.5, -0.7, 0.3, 1.0, 2.7, 12.0)
 
 
@@ -63,13 +64,17 @@ class Reader:
     def __init__(self, family: Family, watch: Watch) -> None:
         self._family, self._watch = family, watch
 
-    def layer(self, layers: Module, key: str) -> Layer:
+    def layer(self, layers: Module, key: str, index: int) -> Layer:
         module, family = self._child(layers, key, "it"), self._family
-        attention = self._attention(self._child(module, "self_attn"))
+        attention = self._attention(self._child(module, "self_attn"), index)
         width = attention.output.weight.format.outputs
         norms: list[Any] = [name and self.norm(module, name, width) for name in family.norms]
         feed_forward = self._child(module, family.feed_forward)
         inner = self._mixture(feed_forward) if "experts" in feed_forward._modules else self._dense(feed_forward)
+        if any(self._watch.value(module.self_attn.config, name) for name in _NOISES):
+            for part in module.modules():
+                if self._watch.value(part, "training"):
+                    raise UnfusedError("it is in training mode, with dropout")
         multiplier = self._number(module, "residual_multiplier", 1.0)
         return Layer(norms[0], attention, norms[1], norms[2], inner, norms[3], multiplier)
 
@@ -108,7 +113,7 @@ class Reader:
                 calls[index] = call._replace(weight=call.weight._replace(order=calls[0].weight.order))
         return tuple(calls)
 
-    def _attention(self, module: Any) -> Attention:
+    def _attention(self, module: Any, index: int) -> Attention:
         family, watch = self._family, self._watch
         qkv, output = self._linears(module, family.qkv), self._linear(module, "o_proj")
         dim, group = module.head_dim, module.num_key_value_groups
@@ -118,6 +123,9 @@ class Reader:
         q_norm, k_norm = (self.norm(module, x, dim) if x in module._modules else None for x in ("q_norm", "k_norm"))
         has_window = family.window_in_config or watch.value(module, "sliding_window") is not None
         window = watch.value(module.config, "sliding_window") if has_window else None  # which makes the masks
+        kinds = None if family.window_in_config else watch.value(module.config, "layer_types")
+        if watch.value(module, "layer_idx") != index or (kinds and (kinds[index] == "sliding_attention") != has_window):
+            raise UnfusedError("it was made for another place in the model")
         softcap = self._number(module, family.softcap, None) if family.softcap else None
         sizes, scale = (heads, heads // group, dim), self._number(module, "scaling", None)
         return Attention(qkv, output, q_norm, k_norm, *sizes, scale, window, softcap, watch.parameter(module, "sinks"))

@@ -1,6 +1,7 @@
 """Adds decoder layers to a plan. A row is one token of one sequence.
 
-Attention reads the cache's pages; but a prompt that is not short attends to its own keys as `sageattn` does.
+Attention reads the cache's pages. But a prompt attends to its own keys as `sageattn` does, unless it is short and the
+pages are floats.
 """
 
 from __future__ import annotations

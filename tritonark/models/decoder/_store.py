@@ -30,11 +30,12 @@ def _as_pages(rows: torch.Tensor) -> torch.Tensor:
 class Store:
     """It lies in memory as [batch, head, capacity, ...], which is both plain keys and values, and a `KVCache`.
 
-    Row 0 holds position `first`. A layer with a window drops older rows whenever it runs out of room.
+    Row 0 holds position `first`. A layer with a window drops older rows whenever it runs out of room, unless it
+    `keeps_all`.
     """
 
-    def __init__(self, window: int | None, kv_dtype: KVDtype) -> None:
-        self.window = window
+    def __init__(self, window: int | None, kv_dtype: KVDtype, keeps_all: bool = False) -> None:
+        self.window, self.keeps_all = window, keeps_all
         self.kv_dtype: KVDtype = (kv_dtype[0], kv_dtype[1]) if isinstance(kv_dtype, list) else kv_dtype
         self.record_past = False  # keeps what the window has left behind, until the next `forget`
         self.clear()
@@ -69,11 +70,12 @@ class Store:
 
     def reserve(self, count: int) -> None:
         """Makes room for more tokens. Whoever writes them adds to `length`."""
-        if self.window is not None and not self.record_past:
+        if not (self.window is None or self.record_past or self.keeps_all):
             self.needed = self.oldest_seen
         first = self.needed // PAGE * PAGE
         wanted = self.length + count - first
-        if self.length + count - self.first > self.capacity or self.capacity > 2 * (wanted + _LEAST_ROOM):
+        fits = self.length + count - self.first <= self.capacity <= 2 * (wanted + _LEAST_ROOM)
+        if not fits or self._is_frozen():
             self._move(self.batch, round_up(wanted + max(wanted // 4, _LEAST_ROOM), PAGE), first, lambda x: x)
 
     def forget(self, count: int) -> None:
@@ -85,11 +87,11 @@ class Store:
                 "cache's activate_past_recording before adding them"
             )
         self.length = length
-        self.needed = self.oldest_seen
+        self.needed = 0 if self.keeps_all else self.oldest_seen
 
     def select(self, sequences: torch.Tensor) -> None:
         """Keeps these, in their order. In place, if they are as many as before."""
-        if len(sequences) != self.batch:
+        if len(sequences) != self.batch or self._is_frozen():
             self._move(len(sequences), self.capacity, self.first, lambda x: x[sequences])
             return
         for x in self.rows(self.first, self.length):
@@ -109,6 +111,10 @@ class Store:
         """The block table, from position `first` on."""
         columns = torch.arange(self.capacity // PAGE, device=self.pages.device)
         return (self.slots(self.first, self.first + 1) // PAGE + columns).int()
+
+    def _is_frozen(self) -> bool:
+        """As a copy that was made in inference mode is."""
+        return bool(self.pages._stored.k_pages.is_inference())
 
     def _rows_of(self, pages: torch.Tensor, start: int, end: int) -> torch.Tensor:
         (_, heads, _, *rest), (_, *strides) = pages.shape, pages.stride()
