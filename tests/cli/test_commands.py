@@ -209,7 +209,7 @@ def test_the_doctor_checks_every_op(capsys, monkeypatch):
     [device] = [device for device in report["devices"] if device["device"] in (devices.NAME, f"{devices.NAME}:0")]
     assert report["ok"] and device["triton"] and device["model"] and all(check["ok"] for check in device["parity"])
     checked = {name for check in device["parity"] for name in check["op"].split(", ")}
-    others = {"Int4Weight", "autotune", "backend_for", "nn", "from_pretrained", "quantize_model", "NotQuantizedError"}
+    others = {"Int4Weight", "autotune", "backend_for", "nn", "from_pretrained", "quantize_model", "optimize"}
     assert checked >= set(tritonark.__all__) - others
 
 

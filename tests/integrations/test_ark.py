@@ -71,10 +71,12 @@ def test_sagev1_and_sageattn_align_bottom_right(queries, keys):
     out, lse = ark.sagev1(q, k, v, mask, 0.0, True, 0.1, False, 128, "HND", True, True)
     oracle.assert_within_budget(out, expected.out, "int8")
     assert_base_2(lse[..., -min(queries, keys) :], expected.lse[..., -min(queries, keys) :], "int8")
-    for kernel, budgets in (("v1_pvhalf", oracle), ("v1_pvi8", test_int8_pv)):
+    _, int8_lse = ark.sagev1_pvi8(q, k, v, mask, 0.0, True, 0.1, False, 128, "HND", True, True)
+    assert_base_2(int8_lse[..., -min(queries, keys) :], expected.lse[..., -min(queries, keys) :], "int8")
+    for kernel, budgets, own_lse in (("v1_pvhalf", oracle, lse), ("v1_pvi8", test_int8_pv, int8_lse)):
         same, same_lse = ark.sageattn(*rows_first(q, k, v), "NHD", True, 0.1, True, kernel, attn_mask=mask)
         budgets.assert_within_budget(same.transpose(1, 2), expected.out, "int8")
-        torch.testing.assert_close(same_lse, lse)
+        torch.testing.assert_close(same_lse, own_lse)
 
 
 def test_the_pvi8_functions_multiply_v_in_int8():

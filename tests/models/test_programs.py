@@ -50,16 +50,17 @@ def test_the_lora_example_follows_its_twin(float_folder, tmp_path, monkeypatch, 
     assert (tmp_path / "adapter" / "adapter_model.safetensors").exists()
 
 
-def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(float_folder, monkeypatch):
+def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(float_folder, tmp_path, monkeypatch):
     from bench import generation, llama_cpp
 
-    monkeypatch.setitem(generation.GROUP_SIZES, str(float_folder), 64)
+    monkeypatch.setattr("tritonark.models._self_text.LENGTH", 8)
+    monkeypatch.setattr("bench.models.TOKENS", 64)
     monkeypatch.setattr(llama_cpp, "_PROGRAMS", ("llama-absent",))
-    options = argparse.Namespace(prompt=32, tokens=2, rounds=1, compile=False)
+    options = argparse.Namespace(prompt=32, tokens=2, rounds=1, gguf_dir=tmp_path)
     note, *rows = generation.model_rows(str(float_folder), options)
-    assert "0.273x" in note
+    assert "groups of 64" in note
     assert "llama.cpp Q4_0 is missing: llama-absent not on PATH" in note
-    assert [(row.limit, row.target) for row in rows] == [("dots", 1.2)] * 4 + [("read", 2.0)] * 4
+    assert [(row.limit, row.target) for row in rows] == [("dots", 1.5)] * 2 + [("read", 1.3)] * 2
 
     forward = tiny.tritonark.nn.Int4Linear.forward
     monkeypatch.setattr("tritonark.nn.Int4Linear.forward", lambda layer, x: 8 * forward(layer, x))

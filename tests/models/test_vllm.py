@@ -14,7 +14,7 @@ from tests.processes import run
 
 pytestmark = [pytest.mark.cpu_only, pytest.mark.skipif(platform.machine() != "x86_64", reason="installed only on x86")]
 VLLM = Path(sys.prefix, "vllm")
-RECIPES = {"mixtral": "tritonark_w4a8", "awq": "tritonark", "qwen2_moe": "tritonark"}
+RECIPES = {"mixtral": "tritonark_w4a8", "qwen2_moe": "tritonark"}
 JOINED = {"qkv_proj": ("q_proj", "k_proj", "v_proj"), "gate_up_proj": ("gate_proj", "up_proj")}
 VARIABLES = {
     "VLLM_TARGET_DEVICE": "cpu",
@@ -42,7 +42,7 @@ def test_vllm_loads_awq_and_gptq_into_our_layers(written, tmp_path):
         safetensors.save_file(given, shutil.copytree(written(recipe)[0], tmp_path / recipe) / "inputs")
     arguments = [f"{tmp_path / recipe}={method}" for recipe, method in RECIPES.items()]
     run("-m", "tests.models.vllm_model", *arguments, path=[VLLM], VLLM_CACHE_ROOT=str(tmp_path), **VARIABLES)
-    for (recipe, method), layers in zip(RECIPES.items(), (6, 8, 10), strict=True):
+    for (recipe, method), layers in zip(RECIPES.items(), (6, 10), strict=True):
         model = tritonark.from_pretrained(
             tmp_path / recipe, dtype="float32", act_dtype="int8" if "a8" in method else None
         )

@@ -137,7 +137,7 @@ CHECKS = (
     Check("sageattn, int8 P.V", 0.025, _with(_attention, pv_dtype="int8")),
     Check("select_blocks, softcap, sinks", 0.015, _sparse),
     Check("sageattn_varlen", 0.015, _varlen),
-    Check("sageattn_paged, int8 and int4", _ROUNDING, _with(_paged, kv_dtype=("int8", "int4"))),
+    Check("KVCache, sageattn_paged", _ROUNDING, _with(_paged, kv_dtype=("int8", "int4"))),
     Check("scaled_dot_product_attention", 0.015, _drop_in),
     Check("merge_attention", 0.015, _merged),
     Check("quantize_qk, sage_s8", _BFLOAT16_PV, _with(_prepacked, qk_dtype="int8")),

@@ -1,6 +1,7 @@
 """Calls that between them launch every GPU kernel, with each branch that its plan can take."""
 
 import sys
+from unittest import mock
 
 import torch
 
@@ -12,6 +13,7 @@ from tritonark import Int4Weight
 from tritonark.autotune._shape_files import read_shape
 from tritonark.autotune._tune import trial_of
 from tritonark.models.decoder._store import Store
+from tritonark.moe._op import MOE
 
 half, bfloat, single = torch.float16, torch.bfloat16, torch.float32
 PADDING, BLOCKS = torch.ones(256, dtype=torch.bool), torch.ones(2, 4, dtype=torch.bool)
@@ -93,6 +95,12 @@ def decoder(*sizes, **options):
     return call
 
 
+def router():
+    """Alone, since "MoE" has the other kernels of a layer with experts."""
+    with mock.patch.object(MOE, "bind"):
+        decoder(256, 256, 2, 1, 128, experts=2, extras=True)()
+
+
 CALLS = {
     "INT8": attention(),
     "INT4": attention(qk_dtype="int4"),
@@ -113,7 +121,7 @@ CALLS = {
     "MXFP4, W4A8, M=1": mxfp4(tritonark.w4a8_linear, 1),
     "MoE": moe,
     "Decoder layer": decoder(256, 256, 2, 1, 128, extras=True),
-    "Decoder layer, experts": decoder(256, 256, 2, 1, 128, experts=2, extras=True),
+    "Router": router,
 }
 # Only compiled on request: they take long, or are no defaults.
 MORE_CALLS = {
