@@ -3,6 +3,7 @@ import os
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test workers share cores, so idle threads must not spin
 
 import atexit
+import gc
 import shutil
 import tempfile
 from contextlib import nullcontext
@@ -88,6 +89,10 @@ def is_for_elsewhere(item):
 def pytest_collection_modifyitems(config, items):
     config.hook.pytest_deselected(items=list(filter(is_for_elsewhere, items)))
     items[:] = [item for item in items if not is_for_elsewhere(item)]
+
+
+def pytest_collection_finish():
+    gc.freeze()  # several libraries collect garbage at every turn, and would walk all that was imported
 
 
 @pytest.fixture(autouse=True)

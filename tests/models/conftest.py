@@ -1,5 +1,6 @@
 import functools
 import shutil
+from unittest import mock
 
 import pytest
 import torch
@@ -40,7 +41,8 @@ def written(tmp_path_factory):
     def write(recipe):
         kind, format, settings = RECIPES[recipe]
         model, folder = tiny.model_of(kind, tie_word_embeddings=recipe != "gptq"), tmp_path_factory.mktemp("written")
-        return auto_rounded(model, tokenizer, tiny.tokens(), folder, format, group_size=32, **settings)
+        with mock.patch("gc.collect"):  # which takes nearly all of auto-round's time on so small a model
+            return auto_rounded(model, tokenizer, tiny.tokens(), folder, format, group_size=32, **settings)
 
     return write
 
