@@ -33,7 +33,7 @@ def status_of(function, *arguments):
 
 
 def on_reaching(place, action):
-    """`place` is a module that is about to be imported, or the file of a compiler that is lowering a kernel."""
+    """`place` is a module about to be imported, the file of a compiler that is lowering a kernel, or a function()."""
     reached = []
 
     def arrive(is_there):
@@ -46,11 +46,13 @@ def on_reaching(place, action):
             arrive(name == place)
 
     def profile(frame, *_):
-        arrive(place in frame.f_code.co_filename and frame.f_code.co_name == "make_ttcir")
+        name = frame.f_code.co_name
+        arrive(place == f"{name}()" or (place in frame.f_code.co_filename and name == "make_ttcir"))
 
     sys.meta_path.insert(0, Finder())
     if "/" in place:
         os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp(dir=os.environ["TRITON_CACHE_DIR"])  # an empty one
+    if "/" in place or place.endswith("()"):
         sys.setprofile(profile)
         threading.setprofile(profile)
 
@@ -82,10 +84,16 @@ def exception(place):
 
 
 def fork(place):
-    there = threading.Event()
-    on_reaching(place, lambda: (there.set(), time.sleep(0.2)))
-    (thread := threading.Thread(target=call)).start()
-    assert there.wait(60) and status_of(call) == 0
+    """The thread runs no torch op of its own, since PyTorch does not outlive a fork within an op's first use."""
+    there, past = threading.Event(), threading.Event()
+
+    def in_child():
+        assert past.is_set()
+        call()
+
+    on_reaching(place, lambda: (there.set(), time.sleep(0.2), past.set()))
+    (thread := threading.Thread(target=tritonark.pack_int4, args=[torch.ones(2, dtype=torch.int8)])).start()
+    assert there.wait(60) and status_of(in_child) == 0
     thread.join()
     call()
 

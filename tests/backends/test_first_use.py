@@ -15,6 +15,7 @@ CASES = [
     "fork:" + COMPILING,
     "fork:triton.language.standard",
     "fork:tritonark.kernels.cpu._compiler",
+    "fork:_check_range()",
     "fork_with_threads",
     "fork_during_a_search",
 ]

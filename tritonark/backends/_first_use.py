@@ -1,7 +1,8 @@
 """Lets a process outlive a fork or Ctrl-C that comes while Triton is imported or a kernel compiles.
 
 A child has none of its parent's other threads, so it would wait for ever on what they held: a module's import lock,
-LLVM's own locks, OpenMP's workers. And Python cannot resume the import of a package that was cut short.
+LLVM's own locks, OpenMP's workers, the guard of a C++ static that a torch op sets at its first use. And Python cannot
+resume the import of a package that was cut short.
 """
 
 from __future__ import annotations

@@ -166,7 +166,8 @@ class Op(Generic[Call]):
                 raise
             sized = self.sized(call, _strict.fallback_after(error), DEFAULT, results)
         _remember(_recent, sizes, sized)
-        return sized.run(call, addresses, results)
+        with delaying_forks:  # it may be the first to use one of torch's ops
+            return sized.run(call, addresses, results)
 
     def sized(self, call: Call, kernels: Kernels, settings: Settings, results: Sequence[torch.Tensor]) -> Sized:
         """The plan for a checked call, at its sizes. It is bound only if none of its description's plans fits them."""
