@@ -15,7 +15,7 @@ from bench.measure import relative_error
 from tests.models import tiny
 from tests.models.tiny import int4_layers, logits_of
 from tritonark import Int4Weight
-from tritonark.models import _calibration, _statistics
+from tritonark.models import _calibration, _statistics, _widening
 from tritonark.weights import _gptq
 from tritonark.weights._rounding import Grid
 
@@ -199,3 +199,22 @@ def test_an_error_or_ctrl_c_leaves_the_model_as_it_was(where):
 def test_refusals(error, message, calibration):
     with pytest.raises(error, match=message):
         tritonark.quantize_model(torch.nn.Sequential(torch.nn.Linear(8, 8)), calibration=calibration)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_widened_products_are_the_exact_ones_rounded(dtype, monkeypatch):
+    monkeypatch.setattr(_widening, "_VALUES_AT_ONCE", 100)
+    x, w, q = (torch.randint(-40, 40, shape).to(dtype) for shape in ((5, 32), (16, 32), (2, 5, 32)))
+    experts, ends = w.view(2, 8, 32).mT, torch.tensor([2, 5], dtype=torch.int32)
+    products = [
+        lambda to: torch.nn.functional.linear(to(q), to(w), None),
+        lambda to: torch.nn.functional.linear(to(x), to(w), bias=to(w[:, 0])),
+        lambda to: torch.addmm(to(w[:, 0]), to(x), to(w).T),
+        lambda to: torch._grouped_mm(to(x), to(experts), offs=ends),
+    ]
+    for product in products:
+        with _widening._Widening(dtype):
+            narrow, wide = product(torch.clone), product(torch.Tensor.float)
+        torch.testing.assert_close(narrow, wide.to(dtype), rtol=0, atol=0)
+        torch.testing.assert_close(wide, product(torch.Tensor.float), rtol=0, atol=0)

@@ -16,6 +16,7 @@ import torch
 from tritonark.cli import _common
 from tritonark.common import _checks
 from tritonark.models._quantize import check_options, quantize_model
+from tritonark.models._widening import float32_products
 
 _SCORED_TOKENS = 1024
 _RUN, _RUNS_IN_A_BATCH, _MOST_RUNS = 128, 16, 512  # of a calibration text
@@ -84,7 +85,9 @@ def _batches_of(tokens: torch.Tensor, longest: int) -> list[torch.Tensor]:
 @torch.no_grad()
 def _measures(model: Any, tokens: torch.Tensor) -> dict[str, float]:
     tokens = tokens.to(model.device)
-    loss = torch.nn.functional.cross_entropy(model(tokens, use_cache=False).logits[0, :-1].float(), tokens[0, 1:])
+    with float32_products(model):
+        logits = model(tokens, use_cache=False).logits
+    loss = torch.nn.functional.cross_entropy(logits[0, :-1].float(), tokens[0, 1:])
     held = sum(x.nbytes for x in itertools.chain(model.parameters(), model.buffers()))
     return {"bytes": held, "perplexity": math.exp(min(loss.item(), 700))}
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import inspect
 import warnings
 from collections import defaultdict
@@ -19,6 +18,7 @@ from tritonark.models import _layers
 from tritonark.models._lockstep import passed_blocks
 from tritonark.models._self_text import sampled_batches
 from tritonark.models._statistics import ExpertStatistics, LinearStatistics, fit_together
+from tritonark.models._widening import float32_products
 from tritonark.weights import Int4Weight
 from tritonark.weights._rounding import Grid
 
@@ -30,7 +30,8 @@ def _batches_of(model: Module, calibration: Iterable[Any] | str) -> list[Any]:
     if isinstance(calibration, str):
         if calibration != "self":
             raise ValueError(f"calibration is {calibration!r}; {_WANTED}")
-        return sampled_batches(model)
+        with float32_products(model):
+            return sampled_batches(model)
     if isinstance(calibration, (torch.Tensor, Mapping)):
         return [calibration]
     if not isinstance(calibration, Iterable):
@@ -49,7 +50,12 @@ def _call_of(model: Module, batch: Any, device: torch.device) -> Callable[[], ob
     arguments, keywords = tree_map_only(torch.Tensor, lambda x: x.to(device), given)
     if "use_cache" in inspect.signature(model.forward).parameters:
         keywords = {"use_cache": False, **keywords}
-    return functools.partial(model, *arguments, **keywords)
+
+    def call() -> None:
+        with float32_products(model):
+            model(*arguments, **keywords)
+
+    return call
 
 
 def _blocks_of(model: Module, names: Mapping[Module, str]) -> dict[Module, list[Module]]:
