@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import functools
 import inspect
 import itertools
 import statistics
@@ -52,9 +53,12 @@ def perplexity(model: Any, tokens: torch.Tensor) -> float:
     return float(model(tokens, labels=tokens).loss.exp())
 
 
+_exact_perplexity = functools.lru_cache(maxsize=4)(perplexity)
+
+
 def perplexity_change(model: Any, tokens: torch.Tensor, mode: Mode) -> float:
     """With every layer quantized, so that errors carry forward."""
-    exact = perplexity(model, tokens)
+    exact = _exact_perplexity(model, tokens)
     with models.attention_by(mode):
         return perplexity(model, tokens) / exact - 1
 
