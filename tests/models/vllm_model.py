@@ -15,12 +15,12 @@ from vllm.model_executor.layers.fused_moe import RoutedExperts
 from vllm.model_executor.layers.linear import LinearBase
 from vllm.model_executor.layers.quantization import get_quantization_config
 from vllm.model_executor.model_loader.utils import initialize_model, process_weights_after_loading
-from vllm.model_executor.models import ModelRegistry, mixtral, qwen2_moe
+from vllm.model_executor.models import ModelRegistry
 from vllm.plugins import load_general_plugins
 
 load_general_plugins()
-for kind in mixtral.MixtralForCausalLM, qwen2_moe.Qwen2MoeForCausalLM:  # or vLLM starts a process to inspect each
-    ModelRegistry.register_model(kind.__name__, kind)
+for kind in "MixtralForCausalLM", "Qwen2MoeForCausalLM":  # loaded, or vLLM starts a process to inspect each
+    ModelRegistry.register_model(kind, ModelRegistry.models[kind].load_model_cls())
 for refused in {"desc_act": True}, {"bits": 8}, {"dynamic": {"+:.*up_proj": {"group_size": 64}}}:
     with pytest.raises(ValueError, match="choose another --quantization"):
         get_quantization_config("tritonark").from_config({"quant_method": "gptq", "group_size": 32, **refused})
