@@ -35,31 +35,22 @@ def run_with(triton, *arguments, **variables):
     return done.stdout
 
 
-def compiled(triton, gpu, *calls):
-    """Those that are named, or all."""
-    printed = run_with(triton, "tests.kernels.gpu.offline", gpu, "--json", *(["--only", *calls] if calls else []))
-    rows = [json.loads(line) for line in printed.splitlines()]
+def compiled(triton, gpu):
+    rows = [json.loads(line) for line in run_with(triton, "tests.kernels.gpu.offline", gpu, "--json").splitlines()]
     unused = (set() if GPUS[gpu].fp8 else {"_find_peaks"}) | (set() if GPUS[gpu].intel else INTELS_OWN)
-    assert {row["call"] for row in rows} == set(calls) if calls else {row["kernel"] for row in rows} == KERNELS - unused
+    assert {row["kernel"] for row in rows} == KERNELS - unused
     packed = {(row["call"], row["kernel"]) for row in rows if row["int4"]}
     assert packed == ({("INT4", "prefill"), ("S4", "prefill")} if GPUS[gpu].int4_mma else set())
     assert [row for row in rows if row["shared"] > GPUS[gpu].shared_bytes] == []
     return rows
 
 
-def assert_sound_on_nvidia(rows):
-    for row in rows:
-        assert (row["mma"] or not row["dots"]) and not row["overwritten"] and row["native launch"], row
-
-
-@pytest.mark.parametrize(("triton", "gpu"), [("oldest", "sm_80"), ("oldest", "sm_90"), ("newest", "sm_90")])
+@pytest.mark.parametrize(
+    ("triton", "gpu"), [("oldest", "sm_80"), ("newest", "sm_89"), ("oldest", "sm_90"), ("newest", "sm_90")]
+)
 def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
-    assert_sound_on_nvidia(compiled(triton, gpu))
-
-
-def test_ada_adds_fp8_to_amperes_kernels_and_has_less_shared_memory():
-    large = "INT8, float32, D=256, additive mask", "W4A16, M=1024, bfloat16", "Router"
-    assert_sound_on_nvidia(compiled("newest", "sm_89", "INT4", "S4", "FP8", *large))
+    for row in compiled(triton, gpu):
+        assert (row["mma"] or not row["dots"]) and not row["overwritten"] and row["native launch"], row
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="triton-xpu has no wheel for this machine")
