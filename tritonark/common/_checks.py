@@ -81,11 +81,6 @@ def heads_first(name: str, x: torch.Tensor, tensor_layout: str) -> torch.Tensor:
     return x if tensor_layout == "HND" else x.transpose(1, 2)
 
 
-def broadcasts(shape: Sequence[int], target: Sequence[int]) -> bool:
-    pairs = zip(reversed(shape), reversed(target), strict=False)
-    return len(shape) <= len(target) and all(size == 1 or size == wanted for size, wanted in pairs)  # noqa: PLR1714
-
-
 def settings(config: Mapping[str, int] | None) -> tuple[tuple[str, int], ...]:
     if config is None:
         return ()

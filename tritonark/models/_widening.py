@@ -29,11 +29,10 @@ class _Widening(TorchFunctionMode):
         self._dtype = dtype
 
     def _is_slow(self, operands: Any) -> bool:
-        floats = [x for x in tree_leaves(operands) if torch.is_tensor(x) and x.is_floating_point()]
-        if any(isinstance(x, torch.dtype) for x in tree_leaves(operands)):  # the result's
-            return False
-        is_plain = all(x.is_cpu and x.dtype == self._dtype and not x.is_nested for x in floats)
-        return is_plain and not torch.is_autocast_enabled("cpu")
+        leaves = tree_leaves(operands)
+        floats = [x for x in leaves if torch.is_tensor(x) and x.is_floating_point()]
+        chooses_dtype = torch.is_autocast_enabled("cpu") or any(isinstance(x, torch.dtype) for x in leaves)
+        return not chooses_dtype and all(x.is_cpu and x.dtype == self._dtype and not x.is_nested for x in floats)
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

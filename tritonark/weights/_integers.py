@@ -19,7 +19,6 @@ from tritonark.common._sizes import ceil_div
 
 WHOLE_ROW = -1
 SMALLEST_GROUP = 32
-SYMMETRIC_ZERO = 8
 INT4, INT8, MXFP4 = range(3)  # saved weights hold these numbers
 CODINGS = ("int4", "int8", "mxfp4")
 MXFP4_GROUP, MXFP4_ZERO = 32, 12

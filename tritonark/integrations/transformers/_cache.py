@@ -86,9 +86,8 @@ class PagedLayer(Store, DynamicLayer):
         if not past:
             return k, v
         keys, values = self._states(start)
-        if torch.is_grad_enabled() and (
-            k.requires_grad or v.requires_grad or not self.kv_dtype
-        ):  # no view may be saved
+        is_view, has_gradient = not self.kv_dtype, k.requires_grad or v.requires_grad
+        if torch.is_grad_enabled() and (has_gradient or is_view):  # autograd must save no view of the pages
             return torch.cat([keys[:, :, :-count], k], 2), torch.cat([values[:, :, :-count], v], 2)
         return keys, values
 
