@@ -5,6 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import importlib
+from collections.abc import Callable
+from typing import Any
 
 import wrapt
 
@@ -17,9 +19,18 @@ _INTEGRATIONS = {
 
 
 def _integrate(name: str, _library: object) -> None:
-    """A release that is too old must still import. Whoever needs our module imports it again, and sees the error."""
-    with contextlib.suppress(ImportError):
+    """Any other release of the library must still import. Whoever needs our module imports it, and sees the error."""
+    with contextlib.suppress(Exception):
         importlib.import_module(f"tritonark.integrations.{name}")
+
+
+def wrap_on_import(module: str, name: str, wrapper: Callable[..., Any]) -> None:
+    """Wraps a library's function or method once its module is imported, if this release has it."""
+
+    @wrapt.when_imported(module)
+    def wrap(imported: Any) -> None:
+        with contextlib.suppress(AttributeError):
+            wrapt.wrap_function_wrapper(imported, name, wrapper)
 
 
 def watch() -> None:

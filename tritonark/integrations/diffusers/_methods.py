@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -13,6 +12,7 @@ from diffusers.configuration_utils import FrozenDict
 from diffusers.models.modeling_utils import ModelMixin
 
 from tritonark.integrations import _staging
+from tritonark.integrations._on_import import wrap_on_import
 from tritonark.integrations._settings import is_ours
 from tritonark.integrations._tensors import Tensors
 from tritonark.integrations.diffusers._quantizer import Quantizer, TritonarkConfig
@@ -77,14 +77,7 @@ def _expand_flux_lora(expand: Method, _: Any, arguments: Any, keywords: Any) -> 
         return expand(*arguments, **keywords)
 
 
-def _wrap_on_import(module: str, name: str, wrapper: Method) -> None:
-    @wrapt.when_imported(module)
-    def wrap(imported: Any) -> None:
-        with contextlib.suppress(AttributeError):  # a release without the method must still import
-            wrapt.wrap_function_wrapper(imported, name, wrapper)
-
-
-_wrap_on_import("diffusers.hooks.group_offloading", "ModuleGroup.offload_", _offload_group)
-_wrap_on_import(
+wrap_on_import("diffusers.hooks.group_offloading", "ModuleGroup.offload_", _offload_group)
+wrap_on_import(
     "diffusers.loaders.lora_pipeline", "FluxLoraLoaderMixin._maybe_expand_lora_state_dict", _expand_flux_lora
 )

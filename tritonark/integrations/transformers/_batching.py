@@ -7,17 +7,16 @@ result does not depend on how its prompt was cut.
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Collection
 from typing import Any
 
 import torch
 import torch.nn.functional as F
-import wrapt
 
 from tritonark.attention import sageattn_varlen
 from tritonark.attention._cache import KVCache
 from tritonark.attention._paged import sageattn_paged
+from tritonark.integrations._on_import import wrap_on_import
 
 _PACKAGE = "transformers.generation.continuous_batching"
 
@@ -80,11 +79,6 @@ def admit(names: Collection[str]) -> None:
         finally:
             loader.attn_implementation = name
 
-    for module, name, wrapper in (
-        (f"{_PACKAGE}.continuous_api", "ContinuousBatchingManager.switch_to_cb_friendly_attn", keep),
-        (f"{_PACKAGE}.initialization", "ensure_block_table_is_available", use_block_table),
-        ("transformers.cli.serving.model_manager", "ModelLoader._validate_args", validate),
-    ):
-        wrapt.register_post_import_hook(
-            functools.partial(wrapt.wrap_function_wrapper, name=name, wrapper=wrapper), module
-        )
+    wrap_on_import(f"{_PACKAGE}.continuous_api", "ContinuousBatchingManager.switch_to_cb_friendly_attn", keep)
+    wrap_on_import(f"{_PACKAGE}.initialization", "ensure_block_table_is_available", use_block_table)
+    wrap_on_import("transformers.cli.serving.model_manager", "ModelLoader._validate_args", validate)
