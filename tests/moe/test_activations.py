@@ -82,6 +82,7 @@ def test_the_module_takes_rows_that_lie_expert_by_expert():
         (ValueError, "since 'relu2' has no gate", {"activation": "relu2"}),
         (ValueError, "alpha is 1.5, but", {"alpha": 1.5}),
         (ValueError, "limit is -1", {"limit": -1}),
+        (ValueError, "limit is 1e-60", {"limit": 1e-60}),
         (TypeError, "limit is a str", {"limit": "7"}),
         (ValueError, r"bias1 has shape \[90\]; .* \[3, 90\]", {"bias1": lambda: torch.zeros(90)}),
         (TypeError, "bias2 has dtype torch.int64", {"bias2": lambda: torch.zeros(3, 70).long()}),

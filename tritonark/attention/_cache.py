@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from tritonark.attention._paged_checks import INDICES, check_pages
+from tritonark.attention._paged_checks import check_pages
 from tritonark.attention._paged_ops import write_pages
 from tritonark.common import _checks
 from tritonark.kernels import _pages
@@ -166,7 +166,7 @@ class KVCache:
 
     def read(self, slots: torch.Tensor, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of what attention sees there: K and V as [*slots, kv_heads, head dim]. It runs in PyTorch."""
-        _checks.tensor("slots", slots, INDICES, self.device)
+        _checks.tensor("slots", slots, _checks.INDICES, self.device)
         if slots.is_cpu and slots.numel() and not 0 <= slots.min() <= slots.max() < self.pages * self.page_size:
             raise ValueError(f"slots holds one that is not among the cache's {self.pages * self.page_size}")
         return self._read(0, slots).to(dtype or self._dtype), self._read(1, slots).to(dtype or self._dtype)
@@ -174,7 +174,7 @@ class KVCache:
     def copy_pages(self, source: torch.Tensor, target: torch.Tensor) -> None:
         """Copies whole pages as they are stored, as when a sequence forks. Both are vectors of page numbers."""
         for name, x in (("source", source), ("target", target)):
-            _checks.tensor(name, x, INDICES, self.device)
+            _checks.tensor(name, x, _checks.INDICES, self.device)
             if x.ndim != 1 or x.shape != source.shape:
                 raise ValueError(f"{name} has shape {list(x.shape)}; source and target must be vectors of one length")
             if x.is_cpu and len(x) and not 0 <= x.min() <= x.max() < self.pages:

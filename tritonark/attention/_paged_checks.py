@@ -13,8 +13,6 @@ from tritonark.common import _checks
 from tritonark.kernels._calls import MAX_HEAD_DIM, PagedCall, WriteCall
 from tritonark.kernels._pages import words_of
 
-INDICES = (torch.int32, torch.int64)
-
 
 def _check_shape(name: str, x: torch.Tensor, axes: str, wanted: Sequence[int]) -> None:
     if differ(x.shape, wanted):
@@ -53,7 +51,7 @@ def check_write(call: WriteCall) -> None:
     device, heads = call.k_pages.device, call.k_pages.shape[2]
     _checks.tensor("k", call.k, _checks.FLOATS, device)
     _checks.tensor("v", call.v, (call.k.dtype,), device)
-    _checks.tensor("slots", call.slots, INDICES, device)
+    _checks.tensor("slots", call.slots, _checks.INDICES, device)
     for name, x in (("k", call.k), ("v", call.v)):
         _check_shape(name, x, "tokens, kv_heads, head dim", (call.k.shape[0], heads, x.shape[-1]))
     _check_shape("slots", call.slots, "tokens", call.k.shape[:1])
@@ -75,13 +73,13 @@ def check_paged(call: PagedCall) -> None:
     _check_cache(call, q, call.value_dim)
     if q.shape[1] % call.k_pages.shape[2]:
         raise ValueError(f"q has {q.shape[1]} heads; it must have a multiple of the cache's {call.k_pages.shape[2]}")
-    _checks.tensor("block_table", table, INDICES, device)
+    _checks.tensor("block_table", table, _checks.INDICES, device)
     if table.ndim != 2:
         raise ValueError(f"block_table has shape {list(table.shape)}; it must be [sequences, pages]")
-    _checks.tensor("seqlens", call.seqlens, INDICES, device)
+    _checks.tensor("seqlens", call.seqlens, _checks.INDICES, device)
     _check_shape("seqlens", call.seqlens, "sequences", table.shape[:1])
     if call.cu_seqlens_q is not None:
-        _checks.tensor("cu_seqlens_q", call.cu_seqlens_q, INDICES, device)
+        _checks.tensor("cu_seqlens_q", call.cu_seqlens_q, _checks.INDICES, device)
         _check_shape("cu_seqlens_q", call.cu_seqlens_q, "sequences + 1", (table.shape[0] + 1,))
     elif surely(q.shape[0] != table.shape[0]):
         raise ValueError(

@@ -80,7 +80,7 @@ class WritePages(Op[WriteCall]):
 
     def run(self, call: WriteCall) -> list[torch.Tensor]:
         if kernels_on(call.k_pages.device).waits:
-            _checks.tensor("slots", call.slots, _paged_checks.INDICES, call.k_pages.device)
+            _checks.tensor("slots", call.slots, _checks.INDICES, call.k_pages.device)
             _paged_checks.check_slots(call)
         return Op.run(self, call)
 

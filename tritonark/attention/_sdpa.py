@@ -15,10 +15,10 @@ from tritonark.attention import _validation
 from tritonark.attention._crossover import crossover_on, is_exporting
 from tritonark.attention._op import attention
 from tritonark.common import _checks
+from tritonark.common._checks import PLAIN_TYPES
 from tritonark.kernels._calls import AttentionCall
 from tritonark.plans._gradients import in_transform
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _WIDEST_HEAD = 256  # that the drop-in takes from PyTorch
 
 
@@ -61,12 +61,12 @@ def as_pytorch(
     if is_causal and isinstance(scale, (float, int)) and scale <= 0:
         only_if_faster = False  # some of PyTorch's kernels give NaN
     if (
-        type(query) in _PLAIN
-        and type(key) in _PLAIN
-        and (mask is None or type(mask) in _PLAIN)
+        type(query) in PLAIN_TYPES
+        and type(key) in PLAIN_TYPES
+        and (mask is None or type(mask) in PLAIN_TYPES)
         and not (query.is_nested or key.is_nested)
         and _is_wanted(query, key, mask, only_if_faster)
-        and type(value) in _PLAIN
+        and type(value) in PLAIN_TYPES
         and _are_served(mask, dropout_p, is_causal, scale)
         and _are_alike(query, key, value, mask)
     ):

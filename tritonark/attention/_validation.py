@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 from typing import Any, cast
 
@@ -16,7 +15,6 @@ from tritonark.kernels._calls import DECODE_QUERIES, MASK_STEP, MAX_HEAD_DIM, UN
 
 Window = tuple[int | None, int | None]
 MASK_BLOCK = (128, 64)
-_LEAST_CAP = torch.finfo(torch.float32).tiny
 _LONGEST_SIDE = 1 << 29  # of a block
 
 
@@ -106,13 +104,7 @@ def block_sides(mask_block: tuple[int, int]) -> tuple[int, int]:
 
 
 def cap(softcap: float | None) -> float | None:
-    if softcap is None:
-        return None
-    if isinstance(softcap, bool) or not isinstance(softcap, (float, numbers.Real)):
-        raise TypeError(f"softcap is a {type(softcap).__name__}; it must be a float or None")
-    if not _LEAST_CAP <= softcap <= _checks.FLOAT32_MAX:
-        raise ValueError(f"softcap is {softcap}; it must be positive and finite in float32, or None for no cap")
-    return float(softcap)
+    return _checks.optional_float("softcap", softcap, positive=True)
 
 
 def checked_length(name: str, value: int) -> int:
@@ -126,7 +118,7 @@ def stated_length(name: str, value: Any) -> int:
 
     Reading one on a GPU would wait for it, so there it stands for any length.
     """
-    if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in (torch.int32, torch.int64):
+    if isinstance(value, torch.Tensor) and value.numel() == 1 and value.dtype in _checks.INDICES:
         return cast(int, value.item()) if value.is_cpu else UNLIMITED
     return checked_length(name, value)
 
@@ -166,13 +158,7 @@ def check_mask(mask: torch.Tensor | None, q: torch.Tensor, k: torch.Tensor) -> N
 
 
 def softmax_scale(sm_scale: float | None) -> float | None:
-    if sm_scale is None:
-        return None
-    if isinstance(sm_scale, bool) or not isinstance(sm_scale, (float, numbers.Real)):
-        raise TypeError(f"sm_scale is a {type(sm_scale).__name__}; it must be a float or None")
-    if not abs(sm_scale) <= _checks.FLOAT32_MAX:
-        raise ValueError(f"sm_scale is {sm_scale}; it must be finite in float32")
-    return float(sm_scale)
+    return _checks.optional_float("sm_scale", sm_scale)
 
 
 def band(is_causal: bool, window_size: Window | None) -> tuple[int, int]:
@@ -211,7 +197,7 @@ def _check_scales(name: str, scales: torch.Tensor, x: torch.Tensor, block_size: 
 
 def stacked_offsets(cu_seqlens_q: torch.Tensor, cu_seqlens_k: torch.Tensor, device: torch.device) -> torch.Tensor:
     for name, offsets in (("cu_seqlens_q", cu_seqlens_q), ("cu_seqlens_k", cu_seqlens_k)):
-        _checks.tensor(name, offsets, (torch.int32, torch.int64), device)
+        _checks.tensor(name, offsets, _checks.INDICES, device)
         if offsets.ndim != 1 or surely(offsets.shape[0] == 0):
             raise ValueError(f"{name} has shape {list(offsets.shape)}; it must be [sequences + 1]")
     if differ(cu_seqlens_k.shape, cu_seqlens_q.shape):

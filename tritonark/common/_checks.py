@@ -12,7 +12,10 @@ import torch
 FLOATS = (torch.float32, torch.float16, torch.bfloat16)
 DTYPES = {str(dtype).removeprefix("torch."): dtype for dtype in (*FLOATS, torch.bool)}
 DTYPE_NAMES = {dtype: name for name, dtype in DTYPES.items()}
+INDICES = (torch.int32, torch.int64)
+PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)  # a subclass may give its memory another meaning
 FLOAT32_MAX = torch.finfo(torch.float32).max
+_FLOAT32_TINY = torch.finfo(torch.float32).tiny
 _LARGEST_SETTING = 1 << 60
 _BITS = {"int8": 8, "int4": 4, None: 0}
 
@@ -47,6 +50,17 @@ def integer(name: str, value: Any, least: int) -> int:
     if number < least:
         raise ValueError(f"{name} is {number}; it must be at least {least}")
     return number
+
+
+def optional_float(name: str, value: float | None, *, positive: bool = False) -> float | None:
+    """None, or a number that stays finite in float32, and if asked stays positive there."""
+    if value is None:
+        return None
+    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
+        raise TypeError(f"{name} is a {type(value).__name__}; it must be a float or None")
+    if not (_FLOAT32_TINY if positive else -FLOAT32_MAX) <= value <= FLOAT32_MAX:
+        raise ValueError(f"{name} is {value}; it must be {'positive and ' * positive}finite in float32, or None")
+    return float(value)
 
 
 def tensor(name: str, x: object, dtypes: Sequence[torch.dtype], device: torch.device | None = None) -> None:

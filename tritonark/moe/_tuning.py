@@ -10,7 +10,7 @@ import torch
 from tritonark.autotune._fields import FLAG, Field, count
 from tritonark.autotune._ops import OPS, Op
 from tritonark.autotune._scratch import Draws, is_close
-from tritonark.common._checks import DTYPES
+from tritonark.common._checks import DTYPES, INDICES
 from tritonark.kernels._calls import MoeCall
 from tritonark.kernels._interface import Kernels
 from tritonark.kernels._space import Settings
@@ -84,7 +84,7 @@ class _Trial(PlanTrial[MoeCall]):
 
     def compile(self, settings: Settings) -> None:
         """The kernels depend on the dtypes of the router's results."""
-        routers = itertools.product({torch.float32, DTYPES[self._shape.dtype]}, (torch.int32, torch.int64))
+        routers = itertools.product({torch.float32, DTYPES[self._shape.dtype]}, INDICES)
         calls = map(self._call_of, bucket_lengths(self._shape.tokens, self.kernels))
         for call, (weights, ids) in itertools.product(calls, routers):
             self.bind(

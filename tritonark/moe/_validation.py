@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numbers
 from collections.abc import Sequence
 
 import torch
@@ -19,16 +18,6 @@ def _sizes(weight: PackedWeight) -> list[int]:
     return [weight.format.experts, weight.format.outputs, weight.format.inputs]
 
 
-def _positive(name: str, value: float | None) -> float | None:
-    if value is None:
-        return None
-    if isinstance(value, bool) or not isinstance(value, (float, numbers.Real)):
-        raise TypeError(f"{name} is a {type(value).__name__}; it must be a float or None")
-    if not 0 < value <= _checks.FLOAT32_MAX:
-        raise ValueError(f"{name} is {value}; it must be positive and finite in float32, or None")
-    return float(value)
-
-
 def checked_gate(activation: str, alpha: float | None, limit: float | None) -> tuple[float | None, float | None]:
     if activation == "silu" and alpha is None and limit is None:
         return None, None
@@ -37,7 +26,7 @@ def checked_gate(activation: str, alpha: float | None, limit: float | None) -> t
         raise ValueError(f"alpha is {alpha}, but activation is {activation!r}; only 'gpt_oss' takes one")
     if limit is not None and activation == "relu2":
         raise ValueError(f"limit is {limit}, but 'relu2' has no gate to clamp; it must be None")
-    return _positive("alpha", alpha), _positive("limit", limit)
+    return _checks.optional_float("alpha", alpha, positive=True), _checks.optional_float("limit", limit, positive=True)
 
 
 def check_bias(name: str, bias: torch.Tensor | None, weight: PackedWeight, dtypes: Sequence[torch.dtype]) -> None:
@@ -72,7 +61,7 @@ def check_moe(call: MoeCall) -> None:
     check_bias("bias1", call.bias1, call.w1, (x.dtype, torch.float32))
     check_bias("bias2", call.bias2, call.w2, (x.dtype, torch.float32))
     _checks.tensor("topk_weights", topk_weights, _checks.FLOATS, x.device)
-    _checks.tensor("topk_ids", topk_ids, (torch.int32, torch.int64), x.device)
+    _checks.tensor("topk_ids", topk_ids, _checks.INDICES, x.device)
     if topk_ids.ndim != x.ndim or topk_ids.shape[:-1] != x.shape[:-1]:
         wanted = ", ".join([*map(str, x.shape[:-1]), "k"])
         raise ValueError(

@@ -10,6 +10,7 @@ from torch import is_grad_enabled
 from torch._C import _is_torch_function_mode_enabled, _is_tracing, _len_torch_dispatch_stack
 from torch.compiler import is_dynamo_compiling
 
+from tritonark.common._checks import PLAIN_TYPES
 from tritonark.kernels._calls import Config
 from tritonark.plans._gradients import for_inference, in_transform
 from tritonark.plans._op import Call, Op
@@ -17,7 +18,6 @@ from tritonark.weights._layouts import checked
 from tritonark.weights._packed import PackedWeight, WeightFormat
 
 _LIBRARY = torch.library.Library("tritonark", "FRAGMENT")
-_PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 _SCHEMA_TYPES: dict[Any, str] = {bool: "bool", int: "SymInt", float: "float", str: "str"}
 _SCHEMA_TYPES |= {kind | None: f"{name}?" for kind, name in _SCHEMA_TYPES.items()}
 
@@ -102,7 +102,7 @@ def register(
         ):
             for x in op.inputs_of(call):
                 if x is not None and (
-                    type(x) not in _PLAIN_TYPES or x.is_meta or x.is_neg() or (x.requires_grad and is_grad_enabled())
+                    type(x) not in PLAIN_TYPES or x.is_meta or x.is_neg() or (x.requires_grad and is_grad_enabled())
                 ):
                     break
             else:  # nothing traces or differentiates the call

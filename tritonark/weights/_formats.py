@@ -30,7 +30,7 @@ _AWQ_NIBBLES = [0, 4, 1, 5, 2, 6, 3, 7]  # where a word keeps each of its eight 
 _USUAL_GROUP = 128  # at most
 _ONE_IN_EACH_VALUE = {4: 0x11111111, 8: 0x01010101}  # by bits
 _MXFP4_NAN = 255
-_WORDS, _INDICES = (torch.int32,), (torch.int32, torch.int64)
+_WORDS = (torch.int32,)
 
 
 class Reader:
@@ -60,7 +60,7 @@ class Reader:
         return scales
 
     def groups(self, name: str, x: torch.Tensor, inputs: int | range, count: int) -> Any:
-        groups = self.take(name, x, _INDICES, K=inputs)
+        groups = self.take(name, x, _checks.INDICES, K=inputs)
         if groups.is_meta:
             raise ValueError(f"{name} is on the meta device; it must have values, since the layout depends on them")
         if not 0 <= groups.min() <= groups.max() < count:
@@ -206,7 +206,7 @@ def _stated_inputs(weight_shape: torch.Tensor | Sequence[int], reader: Reader, b
     """`weight_shape` is (N, K), once or for each expert, or (E, N, K)."""
     _, outputs, width = reader.first.shape
     if isinstance(weight_shape, torch.Tensor):
-        _checks.tensor("weight_shape", weight_shape, _INDICES)
+        _checks.tensor("weight_shape", weight_shape, _checks.INDICES)
         if weight_shape.is_meta:
             raise ValueError("weight_shape is on the meta device; it must have values")
         weight_shape = weight_shape.tolist()

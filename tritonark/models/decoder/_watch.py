@@ -11,6 +11,7 @@ import torch
 from torch.nn import Module
 from torch.utils.hooks import RemovableHandle
 
+from tritonark.common._checks import PLAIN_TYPES
 from tritonark.kernels._buffers import LINE, Buffer
 from tritonark.nn._holder import WeightHolder
 from tritonark.weights._packed import PackedWeight
@@ -125,7 +126,7 @@ class Watch:
         self._tensor_places[1].append(key)
         self._references.append(weakref.ref(x, self._died.append))
         self.addresses.append(torch.Tensor.data_ptr(x))
-        if type(x) not in (torch.Tensor, torch.nn.Parameter) or x.device != self.device or not x.is_contiguous():
+        if type(x) not in PLAIN_TYPES or x.device != self.device or not x.is_contiguous():
             raise UnfusedError(f"its {key.lstrip('_')} is not a plain tensor on {self.device}")
         memory = FIRST_MEMORY + len(self.addresses) - 1
         return Buffer(memory, x.dtype, tuple(x.shape), x.stride(), aligned=x.data_ptr() % LINE == 0)
