@@ -6,12 +6,13 @@ import re
 
 import pytest
 import torch
+import torch.distributed as dist
 
 import tritonark
 from tests.attention import oracle
 from tests.linear import oracle as linear_oracle
 from tests.processes import finish, run, start
-from tritonark.distributed import ring_attention
+from tritonark.distributed import ColumnParallelLinear, RowParallelLinear, ring_attention
 
 pytest.importorskip("safetensors")
 
@@ -108,6 +109,22 @@ def test_the_example_runs_under_torchrun():
     )
     assert float(differences["mlp"]) <= oracle.BUDGET[None]
     assert float(differences["attention"]) <= oracle.BUDGET["int8"]
+
+
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("kind", [ColumnParallelLinear, RowParallelLinear])
+def test_parallel_layers_follow_autocast(one_rank, fallback, kind):
+    x, truth, bias = linear_inputs(torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours, whole = (each(truth.weight(), bias)(x) for each in (kind, tritonark.nn.Int4Linear))
+    assert ours.dtype == whole.dtype == torch.bfloat16
+    assert oracle.relative_error(ours, whole.double()) < 2**-7
 
 
 def test_a_missing_process_group_is_named():

@@ -15,6 +15,7 @@ from tritonark.attention import _validation
 from tritonark.attention._crossover import crossover_on, is_exporting
 from tritonark.attention._op import attention
 from tritonark.common import _checks
+from tritonark.common._autocast import autocast, autocast_dtype
 from tritonark.common._checks import PLAIN_TYPES
 from tritonark.kernels._calls import AttentionCall
 from tritonark.plans._gradients import in_transform
@@ -87,7 +88,7 @@ def _is_wanted(query: torch.Tensor, key: torch.Tensor, mask: torch.Tensor | None
     """Most calls that go to PyTorch end here, so this is brief."""
     q, k, dtype = query.shape, key.shape, query.dtype
     if dtype is torch.float32:
-        dtype = _autocast_dtype(query) or dtype
+        dtype = autocast_dtype(query) or dtype
     if not 2 <= len(q) == len(k) <= 4 or not (crossover := crossover_on(query.device, dtype is torch.float32)):
         return False
     if mask is not None and (mask.ndim < 2 or mask.dtype not in (torch.bool, dtype, query.dtype)):
@@ -139,18 +140,9 @@ def _are_alike(query: torch.Tensor, key: torch.Tensor, value: torch.Tensor, mask
     return value.ndim == axes and (mask is None or mask.ndim <= axes)
 
 
-def _autocast_dtype(x: torch.Tensor) -> torch.dtype | None:
-    kind = "cpu" if x.is_cpu else "cuda" if x.is_cuda else "xpu" if x.is_xpu else None  # `x.device.type` is slow
-    return torch.get_autocast_dtype(kind) if kind and torch.is_autocast_enabled(kind) else None
-
-
-def autocast(x: torch.Tensor) -> torch.Tensor:
-    return x.to(dtype) if x.dtype in _checks.FLOATS and (dtype := _autocast_dtype(x)) else x
-
-
 def _prepared(*tensors: Any) -> Sequence[Any]:
     """Cast as autocast would, and with four axes."""
-    if tensors[0].ndim == 4 and not _autocast_dtype(tensors[0]):
+    if tensors[0].ndim == 4 and not autocast_dtype(tensors[0]):
         return tensors
     return [None if x is None else autocast(x)[(None,) * (4 - x.ndim)] for x in tensors]
 

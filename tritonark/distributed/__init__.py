@@ -11,6 +11,7 @@ import torch.distributed as dist
 from tritonark.attention import sageattn
 from tritonark.attention._merge import merge_attention
 from tritonark.common import _checks
+from tritonark.common._autocast import autocast, autocast_dtype
 from tritonark.distributed import _ring
 from tritonark.linear import _validation
 from tritonark.nn import Int4Linear
@@ -50,7 +51,7 @@ class ColumnParallelLinear(Int4Linear):
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         # The input's gradient would lack the other ranks' shares.
-        out: torch.Tensor = for_inference(self._multiply)(input, self.bias)
+        out: torch.Tensor = for_inference(self._multiply)(autocast(input), autocast(self.bias))
         if not self._gathers:
             return out
         shares = [torch.empty_like(out) for _ in range(dist.get_world_size(self._group))]
@@ -63,7 +64,7 @@ class RowParallelLinear(Int4Linear):
     """Keeps this rank's share of the inputs of a whole `weight` [N, K]. Every rank gets the whole output.
 
     It takes that share of the input, as a `ColumnParallelLinear` gives it. The ranks' sums and the bias are added in
-    float32, and rounded once to the input's dtype.
+    float32, and rounded once to the input's dtype, or autocast's.
     """
 
     def __init__(
@@ -83,7 +84,7 @@ class RowParallelLinear(Int4Linear):
         _checks.tensor("input", input, _checks.FLOATS)
         out: torch.Tensor = for_inference(self._multiply)(input.float(), None)
         dist.all_reduce(out.detach(), group=self._group)
-        return (out if self.bias is None else out + self.bias).to(input.dtype)
+        return (out if self.bias is None else out + self.bias).to(autocast_dtype(input) or input.dtype)
 
 
 def ring_attention(

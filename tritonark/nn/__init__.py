@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch._C import _is_any_autocast_enabled
 
-from tritonark.attention._sdpa import autocast
 from tritonark.common import _checks
+from tritonark.common._autocast import autocast
 from tritonark.kernels._calls import LinearCall
 from tritonark.linear import _validation
 from tritonark.linear._op import linear
@@ -46,7 +46,7 @@ class Int4Linear(WeightHolder):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         bias = self._parameters["bias"]
         if _is_any_autocast_enabled():
-            return self._multiply(autocast(input), None if bias is None else autocast(bias))
+            return self._multiply(autocast(input), autocast(bias))
         return self._multiply(input, bias)
 
     def _multiply(self, x: torch.Tensor, bias: torch.Tensor | None) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch
 from transformers.integrations.sdpa_attention import create_position_bias_mask
 
 from tritonark.attention import sageattn, sageattn_varlen
-from tritonark.attention._sdpa import autocast
+from tritonark.common._autocast import autocast
 from tritonark.integrations.transformers import _batching, _traits
 from tritonark.integrations.transformers._lazy_mask import LazyMask, dense, is_untouched
 from tritonark.integrations.transformers._masks import mask
