@@ -127,6 +127,17 @@ def test_parallel_layers_follow_autocast(one_rank, fallback, kind):
     assert oracle.relative_error(ours, whole.double()) < 2**-7
 
 
+def test_a_ring_takes_a_cap_and_counts_sinks_once(one_rank, fallback):
+    """A causal call merges two chunks, even on one rank."""
+    qkv, options = oracle.random_qkv(41, 41), {"is_causal": True, "softcap": 2.0, "sinks": torch.tensor([1.0, 3.0])}
+    out, lse = ring_attention(*qkv, return_lse=True, pv_dtype="int8", **options)
+    expected = oracle.attention(*qkv, **options)
+    oracle.assert_within_budget(out, expected.out, None)
+    oracle.assert_within_budget(lse, expected.lse, None)
+    with pytest.raises(ValueError, match="pv_dtype is 'fp8'"):
+        ring_attention(*qkv, pv_dtype="fp8")
+
+
 def test_a_missing_process_group_is_named():
     with pytest.raises(RuntimeError, match="init_process_group"):
         ring_attention(*oracle.random_qkv(4, 4))

@@ -97,6 +97,9 @@ def ring_attention(
     return_lse: bool = False,
     *,
     qk_dtype: str | None = "int8",
+    pv_dtype: str | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
     group: dist.ProcessGroup | None = None,
 ) -> Any:
     """`sageattn` over a sequence that lies on the ranks of `group` in their order. Every rank must call it.
@@ -105,7 +108,8 @@ def ring_attention(
     while attention runs, so no rank holds them whole. A causal call needs as many queries as keys on each rank.
     """
     _place_in(group)
-    _ring.check_own(q, k, v, tensor_layout, sm_scale, qk_dtype)
+    options: dict[str, Any] = {"qk_dtype": qk_dtype, "pv_dtype": pv_dtype, "softcap": softcap}
+    _ring.check_own(q, k, v, tensor_layout, sm_scale=sm_scale, sinks=sinks, **options)
     is_causal, return_lse = _checks.flag("is_causal", is_causal), _checks.flag("return_lse", return_lse)
 
     ring = _ring.Ring.of((q, k, v), tensor_layout, is_causal, group)
@@ -117,7 +121,8 @@ def ring_attention(
             if is_causal and theirs > ours:
                 continue
             on_diagonal = is_causal and theirs == ours
-            out, lse = sageattn(queries, k, v, tensor_layout, on_diagonal, sm_scale, True, qk_dtype=qk_dtype)
+            own_sinks = None if ours in results else sinks  # they join each row's softmax once
+            out, lse = sageattn(queries, k, v, tensor_layout, on_diagonal, sm_scale, True, sinks=own_sinks, **options)
             out = out.float()  # so the running result is not rounded at each step
             if earlier := results.get(ours):
                 out, lse = merge_attention((earlier[0], out), (earlier[1], lse), tensor_layout)

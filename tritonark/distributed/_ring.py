@@ -8,23 +8,20 @@ chunk and a late one, and at each step two of its four pairs of chunks are below
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 
-from tritonark.attention import _validation
+from tritonark.attention import _validation, sageattn
 from tritonark.common import _checks
 
 
-def check_own(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tensor_layout: str, sm_scale: float | None, qk_dtype: str | None
-) -> None:
-    """What `sageattn` would refuse, before anything is sent."""
+def check_own(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, tensor_layout: str, **options: Any) -> None:
+    """What `sageattn` would refuse, before anything is sent. With no queries, it only checks."""
     _validation.check_floats(q, k, v)
-    _validation.check_shapes(*_validation.heads_first(q, k, v, tensor_layout))
-    _validation.softmax_scale(sm_scale)
-    _checks.bits_of(qk_dtype)
+    q, k, v = _validation.heads_first(q, k, v, tensor_layout)
+    sageattn(q[:, :, :0], k, v, **options)
 
 
 class Ring(NamedTuple):
