@@ -65,6 +65,13 @@ def test_any_values_keep_the_diagonal_and_the_share(bad):
     assert kept.diagonal(0, 2, 3).all() and kept[..., 0].all() and (kept.sum(3) == 5).all()
 
 
+def test_autocast_changes_nothing(device):
+    q, k, _ = (300 * (x + 1) for x in random_qkv(640, 640))
+    with torch.autocast(device, torch.float16):
+        kept = tritonark.select_blocks(q, k, 0.5)
+    assert torch.equal(kept, tritonark.select_blocks(q, k, 0.5))
+
+
 @pytest.mark.parametrize(("queries", "keys", "batch"), [(0, 70, 1), (70, 0, 1), (70, 70, 0)])
 def test_empty(queries, keys, batch):
     q, k, v = random_qkv(queries, keys, batch=batch)

@@ -5,6 +5,7 @@ The work is a few thousandths of attention's, so PyTorch does it on every device
 
 from __future__ import annotations
 
+import contextlib
 import numbers
 
 import torch
@@ -12,6 +13,7 @@ import torch
 from tritonark.attention import _validation
 from tritonark.attention._validation import MASK_BLOCK
 from tritonark.common import _checks
+from tritonark.common._autocast import autocast_dtype
 from tritonark.kernels._calls import AttentionCall
 
 _SLACK = 1 - 1e-6  # so that a tenth of 30 blocks is 3, though 0.1 is rounded
@@ -64,8 +66,9 @@ def pooled(x: torch.Tensor, side: int) -> torch.Tensor:
 
 
 def pooled_scores(q: torch.Tensor, k: torch.Tensor) -> torch.Tensor:
-    """Finite, so that infinities are free to mark blocks."""
-    return (q @ per_query_head(k, q.shape[1]).mT).float().nan_to_num()
+    """In float32, whatever autocast says. They are finite, so that infinities are free to mark blocks."""
+    with torch.autocast(q.device.type, enabled=False) if autocast_dtype(q) else contextlib.nullcontext():
+        return (q @ per_query_head(k, q.shape[1]).mT).nan_to_num()
 
 
 def per_query_head(x: torch.Tensor, heads: int) -> torch.Tensor:
