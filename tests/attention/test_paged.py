@@ -307,6 +307,10 @@ def test_new_lengths_and_a_larger_cache_bind_nothing():
 def test_refusals():
     q, cache, table, seqlens, starts, (k, _), _ = batch_of([(3, 9), (1, 4)], MIXED)
     pages, slots, half = torch.zeros(2, 4, 2, 8), torch.arange(9), {"dtype": torch.float16}
+    seen = torch.ones(2, 8, dtype=torch.bool)
+    if not devices.is_gpu():
+        with pytest.raises(ValueError, match="from 0 to 8, which key_mask has columns for"):
+            sageattn_paged(q, cache, table, seqlens, starts, key_mask=seen)
     for error, message, call in [
         (TypeError, "cache is a tuple", lambda: sageattn_paged(q, (pages, pages), table, seqlens)),
         (TypeError, "q has dtype", lambda: sageattn_paged(q.bfloat16(), cache, table, seqlens, starts)),
@@ -318,6 +322,12 @@ def test_refusals():
         (ValueError, "cu_seqlens_q has shape", lambda: sageattn_paged(q, cache, table, seqlens, starts[1:])),
         (ValueError, "sinks has shape", lambda: sageattn_paged(q, cache, table, seqlens, starts, sinks=q[0, 0])),
         (ValueError, "pv_dtype is 'fp8'", lambda: sageattn_paged(q, cache, table, seqlens, starts, pv_dtype="fp8")),
+        (
+            ValueError,
+            "key_mask has shape",
+            lambda: sageattn_paged(q, cache, table, seqlens, starts, key_mask=seen[0, 0]),
+        ),
+        (TypeError, "dtype is torch.int8", lambda: cache.read(slots, torch.int8)),
         (ValueError, "v has shape", lambda: cache.write(k, k[:, :1], slots)),
         (ValueError, "slots has shape", lambda: cache.write(k, k, slots[1:])),
         (TypeError, "slots has dtype", lambda: cache.write(k, k, slots.float())),

@@ -167,6 +167,8 @@ class KVCache:
     def read(self, slots: torch.Tensor, dtype: torch.dtype | None = None) -> tuple[torch.Tensor, torch.Tensor]:
         """Copies of what attention sees there: K and V as [*slots, kv_heads, head dim]. It runs in PyTorch."""
         _checks.tensor("slots", slots, _checks.INDICES, self.device)
+        if dtype not in (None, *_checks.FLOATS, torch.float64):
+            raise TypeError(f"dtype is {dtype!r}; it must be None, torch.float16, bfloat16, float32 or float64")
         if slots.is_cpu and slots.numel() and not 0 <= slots.min() <= slots.max() < self.pages * self.page_size:
             raise ValueError(f"slots holds one that is not among the cache's {self.pages * self.page_size}")
         return self._read(0, slots).to(dtype or self._dtype), self._read(1, slots).to(dtype or self._dtype)

@@ -10,7 +10,8 @@ import torch
 from tritonark.attention import _validation
 from tritonark.attention._validation import differ, surely
 from tritonark.common import _checks
-from tritonark.kernels._calls import MAX_HEAD_DIM, PagedCall, WriteCall
+from tritonark.common._sizes import round_up
+from tritonark.kernels._calls import KEYS_STEP, MAX_HEAD_DIM, PagedCall, WriteCall
 from tritonark.kernels._pages import words_of
 
 
@@ -90,7 +91,8 @@ def check_paged(call: PagedCall) -> None:
         _check_shape("sinks", call.sinks, "heads", q.shape[1:2])
     if call.key_mask is not None:
         _checks.tensor("key_mask", call.key_mask, (torch.bool,), device)
-        _check_shape("key_mask", call.key_mask, "sequences, keys", (table.shape[0], call.key_mask.shape[-1]))
+        keys = call.key_mask.shape[-1] if call.key_mask.ndim else table.shape[1] * call.k_pages.shape[1]
+        _check_shape("key_mask", call.key_mask, "sequences, keys", (table.shape[0], keys))
 
 
 def with_true_lengths(call: PagedCall) -> PagedCall:
@@ -100,10 +102,12 @@ def with_true_lengths(call: PagedCall) -> PagedCall:
     queries = np.ones_like(keys)
     if call.cu_seqlens_q is not None:
         queries = _validation.lengths_of("q", call.cu_seqlens_q.numpy(force=True), len(call.q), call.max_queries)
-    room = room if call.key_mask is None else min(room, call.key_mask.shape[1])
+    limit = "block_table has pages"
+    if call.key_mask is not None and call.key_mask.shape[1] < room:
+        room, limit = call.key_mask.shape[1], "key_mask has columns"
     if (wrong := (keys < 0) | (keys > room)).any():
         at = int(wrong.argmax())
-        raise ValueError(f"seqlens[{at}] is {keys[at]}; it must be from 0 to {room}, which block_table has pages for")
+        raise ValueError(f"seqlens[{at}] is {keys[at]}; it must be from 0 to {room}, which {limit} for")
 
     first = np.where(queries > 0, np.maximum(keys - queries - call.left, 0), keys)
     if (wrong := (table < 0) | (table >= pages)).any():
@@ -115,5 +119,5 @@ def with_true_lengths(call: PagedCall) -> PagedCall:
                 f"block_table[{sequence}, {column}] is {table[sequence, column]}; it must be one of the cache's "
                 f"{pages} pages, since seqlens[{sequence}] is {keys[sequence]}"
             )
-    longest = -(-int((keys - first).max(initial=0)) // 256) * 256  # so that a growing cache seldom changes the call
+    longest = round_up(int((keys - first).max(initial=0)), KEYS_STEP)
     return call._replace(max_queries=int(queries.max(initial=0)), max_keys=longest)

@@ -17,6 +17,7 @@ from tritonark.weights._packed import PackedWeight
 MAX_HEAD_DIM = 576
 MASK_STEP = 64  # the sides of a block mask's blocks are multiples of this
 DECODE_QUERIES = 16  # a sequence with at most this many queries is not quantized
+KEYS_STEP = 256  # a paged call's `max_keys` is a multiple of this, so that a growing cache seldom changes the call
 UNLIMITED = 1 << 60  # a side of the band that hides nothing
 
 # While a plan is bound, a tensor is a `Buffer` and a length a `Symbol`.

@@ -19,7 +19,7 @@ from tritonark.backends._gpus import is_capturing
 from tritonark.common._formulas import Formulas
 from tritonark.common._sizes import round_up, smallest
 from tritonark.kernels._buffers import Buffer, dense_strides
-from tritonark.kernels._calls import DECODE_QUERIES
+from tritonark.kernels._calls import DECODE_QUERIES, KEYS_STEP
 from tritonark.kernels._decoder import Norm
 from tritonark.kernels._interface import Kernels
 from tritonark.kernels._plan import Plan
@@ -31,7 +31,6 @@ from tritonark.plans._run import Bound, Sized
 
 Angles = tuple[torch.Tensor, torch.Tensor]  # cosines and sines, each [batch or 1, token, angle]
 
-KEYS_STEP = 256  # a CPU shares keys out among its threads anew after this many
 _RUNS_BEFORE_A_GRAPH = 2
 _capturing = freed_in_children(threading.Lock())
 

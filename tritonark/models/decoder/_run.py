@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 
 from tritonark.common._sizes import round_up
-from tritonark.kernels._calls import DECODE_QUERIES
-from tritonark.models.decoder._binding import KEYS_STEP, Angles, Binding, Stack, kind_of
+from tritonark.kernels._calls import DECODE_QUERIES, KEYS_STEP
+from tritonark.models.decoder._binding import Angles, Binding, Stack, kind_of
 from tritonark.models.decoder._store import Store
 
 
