@@ -203,6 +203,15 @@ def test_a_weight_reads_as_a_float_tensor(x):
     assert not hasattr(weight, "quant_state")
 
 
+def test_asking_about_a_weight_unpacks_nothing(monkeypatch):
+    weight = Block().linear.weight
+    values = weight.dequantize(weight.dtype)
+    monkeypatch.delattr(Int4Weight, "_integers")
+    for name in ("is_cpu", "is_cuda", "is_meta", "layout", "itemsize", "ndim"):
+        assert getattr(weight, name) == getattr(values, name)
+    assert weight.element_size() == values.element_size()
+
+
 def test_a_write_rounds_again_or_is_refused(x):
     layer = Block(dtype=torch.float32).linear
     layer.weight.data.clone().zero_()

@@ -33,7 +33,9 @@ class Int4Weight(AsTensor):
     _place: tuple[Any, str] | None = None  # the module that holds it, and its name there
 
     def __init__(self, *_: Any, **__: Any) -> None:
-        raise TypeError("make an Int4Weight with Int4Weight.quantize, from_awq, from_gptq or from_compressed_tensors")
+        raise TypeError(
+            "make an Int4Weight with Int4Weight.quantize, from_awq, from_gptq, from_compressed_tensors or from_mxfp4"
+        )
 
     @classmethod
     def quantize(

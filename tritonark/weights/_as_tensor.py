@@ -16,7 +16,10 @@ from torch.utils._pytree import tree_map_only
 
 Keywords = Mapping[str, Any] | None
 
-_NEED_NO_VALUES = ("ndim", "dim", "size", "numel", "nelement", "is_floating_point")
+_NEED_NO_VALUES = (
+    *("ndim", "dim", "size", "numel", "nelement", "is_floating_point", "is_complex", "element_size", "itemsize"),
+    *("is_cpu", "is_cuda", "is_xpu", "is_meta", "get_device", "layout", "is_sparse", "is_nested", "is_quantized"),
+)
 _ARITHMETIC = ("add", "sub", "mul", "truediv")
 _WRITING_OPERATORS = ("__setitem__", *(f"__i{name}__" for name in _ARITHMETIC))
 _OPERATORS = (
@@ -113,7 +116,7 @@ class AsTensor:
         if name.startswith("_") or not hasattr(torch.Tensor, name):
             raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
         if name in _NEED_NO_VALUES:
-            return getattr(torch.empty(self.shape, device="meta"), name)
+            return getattr(torch.empty((), dtype=self.dtype, device=self.device).expand(self.shape), name)
         if callable(getattr(torch.Tensor, name)):
             return functools.partial(_method(name), self)
         return _guarded(getattr(copy := self._floats(), name), [copy])
