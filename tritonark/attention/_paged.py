@@ -1,4 +1,4 @@
-"""`sageattn_paged`: attention on a `KVCache`."""
+"""`sageattn_paged`: attention on a `KVCache` through block tables, as in PagedAttention (arXiv:2309.06180)."""
 
 from __future__ import annotations
 

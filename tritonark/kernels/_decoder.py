@@ -1,7 +1,7 @@
 """What a backend is given for the steps of a decoder layer that lie between its matrices. Imports no Triton.
 
-*Parts* are float32 [split, row, channel], with contiguous rows, as `Kernels.project` leaves them. Whoever reads them
-adds the splits, and may overwrite them.
+*Parts* are a product's split-K partial sums, as `DecoderKernels.project` leaves them: float32 [split, row, channel],
+with contiguous rows. Whoever reads them adds the splits, and may overwrite them.
 """
 
 from __future__ import annotations
@@ -21,7 +21,10 @@ class Norm(NamedTuple):
 
 
 class Residual(NamedTuple):
-    """stream += multiplier * closing(branch), and then out = opening(stream). Either norm may be absent."""
+    """A fused residual add and RMSNorm: stream += multiplier * closing(branch), and then out = opening(stream).
+
+    `closing` is this branch's post-norm, and `opening` the next one's pre-norm. Either may be absent.
+    """
 
     branch: Any  # parts; or if it `starts`, [1, row, channel] in any float dtype
     closing: Any
@@ -36,13 +39,16 @@ class Heads(NamedTuple):
     """Q, K or V, on its way from its projection to attention or a cache."""
 
     parts: Any
-    norm: Any  # of each head, or absent
+    norm: Any  # QK-norm, of each head; or absent
     target: Any  # [slot, head, channel], with contiguous channels
     slots: Any  # int64 [row]; if absent, row r goes to slot r
 
 
 class Rotary(NamedTuple):
-    """Channels i and i + pairs of each head of Q and K turn by their row's angle i. Later channels stay."""
+    """RoPE, as `rotate_half`: channels i and i + pairs of each head of Q and K turn by their row's angle i.
+
+    Later channels stay.
+    """
 
     q: Heads
     k: Heads

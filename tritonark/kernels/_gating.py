@@ -5,6 +5,8 @@ With `gate` at most `limit`, and `up` within it:
     SIGMOID        gate * sigmoid(slope * gate + cubic * gate ** 3) * (up + offset)
     NORMAL         gate * Phi(gate) * up, where Phi is the normal distribution
     SQUARED_RELU   max(gate, 0) ** 2, with no `up`
+
+SIGMOID gives SwiGLU, gpt-oss's clamped form of it, and GeGLU with the tanh approximation. NORMAL is exact GeGLU.
 """
 
 from __future__ import annotations

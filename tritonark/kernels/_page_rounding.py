@@ -39,7 +39,10 @@ def _fit(unit: tl.tensor, integers: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
 
 @triton.jit
 def rounded_row(x: tl.tensor, BITS: tl.constexpr, RUN: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
-    """A float32 vector's words, and its scale. That is NaN if the row is not finite."""
+    """Symmetric per-token quantization after a Hadamard rotation, with the scale fitted by least squares.
+
+    From float32 [padded dim] to int32 words [padded dim * BITS / 32] and one scale, which is NaN if x is not finite.
+    """
     HALF: tl.constexpr = 2 ** (BITS - 1)
     FIELDS: tl.constexpr = 32 // BITS
     x = rotated(x * HEADROOM, RUN)

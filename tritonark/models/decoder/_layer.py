@@ -1,7 +1,7 @@
 """A decoder layer as data. Its tensors are buffers, which a `Watch` hands out.
 
-stream += multiplier * closing(attention(opening(stream)))
-stream += multiplier * closing(feed_forward(opening(stream)))
+stream += multiplier * after_attention(attention(before_attention(stream)))
+stream += multiplier * after_feed_forward(feed_forward(before_feed_forward(stream)))
 """
 
 from __future__ import annotations

@@ -34,9 +34,8 @@ def product(x: torch.Tensor, weight: PackedWeight, expert: int, rounds: bool) ->
         words, scales, zeros = rows_of(
             *(tiles[expert, ..., first : first + step, :, :] for tiles in weight.tensors[:3])
         )
-        rows = (values_of(words, MXFP4 if weight.format.is_mxfp4 else INT4).float() - zeros[:, blocks]) * scales[
-            :, blocks
-        ]
+        values = values_of(words, MXFP4 if weight.format.is_mxfp4 else INT4).float()
+        rows = (values - zeros[:, blocks]) * scales[:, blocks]
         torch.mm(x, rows.T, out=out[:, first * PANEL : (first + step) * PANEL])  # autocast leaves `out=` alone
     return out[:, : weight.format.outputs]
 
