@@ -35,7 +35,7 @@ class _Stored(NamedTuple):
     v_bits: int = 0
 
 
-def bits_of(kv_dtype: KVDtype) -> tuple[int, int]:
+def kv_bits_of(kv_dtype: KVDtype) -> tuple[int, int]:
     if kv_dtype is None:
         return 0, 0
     pair = tuple(kv_dtype) if isinstance(kv_dtype, (tuple, list)) else (kv_dtype, kv_dtype)
@@ -106,7 +106,7 @@ class KVCache:
         """
         sizes = {"pages": (pages, 0), "page_size": (page_size, 1), "kv_heads": (kv_heads, 1)}
         shape = tuple(_checks.integer(name, *each) for name, each in sizes.items())
-        head_dim, bits = _checked_dim("head_dim", head_dim), bits_of(kv_dtype)
+        head_dim, bits = _checked_dim("head_dim", head_dim), kv_bits_of(kv_dtype)
         dims = head_dim, head_dim if value_dim is None else _checked_dim("value_dim", value_dim)
         if dtype not in _checks.FLOATS:
             raise TypeError(f"dtype is {dtype!r}; it must be torch.float32, torch.float16 or torch.bfloat16")

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from tritonark.attention._cache import KVDtype, bits_of
+from tritonark.attention._cache import KVDtype, kv_bits_of
 from tritonark.linear import _validation
 from tritonark.models._quantize import Model, around_conversion
 from tritonark.models.decoder._families import FAMILIES, family_of
@@ -47,7 +47,7 @@ def optimize(model: Model, *, kv_dtype: KVDtype = None) -> Model:
     """
     if not isinstance(model, torch.nn.Module):
         raise TypeError(f"model is a {type(model).__name__}; it must be a torch.nn.Module")
-    bits_of(kv_dtype)
+    kv_bits_of(kv_dtype)
     decoders = [x for x in model.modules() if family_of(x)]
     if not decoders:
         reason = f"{type(model).__name__} holds none of {', '.join(sorted(FAMILIES))}"

@@ -15,6 +15,7 @@ from torch.utils._pytree import tree_map_only
 from tqdm import tqdm
 
 from tritonark.models import _layers
+from tritonark.models._evaluating import evaluating
 from tritonark.models._lockstep import passed_blocks
 from tritonark.models._self_text import sampled_batches
 from tritonark.models._statistics import ExpertStatistics, LinearStatistics, fit_together
@@ -68,18 +69,6 @@ def _blocks_of(model: Module, names: Mapping[Module, str]) -> dict[Module, list[
     return blocks
 
 
-@contextlib.contextmanager
-def _evaluating(model: Module) -> Iterator[None]:
-    modes = {module: module.training for module in model.modules()}
-    try:
-        model.eval()
-        with torch.no_grad(), torch.random.fork_rng([]):
-            yield
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
-
-
 def _fitted(seen: Mapping[Module, _Statistics], grid: Grid) -> Iterator[tuple[Module, list[Int4Weight]]]:
     seen = {layer: each for layer, each in seen.items() if each.count}
     linear = {layer: each for layer, each in seen.items() if isinstance(each, LinearStatistics)}
@@ -110,7 +99,8 @@ def calibrated(
             statistics[layer].add(*given[:3])
 
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_evaluating(model))
+        stack.enter_context(evaluating(model))
+        stack.enter_context(torch.random.fork_rng([]))
         device = next(model.parameters()).device
         calls = [_call_of(model, batch, device) for batch in _batches_of(model, calibration)]
         hooks = {x: stack.enter_context(x.register_forward_pre_hook(observe, with_kwargs=True)) for x in names}

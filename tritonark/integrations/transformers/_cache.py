@@ -7,7 +7,7 @@ from typing import Any, cast
 import torch
 from transformers.cache_utils import CacheLayerMixin, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
-from tritonark.attention._cache import KVDtype, bits_of
+from tritonark.attention._cache import KVDtype, kv_bits_of
 from tritonark.integrations.transformers._stored_states import stored_states
 from tritonark.models.decoder._store import Store, take_mean
 
@@ -132,7 +132,7 @@ class QuantizedCache(DynamicCache):
     """
 
     def __init__(self, config: Any, kv_dtype: KVDtype = "int8") -> None:
-        bits_of(kv_dtype)
+        kv_bits_of(kv_dtype)
         if getattr(config, "is_encoder_decoder", False):
             raise ValueError(f"config is for {config.model_type}, which has an encoder; it must be a decoder's alone")
         super().__init__(config=config)

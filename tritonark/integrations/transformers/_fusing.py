@@ -14,6 +14,7 @@ import torch
 from tritonark.backends._toolchain import CannotCompileError
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._plan import mapped
+from tritonark.models._evaluating import evaluating
 from tritonark.models.decoder._binding import Stack
 from tritonark.models.decoder._families import Family, Reader
 from tritonark.models.decoder._layer import Layer
@@ -99,7 +100,6 @@ def _named(indices: list[int]) -> str:
     return f"layer {names} runs" if len(indices) == 1 else f"layers {names} run"
 
 
-@torch.no_grad()
 def _probe(model: Any, index: int, stack: Stack) -> str | None:
     """Gives the layer random tokens, with the mask and the angles that the model makes for them."""
     (layer,), device, dtype = stack.layers, stack.watch.device, model.embed_tokens.weight.dtype
@@ -117,24 +117,18 @@ def _probe(model: Any, index: int, stack: Stack) -> str | None:
 
     positions = torch.arange(_PROBE_TOKENS, device=device)[None] * _PROBE_STRIDE
     layers = [both if each == index else unchanged for each in range(len(model.layers))]
-    modes = {module: module.training for module in model.layers[index].modules()}
     try:
-        model.layers[index].eval()
-        with torch.autocast(device.type, enabled=False):
+        with evaluating(model.layers[index]), torch.autocast(device.type, enabled=False):
             StandIn(model, layers, unchanged).forward(
                 inputs_embeds=x, attention_mask=torch.ones_like(positions), position_ids=positions, use_cache=False
             )
     except CannotCompileError as error:
         return str(error)
-    finally:
-        for module, mode in modes.items():
-            module.training = mode
 
     theirs, ours = results
     is_exact = dtype == torch.float32 and not _rounds_activations(layer)
-    allowed = (_EXACT if is_exact else _ROUNDED) * (theirs - x).norm(dim=2) + 4 * torch.finfo(dtype).eps * theirs.norm(
-        dim=2
-    )
+    rounding = 4 * torch.finfo(dtype).eps * theirs.norm(dim=2)
+    allowed = (_EXACT if is_exact else _ROUNDED) * (theirs - x).norm(dim=2) + rounding
     agree = int(((ours - theirs).norm(dim=2) <= allowed).sum())  # a token's experts may differ where two nearly tie
     return None if 2 * agree > _PROBE_TOKENS else "a probe gave other results than its own forward"
 
