@@ -65,9 +65,8 @@ def _load(name: str) -> tuple[Any, Any]:
     if getattr(transformers.AutoConfig.from_pretrained(name, trust_remote_code=False), "quantization_config", None):
         raise ValueError(f"{name} is quantized already; give a float model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    return transformers.AutoModelForCausalLM.from_pretrained(
-        name, trust_remote_code=False, use_safetensors=True
-    ), tokenizer
+    model = transformers.AutoModelForCausalLM.from_pretrained(name, trust_remote_code=False, use_safetensors=True)
+    return model, tokenizer
 
 
 def _tokens_of(text: str, source: object, tokenizer: Any, most: int) -> torch.Tensor:

@@ -88,7 +88,8 @@ def _kept_adapters(model: torch.nn.Module, layers: set[torch.nn.Module]) -> Iter
     for name, wrapper in wrappers.items():
         if getattr(wrapper, "fan_in_fan_out", False):  # GPT-2's weights were transposed
             for module in model.get_submodule(name).modules():
-                vars(module).update({key: False for key in ("fan_in_fan_out",) if key in vars(module)})
+                if "fan_in_fan_out" in vars(module):
+                    vars(module)["fan_in_fan_out"] = False
 
 
 # DoRA and PiSSA read a quantized layer's values by `dequantize`, if it has a `W_q`.

@@ -86,15 +86,12 @@ class Quantizer(HfQuantizer):
         check_parallelism(getattr(model.config, "distributed_config", None), self.pre_quantized)
         self._model, self._ignored = model, model._keys_to_ignore_on_load_unexpected
         if self.pre_quantized:
-            self._tensors, self._infers_map = (
-                Tensors(options["checkpoint_files"]),
-                isinstance(options["device_map"], str),
-            )
+            self._tensors = Tensors(options["checkpoint_files"])
+            self._infers_map = isinstance(options["device_map"], str)
             return
         self._to_round = _layers.layers_to_convert(model, self._settings.skip)
-        if tied := {key.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for key in pair} & {
-            *self._to_round
-        }:
+        in_ties = {key.rpartition(".")[0] for pair in model.all_tied_weights_keys.items() for key in pair}
+        if tied := in_ties.intersection(self._to_round):
             raise ValueError(
                 f"{min(tied)} is tied to another layer; add it to skip, or call quantize_model after loading"
             )

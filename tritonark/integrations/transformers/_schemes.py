@@ -174,10 +174,8 @@ def _without_int8_inputs(group: Settings) -> Settings:
 def _of_groups(layout: str, settings: Settings) -> Scheme:
     """compressed-tensors has groups of settings. Each targets names, patterns or classes."""
     _refuse_unserved("quantization_config", settings)
-    if (sparsity := _mapping("sparsity_config", settings.get("sparsity_config", {})).get("format")) not in (
-        None,
-        "dense",
-    ):
+    sparsity = _mapping("sparsity_config", settings.get("sparsity_config", {})).get("format")
+    if sparsity not in (None, "dense"):
         raise ValueError(f"sparsity_config has the format {sparsity!r}; tritonark serves 'dense'")
     rules: dict[str, Rule] = {}
     for name, group in _mapping("config_groups", settings.get("config_groups")).items():

@@ -115,20 +115,14 @@ class Steps:
     def _mixture(self, mixture: Mixture) -> Buffer:
         weights, ids = (self._rows(mixture.router.top, dtype=dtype) for dtype in (torch.float32, torch.int32))
         self._kernels.decoder.choose_experts(self._plan, self._x, mixture.router, weights, ids)
-        call, out = (
-            mixture.experts._replace(x=self._x, topk_weights=weights, topk_ids=ids),
-            self._plan.empty(*self._x.shape),
-        )
+        call = mixture.experts._replace(x=self._x, topk_weights=weights, topk_ids=ids)
+        out = self._plan.empty(*self._x.shape)
         MOE.bind(self._plan, self._kernels, call, {}, [out])
         return _shaped(out, 1, *out.shape)
 
     def _attention(self, attention: Attention, place: Place) -> Buffer:
-        plan, stored, dim, counts = (
-            self._plan,
-            place.stored,
-            attention.dim,
-            (attention.heads, *[attention.kv_heads] * 2),
-        )
+        plan, stored, dim = self._plan, place.stored, attention.dim
+        counts = attention.heads, attention.kv_heads, attention.kv_heads
         parts = self._project(self._x, attention.qkv, [heads * dim for heads in counts])
         q, out = self._rows(attention.heads, dim), self._rows(attention.heads, dim)
         if stored is not None and not stored.k_bits:  # floats go straight to their pages

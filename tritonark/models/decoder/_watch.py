@@ -66,12 +66,8 @@ class Watch:
         except TypeError:  # one is gone
             return None
         dtypes = list(map(_dtype_of, map(tensors.__getitem__, self._parameters)))
-        is_same = (addresses, dtypes, list(map(len, self._collections))) == (
-            self.addresses,
-            self._dtypes,
-            self._lengths,
-        )
-        return tensors if is_same else None
+        lengths = list(map(len, self._collections))
+        return tensors if addresses == self.addresses and dtypes == self._dtypes and lengths == self._lengths else None
 
     def _entry(self, holder: dict[str, Any], key: str) -> Any:
         """Of anything but a tensor."""
