@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import argparse
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import NamedTuple
 
@@ -20,8 +20,9 @@ from tritonark.cli._s4_s8 import prepacked_calls
 from tritonark.kernels._calls import DECODE_QUERIES
 from tritonark.kernels.cpu._config import is_small
 
+HALVED = "SDPA in bfloat16"
 # The most that each call may differ from float32 SDPA on Gaussian inputs. S8 is given S4's integers.
-BUDGETS = {"SDPA": 0.01, "unquantized": 0.01, "INT8": 0.02, "INT4": 0.2, "S8": 0.35, "S4": 0.35}
+BUDGETS = {"SDPA": 0.01, HALVED: 0.01, "unquantized": 0.01, "INT8": 0.02, "INT4": 0.2, "S8": 0.35, "S4": 0.35}
 QK_DTYPES = {"INT8": "int8", "INT4": "int4", "unquantized": None}
 DTYPES = (torch.float32, torch.bfloat16)
 
@@ -48,7 +49,9 @@ class Case(NamedTuple):
 
 
 PREFILL = [
-    Case(dtype, dim, causal=causal) for dtype, dim, causal in itertools.product(DTYPES, (64, 128), (False, True))
+    *(Case(dtype, dim, causal=causal) for dtype, dim, causal in itertools.product(DTYPES, (64, 128), (False, True))),
+    Case(torch.float32, 128, 4000, 4000, heads=6, kv_heads=6),
+    Case(torch.float32, 80, 4321, 4321, causal=True, heads=3, kv_heads=3),
 ]
 DECODE = [Case(dtype, dim, queries=1) for dtype, dim in itertools.product(DTYPES, (64, 128))]
 OTHER = [
@@ -80,38 +83,45 @@ def _needs(case: Case, name: str) -> dict[str, float]:
     return needs | {scores: needs.get(scores, 0) + case.operations}
 
 
-def case_rows(case: Case, targets: Mapping[str, float | None], seconds: float) -> Iterator[Result]:
-    """`targets` names our contenders. S4 meets S8, and the rest meet SDPA."""
+def case_rows(case: Case, ours: Sequence[str], seconds: float, headlines: Sequence[str] = ()) -> Iterator[Result]:
+    """S4 meets S8, and the rest meet SDPA. Calls that quantize float32 meet it in bfloat16 too, ready converted."""
     from bench import limits
 
     q = torch.randn(1, case.heads, case.queries, case.dim).to(case.dtype)
     k, v = cache = torch.randn(2, 1, case.kv_heads, case.keys, case.dim).to(case.dtype)
     sdpa = partial(F.scaled_dot_product_attention, is_causal=case.causal, enable_gqa=case.heads != case.kv_heads)
     calls = {"SDPA": partial(sdpa, q, k, v)}
-    for name in QK_DTYPES.keys() & targets:
+    for name in QK_DTYPES.keys() & ours:
         calls[name] = partial(tritonark.sageattn, q, k, v, is_causal=case.causal, qk_dtype=QK_DTYPES[name])
-    if "S4" in targets:
+    if case.dtype == torch.float32 and case.queries > DECODE_QUERIES:
+        calls[HALVED] = partial(sdpa, q.bfloat16(), k.bfloat16(), v.bfloat16())
+    if "S4" in ours:
         calls |= prepacked_calls(q, k, v, is_causal=case.causal)
     results = ((name, call()) for name, call in calls.items())
     errors = checked_errors(str(case), results, sdpa(q.float(), k.float(), v.float()), BUDGETS.__getitem__)
 
-    entrants = [Entrant(name, ["S8" if name == "S4" else "SDPA"], _needs(case, name), x) for name, x in targets.items()]
+    rivals = {"S4": ["S8"], "unquantized": ["SDPA"]}
+    entrants = [
+        Entrant(name, rivals.get(name, ["SDPA", HALVED]), _needs(case, name), name in headlines) for name in ours
+    ]
     probes = limits.probes_for(*(entrant.needs for entrant in entrants), read=limits.reader(cache))
     times = median_seconds(dict(sorted(calls.items())) | limits.calls_of(probes), seconds)
     return rows_of(str(case), entrants, times, errors, limits.rates_of(probes, times))
 
 
-def _suite(cases: Sequence[Case], targets: Mapping[str, float | None], options: argparse.Namespace) -> Iterator[Result]:
+def _suite(
+    cases: Sequence[Case], ours: Sequence[str], headlines: Sequence[str], options: argparse.Namespace
+) -> Iterator[Result]:
     for case in cases:
         alike = case.queries <= DECODE_QUERIES  # nothing is quantized, whatever the call asks for
-        yield from case_rows(case, {"INT8": targets["INT8"]} if alike else targets, options.seconds)
+        yield from case_rows(case, ["INT8"] if alike else ours, options.seconds, headlines)
 
 
 SUITES = {
-    "prefill": partial(_suite, PREFILL, {"INT8": 1.15, "INT4": 1.3, "unquantized": None, "S4": 1.13}),
-    "decode": partial(_suite, DECODE, {"INT8": 1.0}),
-    "other": partial(_suite, OTHER, dict.fromkeys(QK_DTYPES)),
-    "short": partial(_suite, SHORT, {"INT8": None}),
+    "prefill": partial(_suite, PREFILL, [*QK_DTYPES, "S4"], ["INT8", "INT4"]),
+    "decode": partial(_suite, DECODE, ["INT8"], ["INT8"]),
+    "other": partial(_suite, OTHER, list(QK_DTYPES), []),
+    "short": partial(_suite, SHORT, ["INT8"], []),
 }
 
 if __name__ == "__main__":

@@ -19,7 +19,7 @@ from bench.results import Entrant, Result, rows_of
 
 BUDGET = 0.025  # relative to float32 with the same options
 CHECKED_ROWS = 32
-SHARES = {0.5: 1.7, 0.25: 3.0, 0.1: None}
+SHARES = (0.5, 0.25, 0.1)
 Inputs = tuple[torch.Tensor, torch.Tensor, torch.Tensor]
 
 
@@ -81,8 +81,7 @@ def sparse_rows(options: argparse.Namespace) -> Iterator[Result]:
     for dim in (64, 128):
         q, k, _ = qkv = _inputs(options, options.dtype, (heads, length, dim))
         variants = {f"{keep:.0%} kept": {"block_mask": tritonark.select_blocks(q, k, keep)} for keep in SHARES}
-        targets = [*zip(variants, SHARES.values(), strict=True), ("select_blocks", 20.0)]
-        entrants = [Entrant(name, ["dense"], {}, target) for name, target in targets]
+        entrants = [Entrant(name, ["dense"], {}) for name in (*variants, "select_blocks")]
         selecting = {"select_blocks": partial(tritonark.select_blocks, q, k, 0.5)}
         yield from _rows(_name(qkv), qkv, {"dense": {}, **variants}, entrants, options, selecting)
 
@@ -96,7 +95,7 @@ def option_rows(options: argparse.Namespace) -> Iterator[Result]:
         "sinks": {"sinks": torch.randn(heads, device=options.device)},
         "half padding": {"attn_mask": torch.arange(length, device=options.device) >= length // 2},
     }
-    entrants = [Entrant(name, ["plain"], {}, 1.2 if on_cpu and name == "INT8 P.V" else None) for name in variants]
+    entrants = [Entrant(name, ["plain"], {}) for name in variants]
     for dtype, dim in itertools.product((torch.float32, torch.bfloat16) if on_cpu else (options.dtype,), (64, 128)):
         qkv = _inputs(options, dtype, (heads, length, dim))
         yield from _rows(_name(qkv), qkv, {"plain": {}, **variants}, entrants, options)

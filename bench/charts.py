@@ -34,19 +34,14 @@ def _draw(path: Path, title: str, groups: Mapping[str, Sequence[Row]]) -> None:
 
 
 def _headlines(report: Report) -> dict[str, list[Row]]:
-    """The main rows. A variant that meets several kinds of peer has a group for each, named for them."""
-    kinds: dict[str, dict[float, list[Row]]] = {}
+    """The main rows, by suite, size and variant."""
+    groups: dict[str, list[Row]] = {}
     for name, section in report.sections.items():
         for row in section.rows:
-            if row.target:
+            if row.headline:
                 size = row.case.rpartition(", ")[2] if ", " in row.case else ""
-                kind = kinds.setdefault(", ".join(filter(None, (name, size, row.variant))), {})
-                kind.setdefault(row.target, []).append(row)
-    return {
-        f"{label} over {' or '.join(sorted({row.rival for row in rows}))}" if len(kind) > 1 else label: rows
-        for label, kind in kinds.items()
-        for rows in kind.values()
-    }
+                groups.setdefault(", ".join(filter(None, (name, size, row.variant))), []).append(row)
+    return groups
 
 
 def draw_charts(report: Report, folder: Path) -> None:

@@ -65,7 +65,7 @@ def coding_rows(options: argparse.Namespace) -> Iterator[Result]:
         turns = {name: [partial(op, x, weight) for weight in each] for name, each in copies.items()}
         times, own_rates = _times_and_rates(turns, weights["INT8"].nbytes, rows, options)
         reads = {name: {"read": weights[name].nbytes} if rows == 1 else {} for name in weights}
-        entrants = [Entrant("MXFP4", [INT4_32], reads["MXFP4"], 0.9, [INT4]), Entrant("INT8", [INT4], reads["INT8"])]
+        entrants = [Entrant("MXFP4", [INT4_32], reads["MXFP4"], others=[INT4]), Entrant("INT8", [INT4], reads["INT8"])]
         yield from rows_of(case, entrants, times, errors, {**rates, **own_rates})
 
 

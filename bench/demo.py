@@ -32,20 +32,29 @@ def run(layers: list[Layer], qk_dtype: str | None) -> list[torch.Tensor]:
     return [layer.sageattn(qk_dtype) if qk_dtype else layer.sdpa() for layer in layers]
 
 
+def in_bfloat16(layer: Layer) -> Layer:
+    return layer._replace(q=layer.q.bfloat16(), k=layer.k.bfloat16(), v=layer.v.bfloat16())
+
+
 def main() -> None:
     print(require_native(), flush=True)
     print(f"Loading {models.LANGUAGE_MODEL}, a download of 270 MB the first time.", flush=True)
     layers, source = inputs()
     _, heads, tokens, dim = layers[0].q.shape
-    print(f"Inputs: {source}.\n{len(layers)} causal layers in float32: {heads} heads, {tokens} tokens, head dim {dim}.")
+    print(f"Inputs: {source}.\n{len(layers)} causal layers: {heads} heads, {tokens} tokens, head dim {dim}.")
     print("The first run compiles the kernels, which takes a few seconds.\n", flush=True)
 
+    copies = {"float32": layers, "bfloat16": [*map(in_bfloat16, layers)]}
+    trial = median_seconds({dtype: partial(run, copy[:3], None) for dtype, copy in copies.items()}, 0)
+    dtype = min(trial, key=trial.__getitem__)
+    print(f"All run in {dtype}, in which PyTorch is fastest on this CPU. Errors are against float32.")
+
     modes = {"PyTorch SDPA": None, "sageattn int8": "int8", "sageattn int4": "int4"}
-    times = median_seconds({name: partial(run, layers, mode) for name, mode in modes.items()}, SECONDS)
+    times = median_seconds({name: partial(run, copies[dtype], mode) for name, mode in modes.items()}, SECONDS)
     expected = run(layers, None)
     print(f"{'':14}{'all layers':>12}{'speed-up':>10}{'mean cosine':>13}{'relative error':>16}")
     for name, mode in modes.items():
-        pairs = list(zip(run(layers, mode), expected, strict=True))
+        pairs = list(zip(run(copies[dtype], mode), expected, strict=True))
         similarity, error = [statistics.mean(metric(*pair) for pair in pairs) for metric in (cosine, relative_error)]
         speedup = times["PyTorch SDPA"] / times[name]
         print(f"{name:14}{times[name] * 1e3:9.1f} ms{speedup:9.2f}x{similarity:13.5f}{error:16.4f}")

@@ -27,7 +27,7 @@ from bench.results import Entrant, Result, rows_of
 
 MODELS, GROUP_SIZE = (models.LANGUAGE_MODEL, models.MIXTURE_MODEL), 64
 FLOAT32, BFLOAT16, LLAMA_CPP, UNFUSED = "float32", "bfloat16", "llama.cpp Q4_0", "W4A8 without `optimize`"
-TARGETS = {"prefill": 1.5, "decode": 1.3}
+PHASES = ("prefill", "decode")
 SHORTEST_PROMPT, SLOW_TOKENS = 16, 16
 LONGEST_PREFILL_SECONDS = 4
 # Over float32's perplexity. Rounding to 4 bits costs these models tens of percent, and a fault multiplies it.
@@ -164,8 +164,8 @@ def model_rows(name: str, options: argparse.Namespace) -> Iterator[Result]:
         )
     )
     speed, rivals = medians(contenders, options.rounds), [FLOAT32, BFLOAT16, LLAMA_CPP]
-    for index, (phase, target) in enumerate(TARGETS.items()):
-        entrants = [Entrant(mode, rivals, needs_of_a_token(x, phase), target, [UNFUSED]) for mode, x in ours.items()]
+    for index, phase in enumerate(PHASES):
+        entrants = [Entrant(mode, rivals, needs_of_a_token(x, phase), True, [UNFUSED]) for mode, x in ours.items()]
         probes = limits.probes_for(*(entrant.needs for entrant in entrants), read=limits.new_reader(COLD_BYTES))
         rates = limits.rates_of(probes, median_seconds(limits.calls_of(probes), 0))
         times = {key: 1 / pair[index] for key, pair in speed.items()}
@@ -214,7 +214,7 @@ def serving_rows(options: argparse.Namespace) -> Iterator[Result]:
         "error is how far a served token's logit lies below the best when its request runs alone."
     )
     times = {label: seconds / (REQUESTS * tokens) for label, seconds in times.items()}
-    yield from rows_of(Path(name).name, [Entrant("W4A8", [FLOAT32, BFLOAT16], {}, 2.0)], times, errors, {})
+    yield from rows_of(Path(name).name, [Entrant("W4A8", [FLOAT32, BFLOAT16], {}, True)], times, errors, {})
 
 
 def add_options(parser: argparse.ArgumentParser) -> None:

@@ -15,7 +15,7 @@ from torch.nn.attention.bias import causal_lower_right
 
 import tritonark
 from bench import gpu_limits
-from bench.gpu_timing import gpu_seconds, is_hopper, serves
+from bench.gpu_timing import gpu_seconds, serves
 from bench.measure import Call, checked_errors
 from bench.results import Entrant, Result, rows_of
 from tritonark.cli._s4_s8 import prepacked_calls
@@ -46,7 +46,7 @@ class Case(NamedTuple):
     def __str__(self) -> str:
         heads = self.heads if self.heads == self.kv_heads else f"{self.heads}/{self.kv_heads}"
         length = self.keys if self.queries == self.keys else f"{self.queries}x{self.keys}"
-        return f"{f'B={self.batch} ' * (self.batch > 1)}H={heads} S={length}{' causal' * self.causal}"
+        return f"{f'B={self.batch} ' * (self.batch > 1)}H={heads} S={length} D={self.dim}{' causal' * self.causal}"
 
     @property
     def operations(self) -> float:
@@ -55,11 +55,14 @@ class Case(NamedTuple):
 
 
 _SHAPES = [
-    Case(10240, 10240, 40, 40),
     *[Case(length, length, 16, 16) for length in (4096, 8192, 16384)],
-    *[Case(4096, keys, 96, 8) for keys in (4096, 8192, 16384, 32768)],
+    Case(10240, 10240, 40, 40),
+    Case(32760, 32760, 12, 12),
+    *[Case(length, length, 10, 10, batch=2, dim=64) for length in (4096, 8192, 16384)],
+    *[Case(4096, keys, 96, 8) for keys in (4096, 16384)],
 ]
 PREFILL = [case._replace(causal=causal) for causal in (False, True) for case in _SHAPES]
+EAGER = [case for case in _SHAPES if case.keys <= 8192 and case.heads == case.kv_heads]
 DECODE = [Case(1, 4096, 32, 8), Case(1, 65536, 32, 8), Case(1, 4096, 32, 8, batch=32), Case(64, 32768, 32, 8)]
 
 
@@ -94,19 +97,18 @@ def calls_of(case: Case, dtype: torch.dtype, device: str) -> tuple[dict[str, Cal
     return calls, checked_errors(str(case), results, expected, lambda name: BUDGETS.get(name, SDPA_BUDGET))
 
 
-def _entrants(case: Case, peer: str, hopper: bool) -> list[Entrant]:
-    """FP8 products are taken to be as fast as int8's. The targets are for Hopper."""
+def _entrants(case: Case, peer: str) -> list[Entrant]:
+    """FP8 products are taken to be as fast as int8's. SDPA is slow where a band is shifted, so that is no headline."""
     half, read = case.operations / 2, {"read": 4 * case.batch * case.kv_heads * case.keys * case.dim}
     sdpa = list(SDPA_BACKENDS)
     if case.queries <= DECODE_QUERIES:
         return [Entrant("INT8", [*sdpa, peer], read | {"floats": 2 * half})]
-    mixed, long = read | {"int8": half, "floats": half}, hopper and min(case.queries * 2, case.keys) >= 8192
+    mixed, headline = read | {"int8": half, "floats": half}, case.queries == case.keys
     return [
-        Entrant("INT8", sdpa, mixed, 1.0 if long else None),
-        Entrant("INT8", [peer], mixed, 1.4 if long else None),
-        Entrant("FP8", sdpa, read | {"int8": 2 * half}, 1.2 if long else None),
-        Entrant("INT4", sdpa, mixed),
-        Entrant("S4", ["S8"], mixed, 0.8 if hopper else None),
+        Entrant("INT8", sdpa, mixed, headline, [peer]),
+        Entrant("FP8", sdpa, read | {"int8": 2 * half}, headline),
+        Entrant("INT4", sdpa, mixed, headline),
+        Entrant("S4", ["S8"], mixed),
     ]
 
 
@@ -118,4 +120,4 @@ def attention_rows(cases: Sequence[Case], options: argparse.Namespace) -> Iterat
     for case in cases:
         (calls, errors), streak = calls_of(case, options.dtype, options.device), 1 if case.queries > 1024 else 20
         times = gpu_seconds({name: [call] * streak for name, call in calls.items()}, options)
-        yield from rows_of(str(case), _entrants(case, peer, is_hopper(options.device)), times, errors, rates)
+        yield from rows_of(str(case), _entrants(case, peer), times, errors, rates)

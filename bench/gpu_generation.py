@@ -15,7 +15,7 @@ from bench.measure import relative_error
 from bench.results import Entrant, Result, rows_of
 
 COMPILED = "float16, compiled"
-TARGETS = {1: 2.0, 16: 1.6}  # by the batch
+BATCHES = (1, 16)
 MOST_ERROR = 0.15
 SIZES = {"hidden_size": 4096, "intermediate_size": 14336, "num_key_value_heads": 8, "vocab_size": 128256}
 
@@ -25,7 +25,7 @@ def generation_rows(options: argparse.Namespace) -> Iterator[Result]:
     with torch.device(options.device):
         config = transformers.LlamaConfig(**SIZES, num_hidden_layers=options.layers, initializer_range=0.005)
         floats = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float16).eval()
-        prompts = torch.randint(config.vocab_size, (max(TARGETS), options.prompt))
+        prompts = torch.randint(config.vocab_size, (max(BATCHES), options.prompt))
     unfused = tritonark.quantize_model(generation.sharing_tensors(floats), 128, head_dtype="int8")
     ours = {
         mode: tritonark.optimize(set_act_dtype(generation.sharing_tensors(unfused), act_dtype))
@@ -42,7 +42,7 @@ def generation_rows(options: argparse.Namespace) -> Iterator[Result]:
         "and the error is against the W4A16 model's logits without `optimize`."
     )
     rates = gpu_limits.measure_rates(options)
-    for batch, target in TARGETS.items():
+    for batch in BATCHES:
         peer, settings = generation.sharing_tensors(floats), transformers.CompileConfig(mode="reduce-overhead")
         peer.generation_config.update(cache_implementation="static", compile_config=settings)
         torch.compiler.reset()  # so that it is compiled for this batch alone
@@ -53,7 +53,7 @@ def generation_rows(options: argparse.Namespace) -> Iterator[Result]:
         }
         times = {name: batch / decode for name, (_, decode) in generation.medians(contenders, options.rounds).items()}
         entrants = [
-            Entrant(mode, [COMPILED], generation.needs_of_a_token(x, "decode"), target) for mode, x in ours.items()
+            Entrant(mode, [COMPILED], generation.needs_of_a_token(x, "decode"), True) for mode, x in ours.items()
         ]
         yield from rows_of(f"batch {batch}, decode", entrants, times, errors, rates)
 

@@ -13,20 +13,18 @@ import torch.nn.functional as F
 
 import tritonark
 from bench import gpu_limits
-from bench.gpu_timing import gpu_seconds, is_hopper
+from bench.gpu_timing import gpu_seconds
 from bench.measure import Call, checked_errors
 from bench.peers import Integers, ark_layer, our_weight
 from bench.results import Entrant, Result, rows_of
 from tritonark import Int4Weight
 
-SHAPE = (8192, 8192)  # K, N
-ROWS = (1, 16, 64, 256, 1024)
+SHAPES = ((8192, 8192), (7168, 8192))  # K, N
+ROWS, HEADLINE_ROWS = (1, 8, 16, 64, 256, 1024), (1, 16, 1024)
 MIXTURE = (8, 2, 4096, 14336)  # experts, top k, hidden, inner
 TOKENS = (1, 16, 1024)
 COPIES = 6  # of a weight, used in turn, so that each has left the cache before its next turn
 OURS = {"W4A16": None, "W4A8": "int8"}
-TARGETS = {1: (2.4, 2.6), 16: (2.2, 2.4), 1024: (0.75, 1.1)}  # on Hopper, by rows: for W4A16 and for W4A8
-MIXTURE_TARGETS = {1: (2.0, 2.0), 16: (2.0, 2.0)}
 BUDGETS = {"torch": 0.005, "W4A16": 0.005, "W4A8": 0.015, "ARK": 0.02}
 
 
@@ -43,34 +41,40 @@ def _compared(
     return gpu_seconds(turns, options), errors
 
 
-def _entrants(nbytes: float, operations: float, targets: tuple[float, float] | None, device: str) -> list[Entrant]:
-    a16, a8 = targets if targets and is_hopper(device) else (None, None)
+def _entrants(nbytes: float, operations: float, headline: bool) -> list[Entrant]:
     return [
-        Entrant("W4A16", ["torch"], {"read": nbytes, "floats": operations}, a16),
-        Entrant("W4A8", ["torch", "ARK"], {"read": nbytes, "int8": operations}, a8),
+        Entrant("W4A16", ["torch"], {"read": nbytes, "floats": operations}, headline),
+        Entrant("W4A8", ["torch", "ARK"], {"read": nbytes, "int8": operations}, headline),
     ]
 
 
 def linear_rows(options: argparse.Namespace) -> Iterator[Result]:
     has_ark = options.device == "xpu" and importlib.util.find_spec("auto_round_kernel") is not None
+    if options.device == "xpu" and not has_ark:
+        yield "Not compared, because not installed: ARK."
+    yield gpu_limits.describe(rates := gpu_limits.measure_rates(options))
+    for shape in SHAPES:
+        yield from _layer_rows(*shape, has_ark, rates, options)
+
+
+def _layer_rows(
+    inputs: int, outputs: int, has_ark: bool, rates: Mapping[str, float], options: argparse.Namespace
+) -> Iterator[Result]:
     with torch.device(options.device):
-        integers = Integers.random(*SHAPE, symmetric=has_ark)  # there, ARK takes no zero points
+        integers = Integers.random(inputs, outputs, symmetric=has_ark)  # there, ARK takes no zero points
     exact, weight = integers.dequantize(), our_weight(integers, dtype=options.dtype)
     layers = {"torch": [partial(F.linear, weight=exact.to(options.dtype, copy=True)) for _ in range(COPIES)]}
     for name, linear in zip(OURS, (tritonark.w4a16_linear, tritonark.w4a8_linear), strict=True):
         layers[name] = [partial(linear, weight=copy.deepcopy(weight)) for _ in range(COPIES)]
     if has_ark:
         layers["ARK"] = [ark_layer("int8", integers) for _ in range(COPIES)]
-    elif options.device == "xpu":
-        yield "Not compared, because not installed: ARK."
-    yield gpu_limits.describe(rates := gpu_limits.measure_rates(options))
     for rows in ROWS:
-        x = torch.randn(rows, SHAPE[0], dtype=options.dtype, device=options.device)
+        x = torch.randn(rows, inputs, dtype=options.dtype, device=options.device)
         turns = {
             name: [partial(layer, x) for layer in each] * (4 if rows <= 64 else 1) for name, each in layers.items()
         }
-        case = f"{SHAPE[0]} x {SHAPE[1]}, M={rows}"
-        entrants = _entrants(weight.nbytes, 2 * rows * exact.numel(), TARGETS.get(rows), options.device)
+        case = f"{inputs} x {outputs}, M={rows}"
+        entrants = _entrants(weight.nbytes, 2 * rows * exact.numel(), rows in HEADLINE_ROWS)
         yield from rows_of(case, entrants, *_compared(case, turns, x.float() @ exact.T, 1, options), rates)
 
 
@@ -113,5 +117,5 @@ def moe_rows(options: argparse.Namespace) -> Iterator[Result]:
         expected = _exact_mixture(x, w1.dequantize(), w2.dequantize(), weights, ids)
         case = f"{top} of {experts} experts of {hidden} x {inner}, M={tokens}"
         nbytes = (w1.nbytes + w2.nbytes) * len(ids.unique()) / experts
-        entrants = _entrants(nbytes, 6 * tokens * top * hidden * inner, MIXTURE_TARGETS.get(tokens), options.device)
+        entrants = _entrants(nbytes, 6 * tokens * top * hidden * inner, True)
         yield from rows_of(case, entrants, *_compared(case, turns, expected, 2, options), rates)

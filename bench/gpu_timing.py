@@ -31,10 +31,6 @@ def has_graphs(device: str) -> bool:
     return device == "cuda"
 
 
-def is_hopper(device: str) -> bool:
-    return device == "cuda" and torch.cuda.get_device_capability()[0] == 9
-
-
 def serves(call: Call) -> bool:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -24,8 +24,7 @@ MIXTURES = ((32, 8, 1024, 512), (8, 2, 4096, 3584))  # experts, top k, hidden, i
 COLD_BYTES = 192 << 20  # several times a typical last-level cache
 EXACT = "W4A16 float32"
 OURS = {"W4A16": None, EXACT: None, "W4A8": "int8"}  # each one's act_dtype
-TARGETS = {1: (1.25, 1.25), 16: (1.1, 1.4), 512: (1.0, 1.25)}  # by rows: for W4A16 and for W4A8
-MIXTURE_TARGETS = (1.3, 1.3)
+HEADLINE_ROWS = (1, 16, 512)
 BUDGETS = {"float32": 1e-5, "bfloat16": 0.005, "int8": 0.015}  # by what activations are rounded to
 PEERS_HERE = {name: peer for name, peer in PEERS.items() if peer.installed}
 
@@ -55,9 +54,7 @@ def precision_of(name: str, options: argparse.Namespace) -> str:
     return OURS[name] or ("float32" if dtype_for(name, options) == torch.float32 else "bfloat16")
 
 
-def entrants_for(
-    nbytes: float, operations: float, targets: Sequence[float | None], options: argparse.Namespace
-) -> list[Entrant]:
+def entrants_for(nbytes: float, operations: float, headline: bool, options: argparse.Namespace) -> list[Entrant]:
     """Each meets the peers' modes that are as precise or more. EXACT also shows the other float modes."""
     entrants = []
     for name in OURS:
@@ -65,7 +62,7 @@ def entrants_for(
         rivals = [peer for peer in PEERS if BUDGETS[PEERS[peer].precision] <= BUDGETS[precision]]
         others = [peer for peer in PEERS if PEERS[peer].precision == "bfloat16" and peer not in rivals]
         needs = {"read": nbytes, precision.replace("int8", "int4"): operations}
-        entrants.append(Entrant(name, rivals, needs, targets[precision == "int8"], others))
+        entrants.append(Entrant(name, rivals, needs, headline and name != EXACT, others))
     return entrants
 
 
@@ -119,7 +116,7 @@ def linear_rows(
         for rows in row_counts:
             x = torch.randn(rows, inputs).bfloat16().float()
             calls = {name: in_turn(each, x.to(dtype_for(name, options))) for name, each in layers.items()}
-            entrants = entrants_for(weight.nbytes, 2 * rows * exact.numel(), TARGETS.get(rows, (None, None)), options)
+            entrants = entrants_for(weight.nbytes, 2 * rows * exact.numel(), rows in HEADLINE_ROWS, options)
             yield from compared(f"{inputs} x {outputs}, M={rows}", calls, x.double() @ exact.T, entrants, 1, options)
 
 
@@ -160,7 +157,7 @@ def mixture_rows(experts: int, top: int, hidden: int, inner: int, options: argpa
             arguments = (x.to(dtype_for(name, options)), weights)
             calls[name] = in_turn(partial(layer, *arguments, routing) for routing in routings for layer in each)
         nbytes = (w1.nbytes + w2.nbytes) * len(ids.unique()) / experts
-        entrants = entrants_for(nbytes, 6 * tokens * top * hidden * inner, MIXTURE_TARGETS, options)
+        entrants = entrants_for(nbytes, 6 * tokens * top * hidden * inner, True, options)
         case = f"{top} of {experts} experts of {hidden} x {inner}, M={tokens}"
         yield from compared(case, calls, expert_loop(exact, x.double(), weights, ids), entrants, 2, options)
 
@@ -172,7 +169,7 @@ def moe_rows(options: argparse.Namespace) -> Iterator[Result]:
 
 
 SUITES = {
-    "linear": partial(linear_rows, SHAPES, (1, 16, 512)),
+    "linear": partial(linear_rows, SHAPES, HEADLINE_ROWS),
     "rows": partial(linear_rows, SHAPES[:1], (2, 4, 8, 32, 128)),
     "moe": moe_rows,
 }

@@ -21,12 +21,12 @@ from tritonark import KVCache
 HEADS, KV_HEADS, DIM, PAGE = 32, 8, 128, 16
 KEYS, PROMPT = 32768, 2048
 FLOATS, CONTIGUOUS, SDPA = "float pages", "contiguous", "SDPA"
-# Each format's name, its error budget on Gaussian inputs, and its `Entrant.target`.
+# Each format's name, and its error budget on Gaussian inputs.
 FORMATS = {
-    None: (FLOATS, 0.01, 0.95),
-    "int8": ("INT8", 0.015, 1.5),
-    ("int8", "int4"): ("INT8 and INT4", 0.11, 1.8),
-    "int4": ("INT4", 0.16, 2.2),
+    None: (FLOATS, 0.01),
+    "int8": ("INT8", 0.015),
+    ("int8", "int4"): ("INT8 and INT4", 0.11),
+    "int4": ("INT4", 0.16),
 }
 
 
@@ -45,7 +45,7 @@ def paged_calls(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> dict[str, 
         table = torch.randperm(batch * keys // PAGE).int().view(batch, -1)
         slots, lengths = (table[..., None] * PAGE + torch.arange(PAGE)).flatten(1), torch.full([batch], keys).int()
         packing = () if queries == 1 else (torch.arange(batch + 1).int() * queries, queries)
-    for kv_dtype, (name, _, _) in FORMATS.items():
+    for kv_dtype, (name, _) in FORMATS.items():
         cache = KVCache.empty(table.numel(), PAGE, KV_HEADS, DIM, dtype=q.dtype, device=q.device, kv_dtype=kv_dtype)
         for each in range(batch):
             cache.write(k[each].transpose(0, 1), v[each].transpose(0, 1), slots[each])
@@ -69,7 +69,7 @@ def case_rows(batch: int, queries: int, keys: int, options: argparse.Namespace) 
     peers, paged = {name: call for name, call in peers.items() if serves(call)}, paged_calls(q, k, v)
     whole = {**peers, CONTIGUOUS: partial(tritonark.sageattn, q, k, v, is_causal=queries > 1, qk_dtype=None)}
 
-    case, budgets = f"B={batch} S={queries}x{keys}", {name: budget for name, budget, _ in FORMATS.values()}
+    case, budgets = f"B={batch} S={queries}x{keys}", dict(FORMATS.values())
     results = [(name, call()[0]) for name, call in whole.items()]
     results += [(name, call()[:queries].transpose(0, 1)) for name, call in paged.items()]
     expected = _sdpa(None, queries == 1, *(x[:1].float() for x in (q, k, v)))[0]
@@ -83,10 +83,10 @@ def case_rows(batch: int, queries: int, keys: int, options: argparse.Namespace) 
             name,
             [CONTIGUOUS] if name == FLOATS else [*peers, FLOATS],
             {},
-            target if keys == KEYS else None,
+            keys == KEYS,
             [*peers] * (name == FLOATS),
         )
-        for name, _, target in FORMATS.values()
+        for name, _ in FORMATS.values()
     ]
     yield from rows_of(case, entrants, times, errors, {})
 

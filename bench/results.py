@@ -7,9 +7,9 @@ import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-FORMAT, VERSION = "tritonark-benchmark", 1
+FORMAT, VERSION = "tritonark-benchmark", 2
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class Row:
     rivals: list[str]  # the peers that it is judged against
     limit: str  # the probe that bounds it, or ""
     share: float | None  # the least time that the limit allows, over ours
-    target: float | None  # for `speedup`
+    headline: bool  # it counts in the overview chart
 
     @property
     def rival(self) -> str:
@@ -58,7 +58,7 @@ class Entrant(NamedTuple):
     name: str
     rivals: Sequence[str]  # those that were not timed are left out
     needs: Mapping[str, float]  # what it cannot avoid: the bytes or operations that each probe of `limits` measures
-    target: float | None = None
+    headline: bool = False
     others: Sequence[str] = ()  # peers that are shown, but not judged against
 
 
@@ -69,13 +69,13 @@ def rows_of(
     errors: Mapping[str, float],
     rates: Mapping[str, float],
 ) -> Iterator[Row]:
-    for name, rivals, needs, target, others in entrants:
+    for name, rivals, needs, headline, others in entrants:
         if name in times and (timed := [rival for rival in rivals if rival in times]):
             shown = [*timed, *(peer for peer in others if peer in times)]
             limit, floor = least_time(needs, rates)
             peers, peer_errors = ({peer: figures[peer] for peer in shown} for figures in (times, errors))
             share = floor / times[name] if limit else None
-            yield Row(case, name, times[name], errors[name], peers, peer_errors, timed, limit, share, target)
+            yield Row(case, name, times[name], errors[name], peers, peer_errors, timed, limit, share, headline)
 
 
 def least_time(needs: Mapping[str, float], rates: Mapping[str, float]) -> tuple[str, float]:
@@ -119,12 +119,17 @@ class Report:
     def load(cls, path: Path) -> Report:
         try:
             saved = json.loads(path.read_text(encoding="utf-8"))
-            if (saved["format"], saved["version"]) != (FORMAT, VERSION):
+            if saved["format"] != FORMAT or saved["version"] not in (1, VERSION):
                 raise ValueError(f"it is {saved['format']} {saved['version']}")
             return cls(saved["machine"], {name: _section(**fields) for name, fields in saved["sections"].items()})
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise SystemExit(f"{path} is not {FORMAT} version {VERSION} ({error}). Choose another --out.") from None
 
 
+def _row(target: float | None = None, **fields: Any) -> Row:
+    """Version 1 marks a headline by its `target`."""
+    return Row(**{"headline": bool(target), **fields})
+
+
 def _section(date: str, rows: list[dict], growths: list[dict], notes: list[str]) -> Section:
-    return Section(date, [Row(**row) for row in rows], [Growth(**growth) for growth in growths], notes)
+    return Section(date, [_row(**row) for row in rows], [Growth(**growth) for growth in growths], notes)

@@ -10,7 +10,19 @@ import pytest
 import torch
 
 import tritonark
-from bench import attention, drop_in, gpu_attention, gpu_limits, gpu_linear, linear, runner, s4_s8, scaling, small_calls
+from bench import (
+    attention,
+    drop_in,
+    gpu,
+    gpu_attention,
+    gpu_limits,
+    gpu_linear,
+    linear,
+    runner,
+    s4_s8,
+    scaling,
+    small_calls,
+)
 from bench.results import Entrant, Growth, Report, Row, rows_of
 
 pytestmark = pytest.mark.cpu_only
@@ -43,7 +55,7 @@ def test_a_row_meets_its_fastest_rival_and_its_tighter_limit():
 
 
 def test_the_report_keeps_other_suites_and_no_other_machines(tmp_path, capsys):
-    row = Row("a case", "W4A8", 0.002, 0.006, {"peer": 0.0022}, {"peer": 0.01}, ["peer"], "read", 0.9, 1.25)
+    row = Row("a case", "W4A8", 0.002, 0.006, {"peer": 0.0022}, {"peer": 0.01}, ["peer"], "read", 0.9, True)
     suites = {
         "one": lambda _: iter(["A peer is missing.", row]),
         "two": lambda _: iter([Growth("b", "c", 10, 9, 8, 7)]),
@@ -62,6 +74,12 @@ def test_the_report_keeps_other_suites_and_no_other_machines(tmp_path, capsys):
     for chart in ("one.svg", "overview.svg"):
         assert "1.10x" in "".join(ElementTree.parse(tmp_path / chart).getroot().itertext())
 
+    saved = (tmp_path / "results.json").read_text()
+    (older := tmp_path / "1.json").write_text(
+        saved.replace('"version": 2', '"version": 1').replace('"headline": true', '"target": 1.25')
+    )
+    assert older.read_text() != saved and Report.load(older) == Report.load(tmp_path / "results.json")
+
     with pytest.raises(SystemExit, match="another set-up"):
         runner.run(suites, parser.parse_args(["--symmetric", "--out", str(tmp_path)]))
     (tmp_path / "results.json").write_text(other := json.dumps(["someone else's"]))
@@ -72,12 +90,13 @@ def test_the_report_keeps_other_suites_and_no_other_machines(tmp_path, capsys):
 
 def test_attention_refuses_to_time_a_wrong_result(monkeypatch):
     case, ours = attention.Case(torch.float32, 64, queries=40, keys=40), ["INT8", "INT4", "unquantized", "S4"]
-    rows = list(attention.case_rows(case, dict.fromkeys(ours), 0))
-    assert [(row.variant, row.rival) for row in rows] == list(zip(ours, ["SDPA"] * 3 + ["S8"], strict=True))
+    rows = list(attention.case_rows(case, ours, 0))
+    rivals = [["SDPA", attention.HALVED]] * 2 + [["SDPA"], ["S8"]]
+    assert [(row.variant, row.rivals) for row in rows] == list(zip(ours, rivals, strict=True))
     assert all(row.share > 0 for row in rows)
     monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v)
     with pytest.raises(SystemExit, match="S4 is off by"):
-        attention.case_rows(case, dict.fromkeys(ours), 0)
+        attention.case_rows(case, ours, 0)
 
 
 def test_linear_names_missing_peers_and_refuses_to_time_a_wrong_result(monkeypatch):
@@ -110,7 +129,7 @@ def test_the_drop_in_meets_sdpa_under_each_mask_and_refuses_to_time_a_wrong_resu
 
 
 def test_the_gpu_suites_run_on_another_device_and_refuse_to_time_a_wrong_result(monkeypatch):
-    for name, value in {"SHAPE": (256, 64), "ROWS": [1], "MIXTURE": (4, 2, 128, 128), "TOKENS": [3]}.items():
+    for name, value in {"SHAPES": [(256, 64)], "ROWS": [1], "MIXTURE": (4, 2, 128, 128), "TOKENS": [3]}.items():
         monkeypatch.setattr(gpu_linear, name, value)
     monkeypatch.setattr(gpu_limits, "READ_BYTES", 1024)
     monkeypatch.setattr(gpu_limits, "SIDE", 32)
@@ -120,6 +139,8 @@ def test_the_gpu_suites_run_on_another_device_and_refuse_to_time_a_wrong_result(
     rows += rows_in(gpu_linear.linear_rows(options_of())) + rows_in(gpu_linear.moe_rows(options_of()))
     assert [row.variant for row in rows] == ["INT8", "INT4", "S4", "INT8", *["W4A16", "W4A8"] * 2]
     assert all(row.share > 0 for row in rows)
+    monkeypatch.setattr(gpu_attention, "EAGER", cases[1:])
+    assert [row.variant for row in rows_in(gpu.eager_rows(options_of(eager=False)))] == ["INT8", "W4A16", "W4A8"]
     monkeypatch.setattr("tritonark.sage_s4", lambda q, k, v, *scales, **options: v.repeat(1, 2, 1, 1))
     with pytest.raises(SystemExit, match="S4 is off by"):
         list(gpu_attention.attention_rows(cases, options_of()))
