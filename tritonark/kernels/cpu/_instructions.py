@@ -38,13 +38,13 @@ def _define_on_words(name: str, lanes: int, operation: str, result: str, *operan
     _define(f"{name}_{lanes}", words, [words] * len(operands), "\n".join(lines))
 
 
-def _define_effect(name: str, call: str, ordered: bool = True) -> None:
-    """Defines an instruction that has no result. `call` may use %address and the integer %number."""
+def _define_effect(name: str, call: str, ordered: bool = True, result: str = "void") -> None:
+    """Defines an instruction whose result, if any, is dropped. `call` may use %address and the integer %number."""
     body = f"""
 %integer = extractelement <1 x i64> %a, i32 0
 %address = inttoptr i64 %integer to ptr
 %number = extractelement <1 x i64> %b, i32 0
-call void @{call}
+call {result} @{call}
 ret <1 x i64> %a"""
     _define(name, "<1 x i64>", ["<1 x i64>"] * 2, body)
     if ordered:
@@ -77,6 +77,10 @@ ret <16 x i32> %words""",
 )
 
 _define_effect("prefetch", "llvm.prefetch.p0(ptr %address, i32 0, i32 2, i32 1)", ordered=False)  # for reading, into L2
+
+# Not an instruction, but the C library's way to let another thread have this core.
+_define_effect("yield", "sched_yield()", result="i32")
+DEFINITIONS["tritonark_yield"] += "\ndeclare i32 @sched_yield()"
 
 # AMX names its tile registers in the instruction, so each use is a definition: 0-3 sums, 4-5 rows, 6-7 columns.
 _define_effect("ldtilecfg", "llvm.x86.ldtilecfg(ptr %address)")

@@ -26,6 +26,7 @@ from tritonark.kernels._hashing import with_stable_hash
 from tritonark.kernels._native import NativeRunner, Pack
 from tritonark.kernels._plan import Plan, Step, mapped
 from tritonark.kernels.cpu._compiler import entry_of
+from tritonark.kernels.cpu._instructions import effect
 
 _POINTER_TYPES = {
     torch.float32: "*fp32",
@@ -40,6 +41,7 @@ _POINTER_TYPES = {
 LINE_WORDS = 16
 _LINE_COUNTERS = 8
 _ELEMENTS_PER_THREAD = 1 << 15  # with less work than this, waking a thread costs more than it saves
+_SPINS = tl.constexpr(1 << 10)  # a few microseconds
 
 
 @triton.jit
@@ -64,9 +66,16 @@ def claim(counter: tl.tensor, total: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def wait_for_all(counter: tl.tensor, finished: tl.tensor, total: tl.tensor) -> None:
-    """Reports `finished` items, then waits for `total`. Only a running program holds an item, so this ends."""
+    """Reports `finished` items, then waits for `total`. Only a running program holds an item, so this ends.
+
+    A program that has to wait long gives its core away, in case the one that it waits for has none.
+    """
+    spins = tl.zeros([], tl.int64)
     done = tl.atomic_add(counter, finished, sem="acq_rel") + finished
     while done < total:
+        if spins > _SPINS:
+            effect("yield", counter)
+        spins += 1
         done = tl.atomic_add(counter, 0, sem="acquire")
 
 
