@@ -20,29 +20,42 @@ from tritonark.backends._isa import Isa
 from tritonark.common._sizes import round_up
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._recipe import LEAST_PEAK, VARIANCE_FLOOR
-from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
+from tritonark.kernels.cpu._launch import (
+    Kernel,
+    Scratch,
+    allocate_scratch,
+    next_item,
+    own_areas,
+    program_count,
+    wait_for_all,
+)
 from tritonark.kernels.cpu._products import integer_words, per_word
-from tritonark.kernels.cpu._rows import Rows, fill, load_padded, row_at, rows_of, store_whole
+from tritonark.kernels.cpu._rows import Rows, load_padded, row_at, rows_of, store_whole
 from tritonark.kernels.cpu._vectors import as_floats, exp_nonpositive, finite_or, larger, nearest_integer
 from tritonark.kernels.cpu.attention._extras import NO_BLOCKS
 from tritonark.kernels.cpu.attention._layout import Areas, Block, load_panel, store_panel
-from tritonark.kernels.cpu.attention._problem import (
-    DECODE_QUERIES,
-    NO_MASK,
-    Problem,
-    ValueScales,
-    key_row,
-    locate,
-    only_masks,
+from tritonark.kernels.cpu.attention._moments import (
+    CHUNK,
+    RowRun,
+    Survey,
+    allocate_survey,
+    channel_mean,
+    key_items,
+    measure_run,
+    merge_runs,
+    run_at,
+    run_items,
+    survey_keys,
+    tallies_for,
 )
-from tritonark.kernels.cpu.attention._smoothing import CHUNK, channel_mean, mark_visible, measure
+from tritonark.kernels.cpu.attention._problem import NO_MASK, Problem, ValueScales, key_row, only_masks
 
 MEAN, FACTORS = map(tl.constexpr, range(2))  # rows of `ValueScales.channels`
 _FULL_WEIGHT, _FULL_VALUE = tl.constexpr(255.0), tl.constexpr(127.0)
+_SURVEYED, _MEASURE_ITEMS, _MEASURED, _ROUND_ITEMS = map(tl.constexpr, range(1, 5))  # counters
 
 
 class _Areas(NamedTuple):
-    sizes: tl.tensor  # see `_smoothing._Areas`
     row: tl.tensor
 
 
@@ -78,6 +91,13 @@ def _round_row(
     return tl.where(peak == 0, 0.0, larger(LEAST_PEAK, peak) / _FULL_VALUE)
 
 
+@triton.jit
+def _channels_of(scales: ValueScales, run: RowRun) -> tl.tuple:
+    """The head's mean and factors."""
+    mean = row_at(scales.channels, run.sequence.batch, run.head, MEAN)
+    return mean, row_at(scales.channels, run.sequence.batch, run.head, FACTORS)
+
+
 @Kernel
 @triton.jit
 def _quantize_values(
@@ -85,6 +105,7 @@ def _quantize_values(
     problem: Problem,
     integers: Rows,
     scales: ValueScales,
+    survey: Survey,
     scratch: Scratch,
     MASKED: tl.constexpr,
     SPARSE: tl.constexpr,
@@ -94,25 +115,36 @@ def _quantize_values(
 
         v: [batch, key head, key, value dim]; integers: int8, the same with padded rows
 
-    A work item is one sequence's key head. Its statistics come from the typical rows that some query sees.
+    A work item is a run of one head's rows. The statistics come from the typical rows that some query sees.
+
+    1. Programs survey the rows, to find their typical size.
+    2. They measure the typical rows. The item that finishes a head merges its runs into a mean and factors.
+    3. They round the rows.
     """
-    areas, dim = _Areas(*own_areas(scratch)), problem.value_dim
-    item = next_item(counter)
-    while item < problem.sequences.total * problem.kv_heads:
-        sequence, head = locate(problem.sequences, item // problem.kv_heads), item % problem.kv_heads
-        if sequence.queries > DECODE_QUERIES:
-            mean = row_at(scales.channels, sequence.batch, head, MEAN)
-            factors = row_at(scales.channels, sequence.batch, head, FACTORS)
-            mark_visible(areas.sizes, problem, sequence, head, MASKED, SPARSE)
-            fill(factors, dim, 0.0, CHUNK)
-            rows, stride = key_row(problem.v, sequence, head, 0), problem.v.row_stride
-            measure(mean, factors, 0.0, areas.sizes, rows, stride, sequence.keys, dim, 1)
-            _to_factors(factors, dim)
-            for key in range(sequence.keys):
-                target = key_row(integers, sequence, head, key)
-                scale = _round_row(target, rows + key * stride, mean, factors, dim, areas.row)
-                tl.store(key_row(scales.keys, sequence, head, key), scale)
-        item = next_item(counter)
+    areas, dim, items = _Areas(*own_areas(scratch)), problem.value_dim, key_items(problem)
+    wait_for_all(counter + _SURVEYED, survey_keys(counter, problem, survey, dim, MASKED, SPARSE), items)
+
+    item, finished = next_item(counter + _MEASURE_ITEMS), tl.zeros([], tl.int64)
+    while item < items:
+        run = run_at(problem.sequences, problem.kv_heads, items - 1 - item, True)  # the last are still in cache
+        if run.is_needed:
+            if measure_run(counter, problem, survey, run, dim, 1):
+                mean, factors = _channels_of(scales, run)
+                merge_runs(mean, factors, survey, run, dim)
+                _to_factors(factors, dim)
+        item, finished = next_item(counter + _MEASURE_ITEMS), finished + 1
+    wait_for_all(counter + _MEASURED, finished, items)
+
+    item = next_item(counter + _ROUND_ITEMS)
+    while item < items:
+        run = run_at(problem.sequences, problem.kv_heads, item, True)
+        if run.is_needed:
+            mean, factors = _channels_of(scales, run)
+            for key in range(run.first, run.first + run.rows):
+                target, row = [key_row(x, run.sequence, run.head, key) for x in (integers, problem.v)]
+                scale = _round_row(target, row, mean, factors, dim, areas.row)
+                tl.store(key_row(scales.keys, run.sequence, run.head, key), scale)
+        item = next_item(counter + _ROUND_ITEMS)
 
 
 def quantize_values(plan: Plan, problem: Problem, isa: Isa) -> Problem:
@@ -121,11 +153,13 @@ def quantize_values(plan: Plan, problem: Problem, isa: Isa) -> Problem:
     integers = rows_of(plan.empty(*v.shape[:3], padded, dtype=torch.int8))
     channels = plan.empty(sequences.total, problem.kv_heads, 2, padded)
     scales = ValueScales(rows_of(plan.empty(*v.shape[:3])), rows_of(channels))
-    programs = program_count(sequences.total * problem.kv_heads, v.numel())
-    scratch = allocate_scratch(plan, programs, _Areas(sequences.max_keys + CHUNK.value, padded))
+    programs = program_count(run_items(sequences, problem.kv_heads, sequences.max_keys), 2 * v.numel())
     variant = problem.mask is not NO_MASK, problem.extras.blocks is not NO_BLOCKS
     of_values = only_masks(problem)._replace(q=problem.v, k=problem.v)  # so that Q's dtype makes no variant
-    _quantize_values.launch(plan, programs, (of_values, integers, scales, scratch), variant, isa)
+    with plan.temporary_scratch():
+        survey = allocate_survey(plan, sequences, v, problem.value_dim)
+        arguments = of_values, integers, scales, survey, allocate_scratch(plan, programs, _Areas(padded))
+        _quantize_values.launch(plan, programs, arguments, variant, isa, tallies_for(problem))
     return problem._replace(v=integers, v_scales=scales)
 
 

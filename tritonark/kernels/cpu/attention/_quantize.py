@@ -33,6 +33,7 @@ from tritonark.kernels.cpu._vectors import (
     log2,
     nearest_integer,
 )
+from tritonark.kernels.cpu.attention._moments import CHUNK
 from tritonark.kernels.cpu.attention._problem import (
     DECODE_QUERIES,
     NO_MASK,
@@ -43,7 +44,7 @@ from tritonark.kernels.cpu.attention._problem import (
     only_masks,
     query_row,
 )
-from tritonark.kernels.cpu.attention._smoothing import CHUNK, Statistics, query_mean
+from tritonark.kernels.cpu.attention._smoothing import Statistics, query_mean
 
 
 class _Quantized(NamedTuple):
