@@ -180,7 +180,7 @@ def as_multiplied(v, launches):
 
     if not launches:
         return v, FLOAT32
-    (meta,), (problem, _, _, block_n, _) = launches[0]
+    (meta,), (problem, _, _, block_n, *_) = launches[0]
     if meta.int8_pv:
         mean, factors = problem.v_scales.channels.data[..., : v.shape[3]].split(1, 2)
         return integer_values(

@@ -96,7 +96,7 @@ class Meta:
 
 
 class Areas(NamedTuple):
-    """Per-query areas hold the block's panels one after another."""
+    """Per-query areas hold the block's panels one after another. _splits.py needs `maxima` to `outputs` together."""
 
     queries: tl.tensor  # [panels, words, panel]
     query_scales: tl.tensor  # [queries], times the softmax scale
