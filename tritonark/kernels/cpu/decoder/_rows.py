@@ -1,4 +1,4 @@
-"""Residual adds, norms, rotary embedding and the gate. A work item is a row, and parts have one split."""
+"""Residual adds, norms, rotary embedding and the gate. A work item is a row, or part of one. Inputs have one split."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from tritonark.kernels._pages import Strided
 from tritonark.kernels.cpu._launch import Kernel, next_item
 from tritonark.kernels.cpu._rows import is_null, load_padded, store_clipped
 from tritonark.kernels.cpu.linear._gate import gated
+
+GATE_COLUMNS = tl.constexpr(4096)  # in a work item
 
 
 class Side(NamedTuple):
@@ -119,9 +121,10 @@ def gate_rows(
     ISA: tl.constexpr,
 ) -> None:
     """A gated linear unit (Shazeer, arXiv:2002.05202): out[row, :] from gates[0, row, :] and ups[0, row, :]."""
-    row = next_item(counter)
-    while row < rows:
-        for column in range(0, width, ISA.lanes):
+    item, runs = next_item(counter), tl.cdiv(width, GATE_COLUMNS)
+    while item < rows * runs:
+        row, first = item // runs, item % runs * GATE_COLUMNS
+        for column in range(first, tl.minimum(first + GATE_COLUMNS, width), ISA.lanes):
             gate, up = [load_padded(x.data + row * x.second, column, width, ISA.lanes) for x in (gates, ups)]
             store_clipped(out + row * width, column, width, gated(gate, up, gating))
-        row = next_item(counter)
+        item = next_item(counter)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tritonark.backends._isa import Isa
+from tritonark.common._sizes import ceil_div, smallest
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import LinearCall
 from tritonark.kernels._decoder import Heads, Norm, Residual, Rotary, Router, can_share_input
@@ -16,6 +17,8 @@ from tritonark.kernels._plan import Plan
 from tritonark.kernels.cpu._launch import program_count
 from tritonark.kernels.cpu.decoder import _router, _rows
 from tritonark.kernels.cpu.linear._steps import launch_joined
+
+_ITEMS_PER_THREAD = 4
 
 
 def _or_null(norm: Norm | None, dtype: torch.dtype) -> Norm:
@@ -51,10 +54,13 @@ class CpuDecoder:
 
     def gate(self, plan: Plan, gates: Buffer, ups: Buffer, gating: Gating, out: Buffer) -> None:
         arguments = strided(gates), strided(ups), gating, out, *out.shape
-        _rows.gate_rows.launch(plan, program_count(out.shape[0], 8 * out.numel()), arguments, (), self._isa)
+        items = out.shape[0] * ceil_div(out.shape[1], _rows.GATE_COLUMNS.value)
+        _rows.gate_rows.launch(plan, program_count(items, 8 * out.numel()), arguments, (), self._isa)
 
     def choose_experts(self, plan: Plan, x: Buffer, router: Router, weights: Buffer, ids: Buffer) -> None:
         (rows, width), experts = x.shape, router.weight.shape[0]
-        tokens = _router.Tokens(x, plan.empty(rows, experts), weights, ids, rows, width, experts)
+        programs = program_count(rows * experts, x.numel() * experts)
+        splits = smallest(ceil_div(_ITEMS_PER_THREAD * programs, rows), experts)
+        tokens = _router.Tokens(x, plan.empty(rows, experts), weights, ids, rows, width, experts, splits)
         given = router._replace(bias=router.bias or Buffer.null(router.weight.dtype))
-        _router.choose_experts.launch(plan, program_count(rows, x.numel() * experts), (tokens, given), (), self._isa)
+        _router.choose_experts.launch(plan, programs, (tokens, given), (), self._isa, rows)

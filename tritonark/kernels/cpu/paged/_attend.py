@@ -45,7 +45,7 @@ from tritonark.kernels.cpu.paged._problem import (
 
 _MOST_ROWS = 64  # that share one pass over the keys
 _LEAST_SPLIT_KEYS = tl.constexpr(256)
-_ITEMS_PER_THREAD = 4
+_ITEMS_PER_THREAD, _MOST_ITEMS_PER_THREAD = 4, 32
 
 
 @triton.jit
@@ -176,7 +176,7 @@ def _paged_attention(
         q: [row, head, dim]; pages: [page, row, key head, dim or words]; block table: [sequence, page]
 
     A work item is one split of the keys of a `Block`. While it attends to a tile, it prefetches the next. The item
-    that finishes a block's last split combines them all, in a fixed order.
+    that finishes a block's last split combines them all, in a fixed order. A short block uses fewer splits.
     """
     areas, size = Areas(*own_areas(scratch)), partials.rows * partials.width
     item = next_item(counter)
@@ -184,13 +184,14 @@ def _paged_attention(
         unit, split = item // partials.splits, item % partials.splits
         tile = problem.tiles - 1 - unit // problem.kv_heads  # late rows have the most keys, so they go first
         block = locate_block(problem, tile, unit % problem.kv_heads, partials.rows)
-        if block.rows > 0:
+        start, end = band_of(problem, block, 0, block.rows - 1)
+        split_keys = align_up(tl.maximum(tl.cdiv(end - start, partials.splits), _LEAST_SPLIT_KEYS), TILE)
+        used = tl.maximum(tl.cdiv(end - start, split_keys), 1)
+        if (block.rows > 0) & (split < used):
             _load_queries(problem, block, areas, META)
             sums = partials.data + tl.where(partials.splits == 1, tl.program_id(0), item) * size
             clear_rows(sums, align_up(block.rows, META.rows), partials.width, META.lanes)
 
-            start, end = band_of(problem, block, 0, block.rows - 1)
-            split_keys = align_up(tl.maximum(tl.cdiv(end - start, partials.splits), _LEAST_SPLIT_KEYS), TILE)
             start, end = start + split * split_keys, tl.minimum(start + (split + 1) * split_keys, end)
             places = areas.places.to(tl.pointer_type(tl.int64))
             next_places = places + PLACES
@@ -202,11 +203,12 @@ def _paged_attention(
                     _attend_tile(problem, block, first, count, places, next_places, sums, partials.width, areas, META)
                 places, next_places = next_places, places
 
-            is_last = partials.splits == 1
-            if partials.splits > 1:
-                is_last = tally(counter, unit) == partials.splits - 1
+            is_last = used == 1
+            if used > 1:
+                is_last = tally(counter, unit) == used - 1
             if is_last:
-                _finish(problem, block, sums - split * size, partials, areas, META)
+                filled = Partials(partials.data, used, partials.rows, partials.width)
+                _finish(problem, block, sums - split * size, filled, areas, META)
         item = next_item(counter)
 
 
@@ -245,6 +247,13 @@ def _meta_of(call: PagedCall, rows: int, isa: Isa) -> Meta:
     return Meta(isa.lanes, height, TILE.value // 2, 0, 0, 0, 0, gathers)
 
 
+def _wanted_splits(units: int, longest_units: int) -> int:
+    """Lengths are not known here, and one sequence may hold most of the keys. So each can occupy every thread."""
+    threads = torch.get_num_threads()
+    for_one = smallest(ceil_div(threads, longest_units), ceil_div(_MOST_ITEMS_PER_THREAD * threads, units))
+    return largest(ceil_div(_ITEMS_PER_THREAD * threads, units), for_one)
+
+
 def launch_paged(plan: Plan, call: PagedCall, out: Buffer, lse: Buffer, isa: Isa) -> None:
     (total, heads, dim), (_, _, kv_heads, words) = call.q.shape, call.k_pages.shape
     rows = largest(heads // kv_heads * call.max_queries, 1)
@@ -252,9 +261,10 @@ def launch_paged(plan: Plan, call: PagedCall, out: Buffer, lse: Buffer, isa: Isa
     height = smallest(round_up(rows, meta.rows), _MOST_ROWS)
     problem = _problem_of(plan, call, out, lse, height)
 
-    units, most_splits = ceil_div(total * heads, height), largest(1, call.max_keys // _LEAST_SPLIT_KEYS.value)
+    units = largest(ceil_div(total * heads, height), smallest(total, problem.sequences) * kv_heads)
+    most_splits = largest(1, call.max_keys // _LEAST_SPLIT_KEYS.value)
     programs = program_count(units * most_splits, total * heads * call.max_keys * dim)
-    splits = smallest(most_splits, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
+    splits = smallest(most_splits, _wanted_splits(units, kv_heads * ceil_div(rows, height)))
     columns = round_up(2 * call.v_pages.shape[3], 16) * 16 // call.v_bits if call.v_bits else call.value_dim
     width, tallies = round_up(columns, 16) + 16, problem.tiles * kv_heads * smallest(splits - 1, 1)
     partials = Partials(plan.empty(largest(tallies * splits, programs) * height * width), splits, height, width)
