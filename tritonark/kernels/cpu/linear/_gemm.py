@@ -92,11 +92,13 @@ def _multiply_units(
     areas: Areas,
     META: tl.constexpr,
 ) -> tl.tensor:
-    """Computes neighbouring panels of one batch, from `unit` on and before `end`. Returns how many."""
+    """Computes neighbouring panels of one slice, from `unit` on and before `end`. Returns how many."""
     TILE_SLOTS: tl.constexpr = K_TILE * per_word(META.encoding)
     panels, blocks = tl.cdiv(sizes.outputs, PANEL), block_count(sizes.slots, sizes)
-    expert, first_row, rows = _batch(unit // panels, routing, sizes)
-    is_gemv = rows <= sizes.stream_rows
+    slices = tl.cdiv(sizes.batch_rows, sizes.slice_rows)
+    expert, first_row, rows = _batch(unit // panels // slices, routing, sizes)
+    is_gemv, skipped = rows <= sizes.stream_rows, tl.minimum(unit // panels % slices * sizes.slice_rows, rows)
+    first_row, rows = first_row + skipped, tl.minimum(rows - skipped, sizes.slice_rows)
     first_panel = unit % panels
     block_panels = tl.where(is_gemv, 1, tl.minimum(sizes.block_panels, tl.minimum(end - unit, panels - first_panel)))
     pitch = (rows + 1) * PANEL  # the last tile may be one row too tall
@@ -104,7 +106,7 @@ def _multiply_units(
     matrix = Packed(weights.words + expert * PLANES * plane_pitch, plane_pitch)
 
     fill(areas.sums, block_panels * pitch, 0.0, PANEL)
-    for first_slot in range(0, sizes.slots, TILE_SLOTS):
+    for first_slot in range(0, tl.where(rows > 0, sizes.slots, 0), TILE_SLOTS):
         slots, first_block = tl.minimum(TILE_SLOTS, sizes.slots - first_slot), first_slot >> sizes.block_shift
         operands = areas.operands + (first_slot // TILE_SLOTS * sizes.rows + first_row) * K_TILE
         factors = areas.factors + 2 * (first_row * blocks + first_block)
@@ -141,10 +143,11 @@ def gemm(
     It is blocked for the caches as in Goto and van de Geijn, "Anatomy of high-performance matrix multiplication".
 
     1. Prologue: programs share out the rows, and encode each once.
-    2. They share out units: one batch of rows by one panel of outputs, over all of K. A few rows take a GEMV.
+    2. They share out units: one slice of a batch of rows by one panel of outputs, over all of K. A batch of a few
+       rows takes a GEMV.
     3. Epilogue: each unit's float32 sums get the bias, and are rounded to the result's dtype.
 
-    Who takes a unit never changes its result.
+    Neither the slicing nor who takes a unit ever changes a result.
     """
     areas = areas_of(result.memory, sizes)
     rows, batches = sizes.rows, tl.cdiv(sizes.rows, sizes.batch_rows)
@@ -163,7 +166,7 @@ def gemm(
 
     if META.amx:
         amx_begin(areas.products)
-    units = batches * tl.cdiv(sizes.outputs, PANEL)
+    units = batches * tl.cdiv(sizes.batch_rows, sizes.slice_rows) * tl.cdiv(sizes.outputs, PANEL)
     unit, end = claim(counter + 2, units)
     while unit < end:
         unit += _multiply_units(unit, end, weights, result, routing, sizes, areas, META)

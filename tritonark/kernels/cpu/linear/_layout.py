@@ -83,6 +83,7 @@ class Sizes(NamedTuple):
     slots: tl.tensor
     block_shift: tl.tensor  # log2 of the slots in a block
     batch_rows: tl.tensor  # the most rows that share one unpacking of the weights
+    slice_rows: tl.tensor  # a batch is cut into slices of this many, if threads would otherwise lack work
     block_panels: tl.tensor  # the most panels that share one pass over a batch's activations
     stream_rows: tl.tensor  # batches up to this size unpack weights in registers
     factors: tl.tensor  # this and the rest are offsets into scratch memory, in words. Operands come first

@@ -28,6 +28,8 @@ from tritonark.weights._packed import PackedWeight
 from tritonark.weights._panels import CHUNK, PANEL
 
 _WORDS_AT_ONCE = 1 << 26  # of an MoE's intermediate results
+_UNITS_PER_THREAD = 2
+_SLICE_STEP = 8  # rows: whole tiles of every GEMV, whose sums depend on the tile that a row lies in
 _NO_ROUTING = Routing(*[Buffer.null(torch.int64)] * 4)
 
 
@@ -58,14 +60,17 @@ class _Gemm(NamedTuple):
         height = AMX_BLOCK.value if meta.amx else _layout.tiles_for(meta, True)[0].rows
         batch_rows = smallest(rows, round_up(ceil_div(rows, ceil_div(rows, config.block_m)), height))
         units = largest(ceil_div(rows, batch_rows), smallest(rows, weight.format.experts)) * ceil_div(outputs, PANEL)
-        programs = program_count(units, (rows + 3) * (outputs * slots) // 16)
+        slices = ceil_div(_UNITS_PER_THREAD * torch.get_num_threads(), largest(units, 1))
+        slice_rows = round_up(ceil_div(batch_rows, slices), AMX_BLOCK.value if meta.amx else _SLICE_STEP)
+        programs = program_count(units * ceil_div(batch_rows, slice_rows), (rows + 3) * (outputs * slots) // 16)
 
         k_tile, spare, panels = _layout.K_TILE.value, _layout.SPARE_ROWS.value, config.block_n // PANEL
         factors = (ceil_div(slots, k_tile * per_word(encoding)) * rows + spare) * k_tile
         own = factors + round_up((rows + 1) * 2 * ceil_div(slots, block), LINE_WORDS)
         own_words = _layout.FIXED_WORDS.value + largest(panels * PANEL * (batch_rows + 1), 2 * (slots + CHUNK))
         shift = block.bit_length() - 1
-        sizes = Sizes(rows, outputs, slots, shift, batch_rows, panels, config.stream_rows, factors, own, own_words)
+        tiling = batch_rows, slice_rows, panels, config.stream_rows
+        sizes = Sizes(rows, outputs, slots, shift, *tiling, factors, own, own_words)
         return cls(weight, meta, sizes, programs, isa)
 
     @property
