@@ -65,7 +65,7 @@ void emulated_pshuf(uint8_t *out, int bytes, const uint8_t *tables, const int8_t
   for (int i = 0; i < bytes; i++) out[i] = indices[i] < 0 ? 0 : tables[i / 16 * 16 + indices[i] % 16];
 }
 
-/* AMX. Only eight full tiles, of 16 rows by 64 bytes, are emulated. */
+/* AMX. Only configurations of all eight tiles, in whole words, are emulated. */
 
 typedef union {
   uint8_t bytes[64];
@@ -77,6 +77,14 @@ typedef union {
 
 static _Thread_local Row tiles[8][16];
 static _Thread_local int configured;
+static _Thread_local struct {
+  uint8_t palette, start_row, reserved[14];
+  uint16_t row_bytes[16];
+  uint8_t rows[16];
+} shapes;
+
+/* What all threads have done, for tests that count it. */
+_Atomic int64_t tile_products, tile_bytes_loaded, tile_bytes_stored;
 
 static Row *tile(const uint8_t *number) {
   assert(configured && *number < 8);
@@ -84,9 +92,13 @@ static Row *tile(const uint8_t *number) {
 }
 
 void emulated_ldtilecfg(void *out, int bytes, const uint8_t **config) {
-  uint8_t full[64] = {1}; /* palette 1; then bytes a row as 16-bit values from byte 16, and rows from byte 48 */
-  for (int i = 0; i < 8; i++) full[16 + 2 * i] = 64, full[48 + i] = 16;
-  assert(!configured && memcmp(*config, full, 64) == 0);
+  static const uint8_t header[16] = {1};
+  assert(!configured && memcmp(*config, header, 16) == 0);
+  memcpy(&shapes, *config, 64);
+  for (int i = 0; i < 16; i++) {
+    int rows = shapes.rows[i], row_bytes = shapes.row_bytes[i];
+    assert(i < 8 ? rows && rows <= 16 && row_bytes && row_bytes <= 64 && row_bytes % 4 == 0 : !rows && !row_bytes);
+  }
   memset(tiles, 0, sizeof tiles);
   configured = 1;
 }
@@ -96,18 +108,28 @@ void emulated_tilerelease(void *out, int bytes) { configured = 0; }
 void emulated_tilezero(void *out, int bytes, const uint8_t *number) { memset(tile(number), 0, sizeof tiles[0]); }
 
 void emulated_tileloadd64(void *out, int bytes, const uint8_t *number, const char **base, const int64_t *stride) {
-  for (int row = 0; row < 16; row++) memcpy(tile(number) + row, *base + row * *stride, 64);
+  Row *target = tile(number);
+  int rows = shapes.rows[*number], row_bytes = shapes.row_bytes[*number];
+  for (int row = 0; row < rows; row++) memcpy(target + row, *base + row * *stride, row_bytes);
+  tile_bytes_loaded += rows * row_bytes;
 }
 
 void emulated_tilestored64(void *out, int bytes, const uint8_t *number, char **base, const int64_t *stride) {
-  for (int row = 0; row < 16; row++) memcpy(*base + row * *stride, tile(number) + row, 64);
+  const Row *source = tile(number);
+  int rows = shapes.rows[*number], row_bytes = shapes.row_bytes[*number];
+  for (int row = 0; row < rows; row++) memcpy(*base + row * *stride, source + row, row_bytes);
+  tile_bytes_stored += rows * row_bytes;
 }
 
-#define FOR_EACH_WORD_PAIR                                     \
-  assert(*sums != *left && *sums != *right && *left != *right); \
-  Row *c = tile(sums), *a = tile(left), *b = tile(right);      \
-  for (int m = 0; m < 16; m++)                                 \
-    for (int k = 0; k < 16; k++)                               \
+#define FOR_EACH_WORD_PAIR                                                                     \
+  Row *c = tile(sums), *a = tile(left), *b = tile(right);                                      \
+  const int height = shapes.rows[*sums], depth = shapes.rows[*right];                          \
+  assert(*sums != *left && *sums != *right && *left != *right);                                \
+  assert(shapes.rows[*left] == height && shapes.row_bytes[*left] == 4 * depth);                \
+  assert(shapes.row_bytes[*sums] == 64 && shapes.row_bytes[*right] == 64);                     \
+  tile_products++;                                                                             \
+  for (int m = 0; m < height; m++)                                                             \
+    for (int k = 0; k < depth; k++)                                                            \
       for (int n = 0; n < 16; n++)
 
 void emulated_tdpbusd(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {
@@ -116,6 +138,11 @@ void emulated_tdpbusd(void *out, int bytes, const uint8_t *sums, const uint8_t *
 
 void emulated_tdpbsud(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {
   FOR_EACH_WORD_PAIR c[m].words[n] = add_bytes(c[m].words[n], b[k].bytes + 4 * n, a[m].signed_bytes + 4 * k);
+}
+
+void emulated_tdpbssd(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {
+  FOR_EACH_WORD_PAIR
+  for (int i = 0; i < 4; i++) c[m].words[n] += a[m].signed_bytes[4 * k + i] * b[k].signed_bytes[4 * n + i];
 }
 
 void emulated_tdpbf16ps(void *out, int bytes, const uint8_t *sums, const uint8_t *left, const uint8_t *right) {

@@ -32,6 +32,15 @@ def _library():
         return ctypes.CDLL(f"{folder}/emulator.so", ctypes.RTLD_GLOBAL)
 
 
+def tile_work(call):
+    """The tile products that an emulated `call` runs, and the bytes that it loads into tiles and stores from them."""
+    names = "tile_products", "tile_bytes_loaded", "tile_bytes_stored"
+    totals = [ctypes.c_int64.in_dll(_library(), name) for name in names]
+    before = [total.value for total in totals]
+    call()
+    return [total.value - start for total, start in zip(totals, before, strict=True)]
+
+
 def _wrapper(symbol, result, function, operands):
     """An LLVM function with the intrinsic's signature, which hands everything to `function` through memory."""
     size = 0 if result == "void" else 32 if symbol.endswith(".256") else 64

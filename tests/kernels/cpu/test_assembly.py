@@ -75,6 +75,13 @@ def attention_kernels(level, qk_dtype, queries):
     return compiled_kernels(level, lambda: tritonark.sageattn(*qkv, qk_dtype=qk_dtype, attn_mask=mask))
 
 
+def moe_kernels(level, act_dtype):
+    x = torch.zeros(40, 32).bfloat16()
+    weights = [tritonark.Int4Weight.quantize(torch.zeros(1, rows, 32)) for rows in (64, 32)]
+    routing = x[:, :1], x[:, :1].long()
+    return compiled_kernels(level, lambda: tritonark.fused_moe(x, *weights, *routing, act_dtype=act_dtype))
+
+
 def assert_confined(kernels, level):
     for kernel, code in kernels.items():
         assert not re.findall(INSTRUCTIONS[level][2], code["asm"], re.MULTILINE), kernel
@@ -96,13 +103,10 @@ def test_a_level_uses_its_own_instructions_and_no_later_ones(name, qk_dtype):
 @pytest.mark.parametrize("name", list(_isa.LEVELS))
 @pytest.mark.parametrize("act_dtype", [None, "int8"])
 def test_so_do_the_linear_and_moe_kernels(name, act_dtype):
-    x, isa = torch.zeros(40, 32).bfloat16(), _isa.LEVELS[name]
-    weights = [tritonark.Int4Weight.quantize(torch.zeros(1, rows, 32)) for rows in (64, 32)]
-    routing = x[:, :1], x[:, :1].long()
-    kernels = compiled_kernels(name, lambda: tritonark.fused_moe(x, *weights, *routing, act_dtype=act_dtype))
+    kernels, isa = moe_kernels(name, act_dtype), _isa.LEVELS[name]
     assert set(kernels) == {"_route", "gemm", "_combine"}
     if act_dtype:
-        wanted = ["tdpbsud", "vpdpbusd"] if isa.amx else INSTRUCTIONS[name][1][:1]
+        wanted = ["tdpbssd", "vpdpbusd"] if isa.amx else INSTRUCTIONS[name][1][:1]
     else:
         wanted = ["vdpbf16ps", *["tdpbf16ps"] * isa.amx] if isa.bf16 else ["vfmadd" if isa.features else "mulps"]
     for pattern in [*wanted, "prefetch"]:
@@ -119,8 +123,18 @@ def test_int8_pv_leaves_only_products_of_bytes(name, floats):
     assert_confined(kernels, name)
 
 
-def test_no_tile_instruction_is_dropped_on_the_way_to_machine_code():
-    code = attention_kernels("amx", "int8", 32)["_prefill"]
-    for instruction in ("tileloadd", "tilestored", "tilezero", "tdpbusd", "tdpbf16ps"):
+def assert_tile_instructions_kept(code, *products):
+    for instruction in ("tileloadd", "tilestored", "tilezero", *products):
         calls = re.findall(rf"call .*@tritonark_{instruction}_", code["llir"])
         assert len(re.findall(rf"^\s+{instruction}\s", code["asm"], re.MULTILINE)) >= len(calls) >= 4
+
+
+def test_no_tile_instruction_is_dropped_on_the_way_to_machine_code():
+    assert_tile_instructions_kept(attention_kernels("amx", "int8", 32)["_prefill"], "tdpbusd", "tdpbf16ps")
+    assert_tile_instructions_kept(moe_kernels("amx", "int8")["gemm"], "tdpbssd")
+
+
+def test_a_wait_gives_its_core_away():
+    """Externs are declared free of side effects, so this call could be dropped."""
+    assembly = moe_kernels("avx2", None)["gemm"]["asm"]
+    assert "sched_yield" in assembly

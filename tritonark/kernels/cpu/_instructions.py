@@ -90,7 +90,7 @@ for _tile in range(8):
 for _tile in range(4):
     _define_effect(f"tilestored_{_tile}", f"llvm.x86.tilestored64(i8 {_tile}, ptr %address, i64 %number)")
     _define_effect(f"tilezero_{_tile}", f"llvm.x86.tilezero(i8 {_tile})")
-    for _dot in ("tdpbusd", "tdpbsud", "tdpbf16ps"):
+    for _dot in ("tdpbusd", "tdpbsud", "tdpbssd", "tdpbf16ps"):
         _define_effect(f"{_dot}_{_tile}", f"llvm.x86.{_dot}(i8 {_tile}, i8 {4 + _tile // 2}, i8 {6 + _tile % 2})")
 
 

@@ -24,7 +24,7 @@ BYTES = tl.constexpr(3)  # four bytes, unsigned on one side, by VNNI
 SMALL_BYTES = tl.constexpr(4)  # the same in two int16 sums: exact for 512 elements of 4 by 4 bits, 32 of 4 by 8
 
 AMX_BLOCK = tl.constexpr(32)  # an AMX product covers 32 rows by 32 lanes
-AMX_WORDS = tl.constexpr(16)  # and 16 words at a time
+AMX_WORDS = tl.constexpr(16)  # and up to 16 words at a time
 
 
 def integer_encoding(bits: int, isa: Isa, length: int = 0) -> int:
@@ -145,11 +145,15 @@ def tile_product(
 
 
 @triton.jit
-def amx_begin(scratch: tl.tensor) -> None:
-    """Shapes all eight tile registers as 16 rows of 64 bytes. Uses 16 words of `scratch`."""
+def amx_begin(scratch: tl.tensor, depth: tl.tensor = AMX_WORDS) -> None:
+    """Shapes the tile registers for products over `depth` words. Uses 16 words of `scratch`.
+
+    In words, sums are [16, 16], left operands [16, depth] and right ones [depth, 16].
+    """
     word = tl.arange(0, 16)
-    row_bytes = tl.where((word >= 4) & (word < 8), 0x00400040, 0)
-    row_counts = tl.where((word >= 12) & (word < 14), 0x10101010, 0)
+    depths = (tl.zeros([16], tl.int32) + depth).to(tl.int32)
+    row_bytes = tl.where((word >= 4) & (word < 8), tl.where(word == 6, 4 * depths, 64) * 0x00010001, 0)
+    row_counts = tl.where(word == 12, 0x10101010, tl.where(word == 13, depths * 0x01010000 + 0x1010, 0))
     palette = tl.where(word == 0, 1, 0)
     tl.store(scratch + word, as_floats(palette | row_bytes | row_counts))
     effect("ldtilecfg", scratch)
@@ -164,23 +168,24 @@ def amx_end(scratch: tl.tensor) -> None:
 def amx_product(
     sums: tl.tensor,  # [rows, WIDTH], in memory; rows and WIDTH are multiples of AMX_BLOCK
     left: tl.tensor,  # [rows, ROW_STEP]
-    right: tl.tensor,  # [words, WIDTH]; words is a multiple of AMX_WORDS
+    right: tl.tensor,  # [words, WIDTH]; words is a multiple of `depth`
     rows: tl.tensor,
     words: tl.tensor,
     WIDTH: tl.constexpr,
     ACCUMULATE: tl.constexpr,
     ENCODING: tl.constexpr,
     ROW_STEP: tl.constexpr = PITCH,
-    LEFT_SIGNED: tl.constexpr = False,
+    SIGNS: tl.constexpr = "us",  # of the left and right bytes: signed or unsigned
+    depth: tl.tensor = AMX_WORDS,  # as given to `amx_begin`
 ) -> None:
     """`tile_product` for a whole panel, on the matrix unit."""
-    DOT: tl.constexpr = "tdpbf16ps" if ENCODING == BFLOATS else "tdpbsud" if LEFT_SIGNED else "tdpbusd"
+    DOT: tl.constexpr = "tdpbf16ps" if ENCODING == BFLOATS else f"tdpb{SIGNS}d"
     for row in range(0, rows, AMX_BLOCK):
         for column in range(0, WIDTH, AMX_BLOCK):
             corners = [sums + (row + n // 2 * 16) * WIDTH + column + n % 2 * 16 for n in range(4)]
             for tile in tl.static_range(4):
                 effect(f"tileloadd_{tile}" if ACCUMULATE else f"tilezero_{tile}", corners[tile], 4 * WIDTH)
-            for word in range(0, words, AMX_WORDS):
+            for word in range(0, words, depth):
                 for half in tl.static_range(2):
                     effect(f"tileloadd_{4 + half}", left + (row + 16 * half) * ROW_STEP + word, 4 * ROW_STEP)
                     effect(f"tileloadd_{6 + half}", right + word * WIDTH + column + 16 * half, 4 * WIDTH)

@@ -215,7 +215,7 @@ def _add_values(
     outputs = areas.outputs + panel * channels
     if META.amx_pv and META.int8_pv:
         amx_product(
-            areas.products, areas.transposed + first, weights, channels, words, META.panel, False, PV, PITCH, True
+            areas.products, areas.transposed + first, weights, channels, words, META.panel, False, PV, PITCH, "su"
         )
         for channel in range(value_dim):
             row, sums = outputs + channel * META.panel, load_panel(areas.products + channel * META.panel, META)

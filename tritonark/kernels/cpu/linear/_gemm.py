@@ -23,6 +23,7 @@ from tritonark.kernels.cpu.linear._layout import (
     Sizes,
     Source,
     Weights,
+    amx_depth,
     areas_of,
     block_count,
 )
@@ -120,7 +121,7 @@ def _multiply_units(
             following = tl.where(i + 1 < block_panels, sizes.slots, slots - back_to_first)
             sums = areas.sums + i * pitch
             k_tile = KTile(sums, operands, factors, 2 * blocks, packed, following, rows, slots, sizes.block_shift)
-            multiply_k_tile(k_tile, areas, is_gemv, META)
+            multiply_k_tile(k_tile, sizes, areas, is_gemv, META)
     for i in range(block_panels):
         _epilogue(result, sizes.outputs, areas.sums + i * pitch, areas.scales, expert, first_row, rows, first_panel + i)
     return block_panels
@@ -165,7 +166,7 @@ def gemm(
     wait_for_all(counter + 1, prepared, rows)
 
     if META.amx:
-        amx_begin(areas.products)
+        amx_begin(areas.products, amx_depth(sizes, META.encoding))
     units = batches * tl.cdiv(sizes.batch_rows, sizes.slice_rows) * tl.cdiv(sizes.outputs, PANEL)
     unit, end = claim(counter + 2, units)
     while unit < end:

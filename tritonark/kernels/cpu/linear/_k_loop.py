@@ -11,7 +11,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, amx_product, per_word
+from tritonark.kernels.cpu._products import AMX_BLOCK, amx_product
 from tritonark.kernels.cpu._vectors import log2
 from tritonark.kernels.cpu.linear._layout import (
     CHUNK,
@@ -19,6 +19,9 @@ from tritonark.kernels.cpu.linear._layout import (
     PANEL,
     PLANES,
     Areas,
+    Sizes,
+    amx_depth,
+    has_signed_weights,
     is_centered,
     is_integer,
     tiles_for,
@@ -84,7 +87,7 @@ def _add_scaled(
         for j in tl.static_range(VECTORS):
             lane = j * META.lanes + tl.arange(0, META.lanes)
             total = tile[i * VECTORS + j]
-            if is_centered(META):
+            if is_centered(META) or has_signed_weights(META, UNPACKED):
                 total = total * tl.load(scales + lane) * row_scale
             elif is_integer(META.encoding):
                 total = (total - tl.load(scales + PANEL + lane) * row_total) * tl.load(scales + lane) * row_scale
@@ -130,7 +133,7 @@ def _register_tiles(k_tile: KTile, areas: Areas, TILES: tl.constexpr, META: tl.c
 
 
 @triton.jit
-def _matrix_tiles(k_tile: KTile, areas: Areas, META: tl.constexpr) -> None:
+def _matrix_tiles(k_tile: KTile, areas: Areas, depth: tl.tensor, META: tl.constexpr) -> None:
     ENCODING: tl.constexpr = META.encoding
     VECTORS: tl.constexpr = PANEL // META.lanes
     for top in range(0, k_tile.rows, AMX_BLOCK):
@@ -142,7 +145,7 @@ def _matrix_tiles(k_tile: KTile, areas: Areas, META: tl.constexpr) -> None:
                 areas.unpacked + word * PANEL,
                 word_of(block.slots, ENCODING),
             )
-            amx_product(areas.products, left, right, AMX_BLOCK, words, PANEL, False, ENCODING, K_TILE, True)
+            amx_product(areas.products, left, right, AMX_BLOCK, words, PANEL, False, ENCODING, K_TILE, "ss", depth)
             for row in range(top, tl.minimum(top + AMX_BLOCK, k_tile.rows)):
                 products = areas.products + (row - top) * PANEL + tl.arange(0, META.lanes)
                 tile = [as_number(tl.load(products + j * META.lanes), ENCODING) for j in range(VECTORS)]
@@ -150,14 +153,14 @@ def _matrix_tiles(k_tile: KTile, areas: Areas, META: tl.constexpr) -> None:
 
 
 @triton.jit
-def multiply_k_tile(k_tile: KTile, areas: Areas, is_gemv: tl.tensor, META: tl.constexpr) -> None:
+def multiply_k_tile(k_tile: KTile, sizes: Sizes, areas: Areas, is_gemv: tl.tensor, META: tl.constexpr) -> None:
     if is_gemv:
         _register_tiles(k_tile, areas, tiles_for(META, False), META)
     else:
         for first in range(0, k_tile.slots, 1 << k_tile.block_shift):
             block = _block_at(k_tile, areas, first, k_tile.block_shift)
             unpack_block(areas.unpacked, k_tile.packed, block.scales, first, block.slots, META)
-        if META.amx and (k_tile.slots | 1 << k_tile.block_shift) % (AMX_WORDS * per_word(META.encoding)) == 0:
-            _matrix_tiles(k_tile, areas, META)
+        if META.amx:
+            _matrix_tiles(k_tile, areas, amx_depth(sizes, META.encoding), META)
         else:
             _register_tiles(k_tile, areas, tiles_for(META, True), META)

@@ -19,7 +19,7 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels._gating import Gating
-from tritonark.kernels.cpu._products import AMX_BLOCK, BYTES, SMALL_BYTES, per_word
+from tritonark.kernels.cpu._products import AMX_BLOCK, AMX_WORDS, BYTES, SMALL_BYTES, per_word
 from tritonark.kernels.cpu._vectors import log2
 from tritonark.weights import _panels
 
@@ -133,10 +133,23 @@ def is_centered(meta: Meta) -> bool:
     return meta.mxfp4 and meta.encoding == SMALL_BYTES
 
 
+@triton.constexpr_function
+def has_signed_weights(meta: Meta, unpacked: bool) -> bool:
+    """Whether unpacking takes the zero point off integer weights. Only AMX multiplies two signed bytes."""
+    return meta.amx and unpacked and is_integer(meta.encoding)
+
+
 @triton.jit
 def word_of(slot: tl.tensor, ENCODING: tl.constexpr) -> tl.tensor:
     """The operand word that holds a slot."""
     return slot >> log2(per_word(ENCODING))
+
+
+@triton.jit
+def amx_depth(sizes: Sizes, ENCODING: tl.constexpr) -> tl.tensor:
+    """The words in one tile product, which must not cross a block's end. A chunk of bytes is half a full tile."""
+    is_full = word_of(sizes.slots | 1 << sizes.block_shift, ENCODING) % AMX_WORDS == 0
+    return tl.where(is_full, AMX_WORDS, AMX_WORDS // 2)
 
 
 @dataclass(frozen=True)

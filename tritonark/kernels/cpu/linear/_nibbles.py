@@ -1,8 +1,8 @@
 """Unpacks weights into operand words. A packed word holds eight slots of one output; lanes are outputs.
 
-Integer encodings keep the values from 0 to 15, and the zero point is taken off each block's sum. Float encodings
-hold (value - zero) / HEADROOM, which is exact, and small enough that no block's sum can overflow. MXFP4's codes are
-looked up in a table that stays in a register.
+Integer encodings keep the values from 0 to 15, and the zero point is taken off each block's sum; but AMX's tiles hold
+value - zero. Float encodings hold (value - zero) / HEADROOM, which is exact, and small enough that no block's sum can
+overflow. MXFP4's codes are looked up in a table that stays in a register.
 """
 
 from __future__ import annotations
@@ -17,7 +17,17 @@ from tritonark.kernels.cpu._instructions import effect, instruction
 from tritonark.kernels.cpu._products import FLOATS, per_word
 from tritonark.kernels.cpu._rows import load_lanes
 from tritonark.kernels.cpu._vectors import as_floats, as_words, log2
-from tritonark.kernels.cpu.linear._layout import CHUNK, FLOAT16, FLOAT32, PANEL, PLANES, Weights, is_integer, word_of
+from tritonark.kernels.cpu.linear._layout import (
+    CHUNK,
+    FLOAT16,
+    FLOAT32,
+    PANEL,
+    PLANES,
+    Weights,
+    has_signed_weights,
+    is_integer,
+    word_of,
+)
 from tritonark.weights import _integers
 
 HEADROOM = tl.constexpr(2**11)
@@ -90,6 +100,14 @@ def _byte_slots(word: tl.tensor, STEP: tl.constexpr, META: tl.constexpr) -> tl.t
 
 
 @triton.jit
+def _signed_slots(word: tl.tensor, zeros: tl.tensor, STEP: tl.constexpr, META: tl.constexpr) -> tl.tensor:
+    """`_byte_slots` less the zero point. An offset of 128, flipped off at the end, keeps bytes from borrowing."""
+    ONES: tl.constexpr = 0x01010101
+    offset = tl.full(word.shape, ONES, tl.int32) << 7
+    return (_byte_slots(word, STEP, META) + (offset - zeros.to(tl.int32) * ONES)) ^ offset
+
+
+@triton.jit
 def _float_slot(
     word: tl.tensor, zeros: tl.tensor, SLOT: tl.constexpr, DIVISOR: tl.constexpr, META: tl.constexpr
 ) -> tl.tensor:
@@ -155,6 +173,8 @@ def unpack_block(
                 for step in tl.static_range(STEPS):
                     if is_prescaled(META.encoding, True):
                         x = _float_slot(word, zeros, step, 1, META) * scale
+                    elif has_signed_weights(META, True):
+                        x = as_floats(_signed_slots(word, zeros, step, META))
                     else:
                         x = operand(word, zeros, step, META)
                     tl.store(target + (plane * STEPS + step) * PANEL + lane, x)
