@@ -34,7 +34,7 @@ def attention(device: torch.device) -> tuple[torch.Tensor, torch.Tensor]:
     def own(x: torch.Tensor) -> torch.Tensor:
         return x.tensor_split(dist.get_world_size(), dim=2)[dist.get_rank()]
 
-    q, k, v = torch.randn(3, 1, 4, 1024, 64).to(device)
+    q, k, v = torch.randn(3, 1, 4, 4096, 64).to(device)
     out = ring_attention(own(q), own(k), own(v), is_causal=True)
     return out, own(F.scaled_dot_product_attention(q, k, v, is_causal=True))
 
