@@ -120,10 +120,10 @@ def test_linear_layers_are_shared_out(threads, isa, shape, rows):
 @pytest.mark.parametrize("tokens", [1, 16, 512])
 def test_experts_are_shared_out(threads, tokens):
     with counted("avx2") as launches:
-        weights = empty_weight(32, 1024, 1024), empty_weight(32, 1024, 512)
+        weights = empty_weight(32, 1536, 2048), empty_weight(32, 2048, 768)
         for act_dtype in OPS:
             tritonark.fused_moe(
-                torch.empty(tokens, 1024), *weights, *random_routing(tokens, 32, 8), act_dtype=act_dtype
+                torch.empty(tokens, 2048), *weights, *random_routing(tokens, 32, 8), act_dtype=act_dtype
             )
     assert_shared_out(launches, threads, "_route", "gemm", "_combine")
 
