@@ -92,6 +92,7 @@ IN_TORCH = _InTorch()
 
 class Plan:
     is_rehearsal = False  # one that will never run
+    is_provisional = False  # a later call could bind a better one, so this is not kept
 
     def __init__(self, formulas: Formulas, memories: int) -> None:
         """`memories` counts those that come before scratch."""

@@ -165,7 +165,8 @@ class Op(Generic[Call]):
             if not kernels.waits and any(getattr(call, name, None) is not None for name in _CHECKED_ON_DEVICE):
                 raise
             sized = self.sized(call, _strict.fallback_after(error), DEFAULT, results)
-        _remember(_recent, sizes, sized)
+        if not sized.plan.is_provisional:
+            _remember(_recent, sizes, sized)
         with delaying_forks:  # it may be the first to use one of torch's ops
             return sized.run(call, addresses, results)
 
@@ -178,7 +179,8 @@ class Op(Generic[Call]):
                 return sized
         with delaying_forks:
             bound = self._bind(call, description, sizes)
-        _remember(_plans, description, (bound, *known)[:_MOST_VARIANTS])
+        if not bound.plan.is_provisional:
+            _remember(_plans, description, (bound, *known)[:_MOST_VARIANTS])
         sized = bound.sized(sizes, call[0], results)
         assert sized
         return sized
