@@ -4,10 +4,9 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels import _pages
-from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, hadamard
+from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, ROUNDER, hadamard
 
 _FIRST_LEVEL, _LEVEL_STEP, _LEVELS = map(tl.constexpr, (_pages.FIRST_LEVEL, _pages.LEVEL_STEP, _pages.LEVELS))
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this leaves the nearest integer in the low bits
 
 
 @triton.jit
@@ -25,7 +24,7 @@ def peak_of(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _nearest(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum((x + _ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000, -HALF), HALF - 1)
+    return tl.minimum(tl.maximum((x + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000, -HALF), HALF - 1)
 
 
 @triton.jit

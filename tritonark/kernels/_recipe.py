@@ -18,6 +18,7 @@ VARIANCE_FLOOR = tl.constexpr(1e-4)  # of the mean over channels; it bounds the 
 HEADROOM = tl.constexpr(2.0**-12)  # keeps the rotation's sums finite
 UNDO = tl.constexpr(2.0**12 / 32**0.5)  # that, and the rotation's gain
 LEAST_PEAK = tl.constexpr(1e-36)  # whose reciprocal, times 127, is finite
+ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this leaves the nearest integer in a float32's low bits
 
 # Where each query's three terms lie in Q's scales.
 SCALE = tl.constexpr(0)
@@ -34,12 +35,20 @@ def doubled_mxfp4(codes: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def hadamard(x: tl.tensor, STEPS: tl.constexpr) -> tl.tensor:
-    """The Walsh-Hadamard transform of every 2 ** STEPS channels of [rows, channels]. It spreads an outlier channel."""
+def hadamard(x: tl.tensor, STEPS: tl.constexpr, IN_THREAD: tl.constexpr = False) -> tl.tensor:
+    """The Walsh-Hadamard transform of every 2 ** STEPS channels of [rows, channels]. It spreads an outlier channel.
+
+    If those channels are IN_THREAD, choosing among them costs nothing, and spares the first of each pair a product.
+    """
     ROWS: tl.constexpr = x.shape[0]
     DIM: tl.constexpr = x.shape[1]
-    subtracted = tl.arange(0, 2).to(tl.float32)[None, None, :, None] * -2.0
+    is_second = tl.arange(0, 2)[None, None, :, None] == 1
     for step in tl.static_range(STEPS):
         pairs = tl.reshape(x, [ROWS, DIM >> (step + 1), 2, 1 << step])
-        x = tl.reshape(tl.fma(pairs, subtracted, tl.sum(pairs, 2, keep_dims=True)), [ROWS, DIM])
+        sums = tl.sum(pairs, 2, keep_dims=True)
+        if IN_THREAD:
+            pairs = tl.where(is_second, tl.fma(pairs, -2.0, sums), sums)
+        else:
+            pairs = tl.fma(pairs, tl.where(is_second, -2.0, -0.0), sums)
+        x = tl.reshape(pairs, [ROWS, DIM])
     return x

@@ -154,10 +154,10 @@ def test_split_keys_of_packed_sequences(splitting, pv_dtype):
     torch.testing.assert_close(split[1], whole[1], rtol=0, atol=1e-5)
 
 
-@pytest.mark.interpreted(nvidia=True)
-def test_int4_takes_long_sequences_in_chunks():
-    q, k, v = random_qkv(2048 + 70, 40, heads=1, dtype=torch.float16)
-    check_sageattn(q + torch.randn(34, 64).repeat_interleave(64, 0)[:2118].half(), k, v, qk_dtype="int4")
+@pytest.mark.parametrize("dim", [interpreted(64, nvidia=True), 128])
+def test_int4_takes_long_sequences_in_chunks(dim):
+    q, k, v = random_qkv(2048 + 70, 40, dim, heads=1, dtype=torch.float16)
+    check_sageattn(q + torch.randn(34, dim).repeat_interleave(64, 0)[:2118].half(), k, v, qk_dtype="int4")
 
 
 @pytest.mark.parametrize(

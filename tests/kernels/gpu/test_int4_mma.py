@@ -80,11 +80,15 @@ def test_a_kernel_that_multiplies_bytes_is_caught_on_known_integers(monkeypatch)
 
 @pytest.mark.interpreted(intel=True)
 def test_a_first_call_inside_a_capture_unpacks_and_waits_for_nothing(monkeypatch):
-    monkeypatch.setattr(_int4_check, "is_capturing", lambda _: True)
-    monkeypatch.setattr(_int4_check, "_check", pytest.fail)
+    operands = prepacked(*random_qkv(40, 100, heads=1, dtype=torch.float16))
     with prefill_launches() as launches:
-        check_prepacked(*prepacked(*random_qkv(40, 100, heads=1, dtype=torch.float16)))
-    assert not is_packed(*launches)
+        with monkeypatch.context() as capturing:
+            capturing.setattr(_int4_check, "is_capturing", lambda _: True)
+            capturing.setattr(_int4_check, "_check", pytest.fail)
+            check_prepacked(*operands)
+        assert not is_packed(*launches)
+        check_prepacked(*operands)
+    assert is_packed(launches[-1])
 
 
 @pytest.mark.hardware

@@ -117,7 +117,7 @@ def test_a_rewrite_that_misses_an_instruction_unpacks_and_warns_once(monkeypatch
         if variant.options.int4_mma:
             variant.compile(variant.source(arguments), GPUTarget("cuda", 80, 32))
         if variant.function.__name__ == "prefill":
-            prefills.append(variant.meta.unpacks.value)
+            prefills.append(not variant.meta.nibbles.value)
 
     with pretending(GPUS["sm_80"], launch, computes=True), pytest.warns(RuntimeWarning) as warned:
         MORE_CALLS["S4, D=64"]()

@@ -6,6 +6,8 @@ import torch
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import ROUNDER
+
 _FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -65,4 +67,4 @@ def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
 @triton.jit
 def nearest_integer(x: tl.tensor) -> tl.tensor:
     """Ties go to even. For magnitudes below 2 ** 22."""
-    return (x + 12582912.0).to(tl.int32, bitcast=True) - 0x4B400000
+    return (x + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000

@@ -106,7 +106,7 @@ class _Constants:
 
 @triton.jit
 def await_earlier_kernels(EARLY: tl.constexpr) -> None:
-    """A kernel that was launched early must call this before it touches memory, or makes a descriptor."""
+    """A kernel that was launched early must call this before it makes a descriptor, or touches memory in use."""
     if EARLY:
         tl.inline_asm_elementwise("griddepcontrol.wait; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
 

@@ -17,14 +17,9 @@ from tritonark.kernels._space import (
     grid,
     source_digest,
 )
-from tritonark.kernels.gpu._config import (
-    LINEAR_SETTINGS,
-    PRESCALES_ABOVE,
-    UNPACKS_ONCE_FROM,
-    attention_settings,
-    check_settings,
-    is_like_hopper,
-)
+from tritonark.kernels.gpu._config import check_settings, is_like_hopper
+from tritonark.kernels.gpu.attention._config import attention_settings
+from tritonark.kernels.gpu.linear._config import PRESCALES_ABOVE, UNPACKS_ONCE_FROM, linear_settings
 
 
 class GpuSpace:
@@ -41,7 +36,7 @@ class GpuSpace:
         return shape.bucket()
 
     def check(self, op: str, settings: Settings) -> None:
-        check_settings(settings, attention_settings(self._gpu) if op == "attention" else LINEAR_SETTINGS)
+        check_settings(settings, attention_settings(self._gpu) if op == "attention" else linear_settings(self._gpu))
 
     def stand_in(self, shape: Shape) -> Shape:
         """How programs fill the GPU depends on every size."""
@@ -130,11 +125,11 @@ def _intel_gemm(shape: Shape) -> list[Settings]:
 
 def _nvidia_linear(shape: Shape, gpu: Gpu) -> list[Settings]:
     """Between them, these tiles come within 2% of the best of `bench/tuning.py`'s grid on Hopper."""
-    height = max(power_of_two(shape.rows), 16)
+    height = max(power_of_two(shape.rows), 8)
     if height <= 32:
         widths = [(64, 2, 3), (64, 2, 5), (64, 4, 4), (64, 4, 5), (128, 4, 4), (64, 2, 4), (32, 2, 3), (32, 4, 3)]
         tiles = _tiles("block_n warps stages", *widths, (128, 4, 5), block_m=height, depth=128)
-        if height == 16 and not shape.act_dtype:
+        if height <= 16 and not shape.act_dtype:
             shallow = [(64, 2, 3), (64, 2, 5), (128, 4, 3), (128, 2, 4), (128, 4, 4)]
             tiles = [*_tiles("block_n warps stages", *shallow, block_m=height, depth=32), *tiles]
     else:

@@ -10,12 +10,12 @@ import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, power_of_two
-from tritonark.kernels._buffers import Buffer
+from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import pack_pairs, signed_halves
-from tritonark.kernels.gpu._tiles import readable
+from tritonark.kernels.gpu._tiles import aligned, readable
 from tritonark.kernels.gpu.attention._problem import Rows, load_rows, rows_of
 
 _TILE = 4096  # elements
@@ -29,6 +29,7 @@ class _Meta(NamedTuple):
 
 class _Direction(NamedTuple):
     packs: bool
+    even: bool  # the pairs are a whole multiple of 16 bytes
 
 
 @Kernel
@@ -81,6 +82,8 @@ def _quantize_blocks(
 @triton.jit
 def _convert(integers: tl.tensor, packed: tl.tensor, pairs: tl.tensor, META: tl.constexpr) -> None:
     """Nibble packing or unpacking, between int8 [2 * pairs] and uint8 [pairs]. A program takes _PAIRS pairs."""
+    if META.even:
+        pairs = aligned(pairs, packed)
     pair = tl.program_id(0).to(tl.int64) * _PAIRS + tl.arange(0, _PAIRS)[None, :]
     element = tl.program_id(0).to(tl.int64) * 2 * _PAIRS + tl.arange(0, 2 * _PAIRS)[None, :]
     if META.packs:
@@ -102,5 +105,6 @@ def launch_convert(plan: Plan, source: Buffer, target: Buffer, gpu: Gpu) -> None
     """Both are contiguous."""
     packs = target.dtype == torch.uint8
     integers, packed = (source, target) if packs else (target, source)
-    kernel = _convert.on(gpu, _Direction(packs), Options.for_tile(2 * _PAIRS.value, 32, gpu))
+    meta = _Direction(packs, bool(packed.shape[-1] % ALIGNMENT == 0))
+    kernel = _convert.on(gpu, meta, Options.for_tile(2 * _PAIRS.value, 32, gpu))
     kernel.launch(plan, ceil_div(packed.numel(), _PAIRS.value), integers, packed, packed.numel())

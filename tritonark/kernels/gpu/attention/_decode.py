@@ -8,10 +8,10 @@ import triton.language as tl
 from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, largest, smallest
 from tritonark.kernels._plan import Plan
-from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, AttentionConfig
 from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import raised_halves
 from tritonark.kernels.gpu._tiles import LEAST_WIDTH, Matrix, Tiles, load_tile, open_tiles, store_tile
+from tritonark.kernels.gpu.attention._config import MOST_DECODE_SPLITS, AttentionConfig
 from tritonark.kernels.gpu.attention._masks import KEY_MASK, any_of, block_row, ends_kept, keys_shown
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, load_rows, locate, query_offset
 from tritonark.kernels.gpu.attention._scores import Keys, Meta, Operands, Queries, make_queries, open_keys

@@ -105,10 +105,10 @@ def _arguments_for(known: _Known, like: Arguments, tensors: _Tensors, meta: Meta
     lists = like.lists and TileLists(tensors.buffer(like.lists.data, every_tile), 0, 0, 0, queries, tiles)
     offsets, everything = tensors.buffer(like.sequences.offsets, torch.zeros(4)), queries + keys
     sequences = Sequences(offsets, 0, 1, queries, known.keys, everything, everything, 0, 1, 1)
-    out, scratch = (rows(x, torch.zeros(queries, channels)) for x in (like.out, like.scratch))
+    out = rows(like.out, torch.zeros(queries, channels))
     parts = Parts._make([*(tensors.buffer(x, torch.zeros(1)) for x in like.parts[:3]), 0, 1])
     lse = rows(like.lse, torch.full((queries, 1), torch.nan))
-    return Arguments(sequences, operands, 0, Tiling(1, 1), out, scratch, lse, parts, known.keys, lists)
+    return Arguments(sequences, operands, 0, Tiling(1, 1), out, lse, parts, known.keys, lists)
 
 
 def _check(kernel: Variant, like: Arguments, meta: Meta) -> None:
@@ -128,7 +128,7 @@ def _check(kernel: Variant, like: Arguments, meta: Meta) -> None:
 def is_trusted(plan: Plan, kernel: Variant, arguments: Arguments, meta: Meta) -> bool:
     """Whether `kernel`, which is in the 4-bit form, may be launched with `arguments`.
 
-    The first time, this waits for the GPU. It cannot while a graph is captured, and then says no.
+    The first time, this waits for the GPU. It cannot while a graph is captured, and then says no for this call alone.
     """
     gpu, key = kernel.gpu, (kernel, signature_of(arguments))
     if gpu in _refusals:
@@ -136,6 +136,7 @@ def is_trusted(plan: Plan, kernel: Variant, arguments: Arguments, meta: Meta) ->
     if key in _passed or plan.is_rehearsal:
         return True
     if is_capturing(gpu.device):
+        plan.is_provisional = True
         return False
     try:
         _check(kernel, arguments, meta)

@@ -20,7 +20,7 @@ from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, power_of_two
 from tritonark.kernels._calls import AttentionCall
 from tritonark.kernels._plan import Plan
-from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK
+from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, ROUNDER
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, multiply, nearest_integer
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._tiles import padded_width
@@ -54,7 +54,6 @@ from tritonark.kernels.gpu.attention._values import in_byte_order, store_transpo
 _MEAN, _FACTORS = map(tl.constexpr, range(2))
 _LEVELS = tl.constexpr(127.0)  # of weights too, since Triton's dots take no unsigned bytes
 _LEAST_BITS = tl.constexpr(int(np.float32(LEAST_PEAK.value).view(np.uint32)))
-_ROUNDER = tl.constexpr(1.5 * 2.0**23)  # a sum with this has the nearest integer in its last bits
 
 
 class _Sample(NamedTuple):
@@ -93,7 +92,7 @@ def add_int8_products(
     bits = tl.max(folded.to(tl.uint32, bitcast=True), 1)  # as bits, NaN is the largest
     peak = tl.maximum(bits, _LEAST_BITS).to(tl.float32, bitcast=True)
     root = tl.rsqrt(peak)  # a division would also guard against divisors that cannot occur
-    integers = tl.fma(folded, (root * root * _LEVELS)[:, None], _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    integers = tl.fma(folded, (root * root * _LEVELS)[:, None], ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
     if META.values_transposed:
         products = multiply(in_byte_order(integers), tl.trans(v), None)
     else:

@@ -7,7 +7,7 @@ import triton.language as tl
 
 from tritonark.kernels.gpu.attention._masks import HIDDEN, NO_MASK
 from tritonark.kernels.gpu.attention._order import Order, inner_at, key_at, look_up, masked_step_at
-from tritonark.kernels.gpu.attention._scores import Keys, Queries, capped_scores, products_of, scores_of
+from tritonark.kernels.gpu.attention._scores import Keys, Queries, capped_scores, products_of, scores_of, terms_of
 from tritonark.kernels.gpu.attention._softmax import (
     State,
     attend,
@@ -46,7 +46,8 @@ def _unmasked_loop(
         for step in tl.static_range(META.steps):
             first = key_at(order, inner_at(order, place), tile, META) + step * META.block_n
             if META.fixed_max:
-                state = attend_at_fixed_max(state, products_of(queries, keys, first, META), queries, keys, first, META)
+                products = products_of(queries, keys, first, META)
+                state = attend_at_fixed_max(state, products, terms_of(keys, first, META), queries, keys, first, META)
             else:
                 state = attend(state, queries, keys, first, False, META)
         if META.sums_once:
@@ -61,6 +62,8 @@ def _pipelined_loop(state: State, queries: Queries, keys: Keys, order: Order, ME
     As in FlashAttention-3 (arXiv:2407.08608), Hopper then runs the two dots back to back. It reads the next tiles
     during softmax. The first Q.K sets the maximum, and the last is dropped.
 
+    Their scales are read a step ahead too. Triton would give them one buffer, and wait out each read.
+
     It carries a listed tile's key, not its number: Triton does not pipeline a loop that hands a value on as it is.
     """
     products = tl.zeros([META.block_m, META.block_n], tl.int32 if META.scaled else tl.float32)
@@ -69,15 +72,17 @@ def _pipelined_loop(state: State, queries: Queries, keys: Keys, order: Order, ME
     following = look_up(order, inner_at(order, order.inner_start + META.block_n), META)
     if order.inner_start < order.inner_end:
         products = products_of(queries, keys, first, META)
-        largest = tl.max(capped_scores(scores_of(products, queries, keys, first, META), queries, META), 1)
+        scores = scores_of(products, terms_of(keys, first, META), queries, META)
+        largest = tl.max(capped_scores(scores, queries, META), 1)
     before = rescaled(state, largest, META)
 
-    state = in_thread_sums(before)
+    state, terms = in_thread_sums(before), terms_of(keys, first, META)
     for place in range(order.inner_start, order.inner_end, META.block_n):
         own = first if META.listed else inner_at(order, place)
-        state = attend_at_fixed_max(state, products, queries, keys, own, META)
+        state = attend_at_fixed_max(state, products, terms, queries, keys, own, META)
         first = key_at(order, inner_at(order, place + META.block_n), following, META)
         following = look_up(order, inner_at(order, place + 2 * META.block_n), META)
+        terms = terms_of(keys, first, META)
         products = products_of(queries, keys, first, META)
     return in_rows(state, before, META)
 

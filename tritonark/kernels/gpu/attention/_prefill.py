@@ -9,9 +9,7 @@ import triton.language as tl
 
 from tritonark.kernels._recipe import EXACT_SCORE, LSE_SHIFT, MEAN_BLOCK, SCALE
 from tritonark.kernels.gpu._launch import Kernel
-from tritonark.kernels.gpu._nibbles import raised_halves
 from tritonark.kernels.gpu._tiles import Matrix, load_tile, open_tiles, store_tile
-from tritonark.kernels.gpu.attention._corrections import CHUNK_QUERIES
 from tritonark.kernels.gpu.attention._int8_values import restored
 from tritonark.kernels.gpu.attention._loops import attend_all
 from tritonark.kernels.gpu.attention._masks import KEY_MASK, block_row
@@ -41,7 +39,6 @@ class Arguments(NamedTuple):
     first_query: int
     tiling: Tiling
     out: Rows
-    scratch: Rows
     lse: Rows
     parts: Parts
     split_keys: int
@@ -71,25 +68,8 @@ def _lse_shifts(
 
 
 @triton.jit
-def _load_own(matrix: Matrix, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    DESCRIBED: tl.constexpr = META.described and not META.nvidia  # there, one tile does not repay a descriptor
-    return load_tile(
-        open_tiles(matrix, META.block_m, META.width, DESCRIBED), first, 0, META.block_m, META.width, DESCRIBED
-    )
-
-
-@triton.jit
-def _reloaded(x: tl.tensor, scratch: Matrix, column: tl.constexpr, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """`x`, by way of memory. Hopper overlaps one dot with the last only if its left operand was loaded."""
-    place = Matrix(scratch.start + column, scratch.height, tl.full([], META.width, tl.int32), scratch.pitch)
-    store_tile(place, first, x, False)
-    tl.debug_barrier()
-    return _load_own(place, first, META)
-
-
-@triton.jit
 def _load_queries(
-    operands: Operands, scratch: Rows, sequence: Sequence, head: tl.tensor, first: tl.tensor, META: tl.constexpr
+    operands: Operands, sequence: Sequence, head: tl.tensor, first: tl.tensor, META: tl.constexpr
 ) -> Queries:
     """Rows past the end take the last one's position."""
     q = query_matrix(operands.q, sequence, head)
@@ -97,17 +77,15 @@ def _load_queries(
         rest = Matrix(q.start + first * q.pitch, q.height - first, q.width, q.pitch)
         low = open_tiles(rest, META.block_m, META.width, META.described)
     else:
-        low = _load_own(q, first, META)
+        DESCRIBED: tl.constexpr = META.described and not META.nvidia  # there, one tile does not repay a descriptor
+        low = load_tile(
+            open_tiles(q, META.block_m, META.width, DESCRIBED), first, 0, META.block_m, META.width, DESCRIBED
+        )
     high = low
     if META.tail:
         high = load_tile(
             open_tiles(q, META.block_m, META.tail, False), first, META.width, META.block_m, META.tail, False
         )
-    if META.unpacks:
-        low, high = raised_halves(low, META.nvidia)
-        if META.nvidia:
-            own = query_matrix(scratch, sequence, head)
-            low, high = _reloaded(low, own, 0, first, META), _reloaded(high, own, META.width, first, META)
     positions = tl.minimum(first + tl.arange(0, META.block_m), sequence.queries - 1)
     ones = tl.full([META.block_m], 1.0, tl.float32)
     scales = _query_terms(operands, sequence, head, positions, SCALE) if META.scaled else ones
@@ -130,7 +108,6 @@ def prefill(
     first_query: tl.tensor,
     tiling: Tiling,
     out: Rows,
-    scratch: Rows,
     lse: Rows,
     parts: Parts,
     split_keys: tl.tensor,
@@ -147,8 +124,7 @@ def prefill(
     first, since causal ones are longest. With INT4, a launch takes only the chunk of queries from `first_query`. The
     epilogue adds the sink and normalizes the output, or with split-K leaves both to `_combine_splits`.
 
-    `scratch` has room for each query's nibbles as int8. It may be the same memory as `out`. With one split, `parts`
-    holds stand-ins.
+    With one split, `parts` holds stand-ins.
     """
     tiles, group, chunk = tiling.total.to(tl.int32), sequences.group.to(tl.int32), first_query.to(tl.int32)
     splits, size = parts.splits.to(tl.int32), split_keys.to(tl.int32)
@@ -158,11 +134,11 @@ def prefill(
     sequence, first = locate_tile(sequences, tiling, index, META.block_m, False)
     head, item = kv_head * group + program % group, sequence.number * sequences.kv_heads + kv_head
     first += tl.where(sequences.packed != 0, 0, chunk)
-    elsewhere = ((first < chunk) | (first - chunk >= CHUNK_QUERIES)) & META.corrected
+    elsewhere = ((first < chunk) | (first - chunk >= META.chunk)) & META.corrected
     if elsewhere | (sequence.queries <= tl.maximum(first, DECODE_QUERIES)):
         return
 
-    queries = _load_queries(operands, scratch, sequence, head, first, META)
+    queries = _load_queries(operands, sequence, head, first, META)
     exact_key = tl.load(operands.exact_keys + item) if META.corrected else 0
     blocks = tl.cdiv(sequence.queries - first, MEAN_BLOCK)
     channel = own_slice * META.value_dim

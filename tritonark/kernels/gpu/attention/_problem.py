@@ -24,6 +24,7 @@ from tritonark.kernels.gpu._tiles import Matrix, aligned
 
 DECODE_QUERIES = tl.constexpr(_calls.DECODE_QUERIES)
 ROW_TILE = tl.constexpr(64)
+MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
 
 
 class Rows(NamedTuple):

@@ -26,7 +26,7 @@ from tritonark.kernels._recipe import (
     hadamard,
 )
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
-from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
 from tritonark.kernels.gpu._nibbles import pack_pairs
 from tritonark.kernels.gpu._tiles import aligned, padded_width
 from tritonark.kernels.gpu.attention._problem import (
@@ -45,7 +45,7 @@ from tritonark.kernels.gpu.attention._problem import (
     rows_of,
     tiling_of,
 )
-from tritonark.kernels.gpu.attention._smoothing import Statistics, channels_at, mean_of, typical_rows
+from tritonark.kernels.gpu.attention._smoothing import Statistics, channels_at, typical_rows
 
 _TILE = 64 * 256  # the most elements at a time
 
@@ -61,9 +61,11 @@ class Quantized(NamedTuple):
 class _Meta(NamedTuple):
     dim: int  # padded to a power of two
     rows: int  # at a time: ROW_TILE, or fewer of a wide head
-    nibbles: bool
+    nibbles: bool  # the integers have 4 bits
+    packs: bool  # two to a byte
     transposes_keys: bool
     nvidia: bool
+    early: bool
 
 
 @triton.jit
@@ -89,19 +91,20 @@ def _load_tile(rows: Rows, offset: tl.tensor, count: tl.tensor, META: tl.constex
 
 
 @triton.jit
-def _round(centered: tl.tensor, factors: tl.tensor, NIBBLES: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _round(centered: tl.tensor, factors: tl.tensor, META: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """Each row's integers, as stored, and their scale, which is NaN if the row is not finite."""
-    x = hadamard(centered * (factors * HEADROOM)[None, :], 5)
+    x = hadamard(centered * (factors * HEADROOM)[None, :], 5, META.nvidia)
     peak = largest_magnitude(x, 1)
     peak = tl.where(peak < LEAST_PEAK, LEAST_PEAK, peak)
-    if NIBBLES:
+    if META.nibbles:
         # All 16 values are used: the largest element, whatever its sign, becomes -8.
         gain = tl.where(tl.max(x, 1) == peak, -8.0, 8.0) / peak
         exact = x * gain[:, None]
         integers = nearest_integer(tl.minimum(exact, 7.0))
         # This scale leaves the rounding error at right angles to the row, so large scores are not biased.
         product = tl.sum(exact * integers.to(tl.float32), 1)
-        stored, scales = pack_pairs(integers), tl.where(product == 0, 1.0, tl.sum(exact * exact, 1) / product) / gain
+        stored = pack_pairs(integers) if META.packs else integers.to(tl.int8)
+        scales = tl.where(product == 0, 1.0, tl.sum(exact * exact, 1) / product) / gain
     else:
         stored, scales = nearest_integer(x * (127.0 / peak)[:, None]).to(tl.int8), peak / 127.0
     return stored, tl.where(finite(peak), scales * UNDO, float("nan"))
@@ -131,8 +134,9 @@ def _quantize_keys(
     META: tl.constexpr,
 ) -> None:
     x = _load_tile(k, key_offset(k, sequence, head) + first * k.row_stride, sequence.keys - first, META)
+    await_earlier_kernels(META.early)
     x -= tl.load(channels_at(statistics, item, KEY_MEAN, META.dim))[None, :]
-    integers, scales = _round(x, tl.load(channels_at(statistics, item, KEY_FACTORS, META.dim)), META.nibbles)
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, KEY_FACTORS, META.dim)), META)
     _store_tile(
         result.k, key_offset(result.k, sequence, head) + first * result.k.row_stride, integers, META.transposes_keys
     )
@@ -142,43 +146,66 @@ def _quantize_keys(
 
 
 @triton.jit
-def _mean_in_parts(q: Rows, sequence: Sequence, head: tl.tensor, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """Of a block of queries that is too wide to hold at once."""
+def _mean_at(means: Rows, sequence: Sequence, head: tl.tensor, query: tl.tensor, META: tl.constexpr) -> tl.tensor:
+    offset = aligned(block_mean(means, sequence, head, query // MEAN_BLOCK), means.data)
+    return means.data + offset + tl.arange(0, META.dim)
+
+
+@triton.jit
+def _store_mean(
+    q: Rows, means: Rows, sequence: Sequence, head: tl.tensor, first: tl.tensor, META: tl.constexpr
+) -> None:
+    """Of a block of queries, in their dtype: any mean serves, and with this one the correction is a plain dot.
+
+    `_load_tile` puts each row in another thread, which is slow to sum. So this reads the rows by itself, and hands the
+    mean over through memory, or Triton would move the sum back to that layout.
+    """
     sums, count = tl.zeros([META.dim], tl.float32), tl.zeros([], tl.float32)
-    for start in range(first, first + MEAN_BLOCK, META.rows):
-        x = _load_tile(q, query_offset(q, sequence, head) + start * q.row_stride, sequence.queries - start, META)
-        kept, _ = typical_rows(x, start + tl.arange(0, META.rows) < sequence.queries)
+    for start in range(0, MEAN_BLOCK, META.rows):
+        query = first + start + tl.arange(0, META.rows)
+        offsets, wanted = query_offset(q, sequence, head) + query * q.pitch, query < sequence.queries
+        x = load_rows(q, offsets, wanted, META.dim).to(tl.float32)
+        kept, _ = typical_rows(x, wanted)
         sums, count = sums + tl.sum(tl.where(kept[:, None], x, 0.0), 0), count + tl.sum(kept.to(tl.float32))
-    return sums / tl.maximum(count, 1.0)
+    tl.store(_mean_at(means, sequence, head, first, META), sums / tl.maximum(count, 1.0))
+    tl.debug_barrier()
+
+
+@triton.jit
+def _exact_row(
+    k: Rows, statistics: Statistics, sequence: Sequence, item: tl.tensor, kv_head: tl.tensor, META: tl.constexpr
+) -> tl.tensor:
+    """float32 [dim] of the key that INT4 scores exactly. As a tile of one row, it would impose its layout on Q's."""
+    key, channel = tl.load(statistics.exact_keys + item), tl.arange(0, META.dim)
+    row = k.data + aligned(key_offset(k, sequence, kv_head) + key * k.row_stride, k.data)
+    return tl.load(row + channel, (key < sequence.keys) & (channel < aligned(k.width, k.data)), 0.0).to(tl.float32)
 
 
 @triton.jit
 def _quantize_queries(
     q: Rows,
-    exact_row: tl.tensor,
-    mean: tl.tensor,  # or None, if these rows are a whole block
+    k: Rows,
     statistics: Statistics,
     result: Quantized,
     sequence: Sequence,
     item: tl.tensor,
     head: tl.tensor,
+    kv_head: tl.tensor,
     first: tl.tensor,
     META: tl.constexpr,
 ) -> None:
     query, q_scales = first + tl.arange(0, META.rows), result.q_scales
     terms = q_scales.data + query_offset(q_scales, sequence, head) + query * q_scales.row_stride
     x = _load_tile(q, query_offset(q, sequence, head) + first * q.row_stride, sequence.queries - first, META)
+    await_earlier_kernels(META.early)
     if META.nibbles:
-        exact_scores = tl.sum(x * exact_row, 1)
-        center = mean_of(x, typical_rows(x, query < sequence.queries)[0]) if mean is None else mean
-        offset = block_mean(result.means, sequence, head, first // MEAN_BLOCK)
-        tl.store(result.means.data + offset + tl.arange(0, META.dim), center)
-        x -= center[None, :]
+        exact_scores = tl.sum(x * _exact_row(k, statistics, sequence, item, kv_head, META)[None, :], 1)
+        x -= tl.load(_mean_at(result.means, sequence, head, first, META)).to(tl.float32)[None, :]
     shifts = tl.sum(x * tl.load(channels_at(statistics, item, KEY_MEAN, META.dim))[None, :], 1)
     tl.store(terms + LSE_SHIFT, shifts)
     if META.nibbles:
         tl.store(terms + EXACT_SCORE, exact_scores - shifts)
-    integers, scales = _round(x, tl.load(channels_at(statistics, item, QUERY_FACTORS, META.dim)), META.nibbles)
+    integers, scales = _round(x, tl.load(channels_at(statistics, item, QUERY_FACTORS, META.dim)), META)
     _store_tile(result.q, query_offset(result.q, sequence, head) + first * result.q.row_stride, integers, False)
     tl.store(terms + SCALE, scales)
 
@@ -198,10 +225,11 @@ def _quantize(
     """Per-token quantization after a Hadamard rotation of every 32 channels, as in QuaRot (arXiv:2404.00456).
 
     A program takes ROW_TILE rows of one head. The first programs take K, and the rest Q. All results are padded.
+    Started early, it reads its rows while the statistics are still being measured.
 
         q: int8 [batch, head, query, dim], or nibbles in uint8 [..., dim / 2]; k likewise, and transposed on Intel GPUs
         q_scales: float32 [batch, head, query, 3], see SCALE, LSE_SHIFT and EXACT_SCORE; k_scales: [batch, head, key]
-        means, for INT4: float32 [batch, head, query / MEAN_BLOCK, dim]
+        means, for INT4: [batch, head, query / MEAN_BLOCK, dim], in Q's dtype
     """
     index = tl.program_id(0) - (sequences.kv_heads * of_keys.total).to(tl.int32)
     if index < 0:
@@ -217,36 +245,37 @@ def _quantize(
         if sequence.queries > tl.maximum(first, DECODE_QUERIES):
             kv_head = head // sequences.group.to(tl.int32)
             item = sequence.number * sequences.kv_heads + kv_head
-            exact_key = tl.load(statistics.exact_keys + item + tl.arange(0, 1))
-            exact_row = load_rows(
-                k, key_offset(k, sequence, kv_head) + exact_key * k.row_stride, exact_key < sequence.keys, META.dim
-            ).to(tl.float32)
-            mean = _mean_in_parts(q, sequence, head, first, META) if META.nibbles and META.rows < ROW_TILE else None
+            if META.nibbles:
+                _store_mean(q, result.means, sequence, head, first, META)
             for part in range(0, ROW_TILE, META.rows):
-                _quantize_queries(q, exact_row, mean, statistics, result, sequence, item, head, first + part, META)
+                _quantize_queries(q, k, statistics, result, sequence, item, head, kv_head, first + part, META)
 
 
 def quantize(
-    plan: Plan, call: AttentionCall, sequences: Sequences, q: Rows, k: Rows, statistics: Statistics, dim: int, gpu: Gpu
+    plan: Plan, call: AttentionCall, sequences: Sequences, statistics: Statistics, dim: int, packs: bool, gpu: Gpu
 ) -> Quantized:
     """Q and K get `dim` channels."""
     nibbles, new = call.bits == 4, plan.empty
-    width, dtype = (dim // 2, torch.uint8) if nibbles else (dim, torch.int8)
+    width, dtype = (dim // 2, torch.uint8) if packs else (dim, torch.int8)
     padded = power_of_two(dim)
-    meta = _Meta(padded, min(_TILE // padded, ROW_TILE.value), nibbles, gpu.intel, gpu.nvidia)
+    meta = _Meta(
+        padded, min(_TILE // padded, ROW_TILE.value), nibbles, packs, gpu.intel, gpu.nvidia, gpu.launches_early
+    )
     queries, keys = padded_shape(call.q, sequences), padded_shape(call.k, sequences)
     tensors = (
         new(*queries, padded_width(width, 1, gpu), dtype=dtype),
         new(*keys[:2], width, keys[2], dtype=dtype).mT if gpu.intel else new(*keys, width, dtype=dtype),
         new(*queries, 3),
         new(*keys),
-        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, padded).narrow(3, 0, dim),
+        new(*queries[:2], queries[2] // MEAN_BLOCK.value if nibbles else 1, padded, dtype=call.q.dtype).narrow(
+            3, 0, dim
+        ),
     )
     result = Quantized(*(rows_of(x, padded=True) for x in tensors))
     of_queries = tiling_of(sequences, call.q.shape[2], sequences.max_queries, ROW_TILE.value)
     of_keys = tiling_of(sequences, call.k.shape[2], sequences.max_keys, ROW_TILE.value)
     programs = queries[1] * of_queries.total + keys[1] * of_keys.total
-    options = Options.for_tile(meta.rows * padded, 32 if nibbles else 64, gpu)
+    options = Options.for_tile(meta.rows * padded, 64, gpu)._replace(early=meta.early)
     kernel = _quantize.on(gpu, meta, options)
-    kernel.launch(plan, programs, sequences, of_queries, of_keys, q, k, statistics, result)
+    kernel.launch(plan, programs, sequences, of_queries, of_keys, rows_of(call.q), rows_of(call.k), statistics, result)
     return result

@@ -39,9 +39,10 @@ class Meta(NamedTuple):
     slices: int
     scaled: bool  # q and k are integers
     nibbles: bool
-    unpacks: bool  # those, to int8. Else the matrix units take them: see _int4_mma.py
+    unpacks: bool  # those, to int8, as decoding does. Else the matrix units take them: see _int4_mma.py
     smoothed: bool  # they come from `quantize`
     corrected: bool  # and are INT4
+    chunk: int  # the most queries of a sequence that such a launch takes
     fp8: bool
     int8_pv: bool
     capped: bool
@@ -125,6 +126,13 @@ class Keys(NamedTuple):
     sequence: Sequence
     mask: Rows
     blocks: Blocks
+
+
+class KeyTerms(NamedTuple):
+    """What makes scores of a tile's integer products. Each is ABSENT, or has a column for each key."""
+
+    scales: tl.tensor
+    corrections: tl.tensor
 
 
 @triton.jit
@@ -268,18 +276,18 @@ def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constex
 
 @triton.jit
 def of_keys(start: tl.tensor, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """[1, block_n] of a padded tensor with a value for each key."""
+    """[1, block_n] of a padded tensor with a value for each key. A pipelined loop asks for one tile too many."""
     key = first + tl.arange(0, META.block_n)
-    if META.block_n * META.steps <= ROW_TILE and not META.nvidia:
-        return tl.load(start + first + tl.arange(0, META.block_n))[None, :]
-    elif META.block_n * META.steps <= ROW_TILE:
+    if META.block_n * META.steps > ROW_TILE or META.pipelined:
+        return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, ROW_TILE) * ROW_TILE, 0.0)[None, :]
+    elif META.nvidia:
         return tl.load(start + key)[None, :]
     else:
-        return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, ROW_TILE) * ROW_TILE, 0.0)[None, :]
+        return tl.load(start + first + tl.arange(0, META.block_n))[None, :]
 
 
 @triton.jit
-def corrections_of(keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
+def _corrections_of(keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
     corrections = of_keys(keys.corrections, keys, first, META)
     for block in tl.static_range(1, META.block_m // MEAN_BLOCK):
         start = keys.corrections + tl.minimum(block, keys.correction_blocks - 1) * keys.correction_pitch
@@ -289,14 +297,20 @@ def corrections_of(keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def scores_of(products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
+def terms_of(keys: Keys, first: tl.tensor, META: tl.constexpr) -> KeyTerms:
+    scales = of_keys(keys.scales, keys, first, META) if META.scaled else ()
+    return KeyTerms(scales, _corrections_of(keys, first, META) if META.corrected else ())
+
+
+@triton.jit
+def scores_of(products: tl.tensor, terms: KeyTerms, queries: Queries, META: tl.constexpr) -> tl.tensor:
     """With nothing capped or hidden. The two scales meet first, since either alone may overflow."""
     factors = queries.factors[:, None]
     if META.scaled:
-        factors = factors * of_keys(keys.scales, keys, first, META)
+        factors = factors * terms.scales
     scores = products.to(tl.float32) * factors
     if META.corrected:
-        scores = tl.fma(corrections_of(keys, first, META), queries.gain, scores)
+        scores = tl.fma(terms.corrections, queries.gain, scores)
     return scores
 
 

@@ -26,7 +26,7 @@ from tritonark.kernels._recipe import (
     VARIANCE_FLOOR,
 )
 from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude
-from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu._launch import Kernel, Options, admit_next_kernel
 from tritonark.kernels.gpu.attention._problem import (
     DECODE_QUERIES,
     Rows,
@@ -53,6 +53,7 @@ class _Meta(NamedTuple):
     sample: int  # rows
     centers_queries: bool
     masked: bool
+    early: bool  # the quantizer starts
 
 
 def sample_rows(dim: int) -> int:
@@ -167,6 +168,7 @@ def _measure(
         statistics.channels: float32 [sequence, key head, 3, dim], see KEY_MEAN, QUERY_FACTORS and KEY_FACTORS
         statistics.exact_keys: int32 [sequence, key head], the first key that some query sees
     """
+    admit_next_kernel(META.early)
     item = tl.program_id(0)
     sequence, kv_head = locate(sequences, item // sequences.kv_heads), item % sequences.kv_heads
     if sequence.queries > DECODE_QUERIES:
@@ -192,7 +194,7 @@ def measure_statistics(
 ) -> Statistics:
     shape = (sequences.total, sequences.kv_heads)
     statistics = Statistics(plan.empty(*shape, 3, dim), plan.empty(*shape, dtype=torch.int32))
-    meta = _Meta(dim, sample_rows(dim), call.bits == 4, is_masked(call))
+    meta = _Meta(dim, sample_rows(dim), call.bits == 4, is_masked(call), gpu.launches_early)
     kernel = _measure.on(gpu, meta, Options.for_tile(meta.sample * dim, 32, gpu))
     kernel.launch(plan, shape[0] * shape[1], sequences, q, k, seen, int(call.smooth_k), statistics)
     return statistics

@@ -13,14 +13,14 @@ from tritonark.kernels.gpu.attention._masks import HIDDEN
 from tritonark.kernels.gpu.attention._scores import (
     LOG2_E,
     Keys,
+    KeyTerms,
     Queries,
     Sinks,
     capped_scores,
-    corrections_of,
     load_values,
-    of_keys,
     products_of,
     scores_of,
+    terms_of,
     visible,
 )
 from tritonark.kernels.gpu.attention._values import in_byte_order
@@ -102,7 +102,7 @@ def _added(total: tl.tensor, decay: tl.tensor, weights: tl.tensor) -> tl.tensor:
 @triton.jit
 def _after(total: tl.tensor, weights: tl.tensor, META: tl.constexpr) -> tl.tensor:
     """`weights`, none of which exceeds its total. Seeming to need that keeps Hopper from adding it up amid P.V."""
-    if len(total.shape) == 2 and (META.block_n >= 128 and not (META.nibbles or META.sums_once)):  # it slows the others
+    if len(total.shape) == 2 and (META.block_n >= 128 and not META.sums_once):  # it slows the others
         pairs = _by_thread(weights)
         first = (tl.arange(0, pairs.shape[1])[None, :, None, None] == 0) & (tl.arange(0, 2)[None, None, None, :] == 0)
         weights = tl.reshape(tl.where(first, tl.minimum(total[:, None, :, None], pairs), pairs), weights.shape)
@@ -140,7 +140,7 @@ def attend(
     state: State, queries: Queries, keys: Keys, first: tl.tensor, HIDES: tl.constexpr, META: tl.constexpr
 ) -> State:
     """One step of online softmax. Unless it HIDES, every query must see all the keys."""
-    scores = scores_of(products_of(queries, keys, first, META), queries, keys, first, META)
+    scores = scores_of(products_of(queries, keys, first, META), terms_of(keys, first, META), queries, META)
     if HIDES:
         scores = visible(scores, queries, keys, first, META)
     else:
@@ -151,7 +151,13 @@ def attend(
 
 @triton.jit
 def attend_at_fixed_max(
-    state: State, products: tl.tensor, queries: Queries, keys: Keys, first: tl.tensor, META: tl.constexpr
+    state: State,
+    products: tl.tensor,
+    terms: KeyTerms,
+    queries: Queries,
+    keys: Keys,
+    first: tl.tensor,
+    META: tl.constexpr,
 ) -> State:
     """A cheaper step where nothing is hidden. It can overflow, which `stayed_in_range` detects afterwards.
 
@@ -161,16 +167,16 @@ def attend_at_fixed_max(
     """
     row_max = state.row_max
     if META.capped:
-        exponents = capped_scores(scores_of(products, queries, keys, first, META), queries, META) - row_max[:, None]
+        exponents = capped_scores(scores_of(products, terms, queries, META), queries, META) - row_max[:, None]
     else:
         products = products.to(tl.float32)
         if META.scaled:
-            products *= of_keys(keys.scales, keys, first, META)
+            products *= terms.scales
         if META.fp8:
             row_max = _raised(row_max, tl.max(products, 1) * queries.factors, META)
         exponents = tl.fma(products, queries.factors[:, None], -row_max[:, None])
         if META.corrected:
-            exponents = tl.fma(corrections_of(keys, first, META), queries.gain, exponents)
+            exponents = tl.fma(terms.corrections, queries.gain, exponents)
     weights = tl.exp2(exponents)
     if META.fp8:
         return _accumulate(state, row_max, weights, keys, first, META)

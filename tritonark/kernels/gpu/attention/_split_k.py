@@ -14,9 +14,9 @@ import triton.language as tl
 
 from tritonark.backends._gpus import Gpu
 from tritonark.kernels._plan import Plan
-from tritonark.kernels.gpu._config import MOST_DECODE_SPLITS, MOST_PREFILL_SPLITS
 from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
 from tritonark.kernels.gpu._tiles import Matrix, store_tile
+from tritonark.kernels.gpu.attention._config import MOST_DECODE_SPLITS, MOST_PREFILL_SPLITS
 from tritonark.kernels.gpu.attention._masks import HIDDEN
 from tritonark.kernels.gpu.attention._problem import DECODE_QUERIES, Rows, Sequences, locate, query_offset, store_rows
 from tritonark.kernels.gpu.attention._scores import Meta, Sinks

@@ -21,20 +21,20 @@ from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import AttentionCall, head_dim
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
-from tritonark.kernels.gpu._config import (
+from tritonark.kernels.gpu._config import is_like_hopper
+from tritonark.kernels.gpu._launch import Variant
+from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
+from tritonark.kernels.gpu.attention._config import (
     WIDE_ABOVE,
     AttentionConfig,
     Shape,
     decode_config,
-    is_like_hopper,
     may_split,
     prefill_config,
     prefill_splits,
     slice_channels,
 )
-from tritonark.kernels.gpu._launch import Variant
-from tritonark.kernels.gpu._tiles import describable, is_readable, padded_width, readable
-from tritonark.kernels.gpu.attention._corrections import CHUNK_QUERIES, correct_chunk, new_corrections
+from tritonark.kernels.gpu.attention._corrections import chunk_queries, correct_chunk, new_corrections
 from tritonark.kernels.gpu.attention._decode import decode_rows, launch_decode
 from tritonark.kernels.gpu.attention._int4_check import is_trusted
 from tritonark.kernels.gpu.attention._int8_values import quantize_values
@@ -44,6 +44,7 @@ from tritonark.kernels.gpu.attention._prefill import Arguments, prefill
 from tritonark.kernels.gpu.attention._prepacked import key_scales, transposed_keys
 from tritonark.kernels.gpu.attention._problem import (
     DECODE_QUERIES,
+    MOST_ROWS,
     Rows,
     Sequences,
     Tiling,
@@ -61,14 +62,13 @@ from tritonark.kernels.gpu.attention._tile_lists import list_tiles
 from tritonark.kernels.gpu.attention._unpack import unpacked
 from tritonark.kernels.gpu.attention._values import narrow_values
 
-_MOST_ROWS = 1 << 29  # in one sequence, so that sums of positions fit in int32
 _LEAST_DEPTH = 32  # of a product of integers
 
 
 def launch_attention(plan: Plan, call: AttentionCall, settings: Settings, out: Buffer, lse: Buffer, gpu: Gpu) -> None:
     sequences = sequences_of(plan, call)
-    if (longest := largest(sequences.max_queries, sequences.max_keys)) > _MOST_ROWS:
-        raise ValueError(f"a sequence has {longest} rows; on a GPU it may have at most {_MOST_ROWS}")
+    if (longest := largest(sequences.max_queries, sequences.max_keys)) > MOST_ROWS:
+        raise ValueError(f"a sequence has {longest} rows; on a GPU it may have at most {MOST_ROWS}")
     dim, written = out.shape[3], out
     if not is_readable(out, gpu):
         written = plan.empty(*out.shape[:3], padded_width(dim, out.itemsize, gpu), dtype=out.dtype)
@@ -98,7 +98,7 @@ def _operands(plan: Plan, call: AttentionCall, sequences: Sequences, gpu: Gpu) -
         whole = call.mask.expand(*call.q.shape[:3], call.k.shape[2])
         mask = rows_of(whole.view(torch.uint8) if whole.dtype == torch.bool else whole)
     return Operands(
-        *(q, k, v, q_scales, min(call.block_size, _MOST_ROWS), k_scales, mask, v, call.v, call.v, call.scale),
+        *(q, k, v, q_scales, min(call.block_size, MOST_ROWS), k_scales, mask, v, call.v, call.v, call.scale),
         cap=ABSENT if call.softcap is None else cap_of(call.softcap * (1 if _is_additive(call) else LOG2_E.value)),
         sinks=ABSENT if call.sinks is None else Sinks(call.sinks, call.sinks.strides[0]),
         blocks=ABSENT if call.block_mask is None else blocks_of(call),
@@ -157,6 +157,7 @@ def _shape(call: AttentionCall, operands: Operands, width: int, mask: int, gpu: 
         mask_bytes=operands.mask.data.itemsize if mask >= ANY_MASK.value else 0,
         wide=_is_wide(call),
         int8_pv=v.dtype == torch.int8,
+        corrected=call.bits == 4,
         block=None if call.block_mask is None else (call.block_queries, call.block_keys),
     )
 
@@ -166,9 +167,10 @@ def _meta(call: AttentionCall, operands: Operands, width: int, mask: int, config
     q, k, v = operands[:3]
     smoothed, nibbles, fp8 = bool(q.padded), q.data.dtype == torch.uint8, v.data.dtype == torch.float8_e4m3fn
     step, value_dim = min(config.step, config.block_n), _channels(call, v.data.dtype, gpu)
+    corrected = smoothed and call.bits == 4
     additive, capped, int8_pv = _is_additive(call), call.softcap is not None, v.data.dtype == torch.int8
     has_inner_tiles = mask <= KEY_MASK.value and not additive
-    fixed_max = bool(config.fixed_max) and has_inner_tiles and not (fp8 and (capped or (smoothed and nibbles)))
+    fixed_max = bool(config.fixed_max) and has_inner_tiles and not (fp8 and (capped or corrected))
     return Meta(
         config.block_m,
         step,
@@ -180,7 +182,8 @@ def _meta(call: AttentionCall, operands: Operands, width: int, mask: int, config
         nibbles=nibbles,
         unpacks=nibbles,
         smoothed=smoothed,
-        corrected=smoothed and nibbles,
+        corrected=corrected,
+        chunk=chunk_queries(k) if corrected else 0,
         fp8=fp8,
         int8_pv=int8_pv,
         capped=capped,
@@ -230,14 +233,6 @@ def _value_dtype(call: AttentionCall, sequences: Sequences, settings: Settings) 
     return torch.bfloat16 if narrows else call.v.dtype
 
 
-def _scratch(plan: Plan, out: Rows, meta: Meta) -> Rows:
-    if not (meta.unpacks and meta.nvidia):
-        return out
-    rows = out.data.view(torch.int8)
-    is_free = rows.shape[3] >= 2 * meta.width and meta.slices == 1  # else another program may write its output there
-    return rows_of(rows if is_free else plan.empty(*rows.shape[:3], 2 * meta.width, dtype=torch.int8))
-
-
 def _parts(plan: Plan, sequences: Sequences, meta: Meta, settings: Settings, lse: Rows, gpu: Gpu) -> tuple[Parts, int]:
     """Prefill's parts, and the keys of each split, which are whole tiles."""
     keys = smallest(sequences.max_keys, sequences.left + sequences.right + sequences.max_queries)
@@ -249,23 +244,25 @@ def _parts(plan: Plan, sequences: Sequences, meta: Meta, settings: Settings, lse
     return parts, round_up(ceil_div(keys, splits), meta.block_n * meta.steps)
 
 
-def _prefill_kernel(
-    plan: Plan, call: AttentionCall, arguments: Arguments, width: int, meta: Meta, config: AttentionConfig, gpu: Gpu
-) -> tuple[Variant, Arguments]:
-    """Nibbles go to the matrix units as they are, if that is possible and proves right. Else they are unpacked.
+def _takes_nibbles(call: AttentionCall, settings: Settings, gpu: Gpu) -> bool:
+    """Whether prefill is to try the 4-bit matrix instruction. An int8 P.V's dots would be renamed too."""
+    return gpu.int4_mma and bool(settings.get("int4_mma", 1)) and not call.int8_pv
 
-    It is not possible beside an int8 P.V, whose dots would be renamed too.
-    """
-    if meta.nibbles and config.int4_mma and gpu.int4_mma and not meta.int8_pv:
-        packed = meta._replace(unpacks=False)
-        kernel = prefill.on(gpu, packed, config.options._replace(int4_mma=True))
-        if is_trusted(plan, kernel, arguments, packed):
+
+def _prefill_kernel(
+    plan: Plan, arguments: Arguments, width: int, meta: Meta, config: AttentionConfig, takes_nibbles: bool, gpu: Gpu
+) -> tuple[Variant, Arguments]:
+    """Nibbles go to the matrix units as they are, if that is possible and proves right. Else they are unpacked."""
+    meta = meta._replace(unpacks=False)
+    if meta.nibbles and takes_nibbles:
+        kernel = prefill.on(gpu, meta, config.options._replace(int4_mma=True))
+        if is_trusted(plan, kernel, arguments, meta):
             return kernel, arguments
-    if meta.nibbles and (gpu.intel or _is_wide(call)):
+    if meta.nibbles:
         width, pieces, tail = _dots(2 * width, config)
-        meta = meta._replace(nibbles=False, unpacks=False, width=width, pieces=pieces, tail=tail)
+        meta = meta._replace(nibbles=False, width=width, pieces=pieces, tail=tail)
         arguments = arguments._replace(operands=unpacked(plan, arguments.operands, gpu))
-    return prefill.on(gpu, meta, config.options), arguments._replace(scratch=_scratch(plan, arguments.out, meta))
+    return prefill.on(gpu, meta, config.options), arguments
 
 
 def _with_values(
@@ -303,32 +300,33 @@ def _prefill(
     lse: Rows,
     gpu: Gpu,
 ) -> None:
-    measures = call.bits or call.fp8 or call.int8_pv
+    measures, takes_nibbles = call.bits or call.fp8 or call.int8_pv, _takes_nibbles(call, settings, gpu)
     seen = seen_keys(plan, call, sequences, gpu) if is_masked(call) and measures else operands.v
     operands = _with_values(plan, call, sequences, operands, seen, _value_dtype(call, sequences, settings), gpu)
     if call.bits:
         dim = max(width, _LEAST_DEPTH * 8 // call.bits)
         statistics = measure_statistics(plan, call, sequences, operands.q, operands.k, seen, power_of_two(dim), gpu)
-        q, k, q_scales, k_scales, means = quantize(plan, call, sequences, operands.q, operands.k, statistics, dim, gpu)
+        packs = call.bits == 4 and takes_nibbles
+        q, k, q_scales, k_scales, means = quantize(plan, call, sequences, statistics, dim, packs, gpu)
         operands = operands._replace(q=q, k=k, q_scales=q_scales, k_scales=k_scales, exact_keys=statistics.exact_keys)
-        width = dim * call.bits // 8
+        width = dim // 2 if packs else dim
     elif gpu.intel and call.q_scale is not None:
         operands = operands._replace(k=transposed_keys(plan, call.k, width, sequences))
     if call.bits == 4:
-        operands = operands._replace(corrections=new_corrections(plan, call, sequences))
+        operands = operands._replace(corrections=new_corrections(plan, call, sequences, chunk_queries(operands.k)))
 
     mask = _mask_mode(call, sequences, operands.mask, False, gpu)
     config = prefill_config(_shape(call, operands, width, mask, gpu), settings, gpu)
     meta = _meta(call, operands, width, mask, config, gpu)
     parts, split_keys = _parts(plan, sequences, meta, settings, lse, gpu)
-    arguments = Arguments(sequences, operands, 0, Tiling(0, 0), out, out, lse, parts, split_keys)
+    arguments = Arguments(sequences, operands, 0, Tiling(0, 0), out, lse, parts, split_keys)
     arguments, meta = _with_lists(plan, arguments, meta, gpu)
-    kernel, arguments = _prefill_kernel(plan, call, arguments, width, meta, config, gpu)
-    chunk = CHUNK_QUERIES.value if meta.corrected else sequences.max_queries
+    kernel, arguments = _prefill_kernel(plan, arguments, width, meta, config, takes_nibbles, gpu)
+    chunk = meta.chunk or sequences.max_queries
     for index in range(ceil_div(sequences.max_queries, chunk)):
         first = index * chunk
         if meta.corrected:
-            correct_chunk(plan, call, sequences, means, first, operands.corrections, gpu)
+            correct_chunk(plan, call, sequences, means, first, chunk, operands.corrections, gpu)
         longest = sequences.max_queries if sequences.packed else smallest(chunk, sequences.max_queries - first)
         tiling = tiling_of(sequences, call.q.shape[2], longest, config.block_m)
         programs = call.q.shape[1] * tiling.total * parts.splits * meta.slices

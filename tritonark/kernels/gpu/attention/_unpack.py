@@ -1,8 +1,7 @@
 """Unpacks INT4 Q and K to int8 ahead of the loop over keys, for a GPU that is not using a 4-bit instruction.
 
-On Intel a byte is unpacked in a lane of its own, and each of a tile's 32 warps would unpack all of K again. That takes
-six times the instructions of the rest of the loop. Unpacked once, the loop is INT8's. NVIDIA does this only for wide
-heads, where each slice of V would repeat the work.
+In the loop, every tile of queries would unpack all of K again. On Intel, where a byte takes a lane of its own, that is
+six times the instructions of the rest of the loop. Unpacked once, the loop is INT8's.
 """
 
 from __future__ import annotations

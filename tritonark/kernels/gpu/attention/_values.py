@@ -41,7 +41,7 @@ from tritonark.kernels.gpu.attention._seen import is_masked, is_seen
 FP8_MAX = tl.constexpr(448.0)
 _BFLOAT16_MAX = tl.constexpr(torch.finfo(torch.bfloat16).max)
 _TINY = tl.constexpr(1e-35)  # the least peak whose reciprocal, times FP8_MAX, is finite
-_PEAK_TILES = tl.constexpr(8)
+_PEAK_TILES = tl.constexpr(2)
 
 
 class _Meta(NamedTuple):

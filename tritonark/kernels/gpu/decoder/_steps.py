@@ -12,9 +12,9 @@ from tritonark.kernels._decoder import Heads, Residual, Rotary, Router
 from tritonark.kernels._gating import Gating
 from tritonark.kernels._pages import strided
 from tritonark.kernels._plan import Plan
-from tritonark.kernels.gpu._config import MOST_SPLITS
 from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu.decoder import _router, _rows
+from tritonark.kernels.gpu.linear._config import MOST_SPLITS
 from tritonark.kernels.gpu.linear._steps import launch_projections
 
 _GATE_WIDTH = 512

@@ -11,9 +11,9 @@ from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div
 from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._plan import Plan
-from tritonark.kernels.gpu._config import MOST_SPLITS
 from tritonark.kernels.gpu._launch import Kernel, Options, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._tiles import aligned
+from tritonark.kernels.gpu.linear._config import MOST_SPLITS
 from tritonark.kernels.gpu.linear._routing import Routes, route_of
 
 _WIDTH = tl.constexpr(512)

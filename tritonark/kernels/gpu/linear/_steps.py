@@ -21,10 +21,11 @@ from tritonark.kernels._decoder import can_share_input
 from tritonark.kernels._gating import Gating, gating_of
 from tritonark.kernels._plan import Plan
 from tritonark.kernels._space import Settings
-from tritonark.kernels.gpu._config import LinearConfig, dense_config, gemv_config, is_like_hopper, linear_config
+from tritonark.kernels.gpu._config import is_like_hopper
 from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu._tiles import describable, is_readable
 from tritonark.kernels.gpu.linear import _activations, _dense, _gemm, _gemv, _reduce, _routing
+from tritonark.kernels.gpu.linear._config import LinearConfig, dense_config, gemv_config, linear_config
 from tritonark.kernels.gpu.linear._gemm import Activations
 from tritonark.kernels.gpu.linear._routing import Routes
 from tritonark.weights._k_tiles import K_TILE, UNITS

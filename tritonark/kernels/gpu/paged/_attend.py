@@ -12,16 +12,15 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels._pages import Strided
+from tritonark.kernels._recipe import LEAST_PEAK
 from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
-from tritonark.kernels.gpu._nibbles import field_halves
+from tritonark.kernels.gpu._nibbles import field_floats
 from tritonark.kernels.gpu._tiles import aligned
 from tritonark.kernels.gpu.attention._masks import HIDDEN
 from tritonark.kernels.gpu.attention._softcap import Cap, capped
 from tritonark.kernels.gpu.attention._softmax import finite_max
 from tritonark.kernels.gpu.paged._check import Checked
-
-_LEAST_UNIT = tl.constexpr(1e-36)
 
 
 class Meta(NamedTuple):
@@ -124,7 +123,7 @@ def _load_parts(
         if TRANSPOSED:
             units = tl.trans(units)
         for field in tl.static_range(FIELDS):
-            parts += (units if FIELDS == 1 else field_halves(units, field, 16 // FIELDS, META.nvidia),)
+            parts += (units if FIELDS == 1 else field_floats(units, field, 16 // FIELDS, META.nvidia),)
     return parts
 
 
@@ -162,7 +161,7 @@ def _attend(
     if META.v_fields > 1:  # V's scales go into the weights, which float16 must then hold
         scales = tl.load(_starts(operands.v_scales, where), inside, 0.0)
         weights, earlier = tl.where(seen, weights * scales[None, :], 0.0), state.unit * decay
-        unit = tl.maximum(tl.maximum(earlier, tl.max(tl.abs(weights), 1)), _LEAST_UNIT)
+        unit = tl.maximum(tl.maximum(earlier, tl.max(tl.abs(weights), 1)), LEAST_PEAK)
         inverse = 1.0 / unit
         weights, decay = weights * inverse[:, None], earlier * inverse
 

@@ -14,9 +14,9 @@ from tritonark.kernels._calls import PagedCall
 from tritonark.kernels._pages import Strided, strided
 from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._launch import Kernel, Options
+from tritonark.kernels.gpu.attention._problem import MOST_ROWS
 
 OUTSIDE, SOUND, BROKEN = map(tl.constexpr, range(3))  # what a row of q is
-MOST_KEYS = 1 << 29  # in a sequence, so that sums of positions fit in int32
 _STEP = tl.constexpr(1024)
 
 
@@ -62,7 +62,10 @@ def _are_offsets_sound(given: _Given, sequences: tl.tensor) -> tl.tensor:
 @Kernel
 @triton.jit
 def _check_pages(given: _Given, checked: Checked, META: tl.constexpr) -> None:
-    """Validates one sequence in each program. Every program checks all the offsets."""
+    """Bounds-checks a paged call, and fills `checked`. A program takes one sequence, and checks all the offsets.
+
+    given.starts: [sequences + 1], if packed; given.seqlens: [sequences]; checked.table: [sequences, columns]
+    """
     sequence, step, table = tl.program_id(0).to(tl.int64), tl.arange(0, _STEP), checked.table
     is_sound = _are_offsets_sound(given, checked.sequences)
     start = tl.where(is_sound, _start_of(given, sequence), 0)
@@ -93,16 +96,16 @@ def _check_pages(given: _Given, checked: Checked, META: tl.constexpr) -> None:
 
 def check_pages(plan: Plan, call: PagedCall, gpu: Gpu) -> Checked:
     (sequences, columns), (pages, page_size, _, _), rows = call.block_table.shape, call.k_pages.shape, call.q.shape[0]
-    room = smallest(columns * page_size, MOST_KEYS, *([] if call.key_mask is None else [call.key_mask.shape[1]]))
+    room = smallest(columns * page_size, MOST_ROWS, *([] if call.key_mask is None else [call.key_mask.shape[1]]))
     given = _Given(
         *(strided(call.cu_seqlens_q, call.seqlens.dtype), int(call.cu_seqlens_q is not None), strided(call.seqlens)),
-        *(rows, smallest(call.max_queries, MOST_KEYS), room, pages, page_size),
+        *(rows, smallest(call.max_queries, MOST_ROWS), room, pages, page_size),
     )
     checked = Checked(
         plan.empty(sequences + 1, dtype=torch.int64),
         plan.empty(sequences, dtype=torch.int32),
         plan.empty(rows, dtype=torch.int8),
-        *(sequences, strided(call.block_table), min(call.left, MOST_KEYS), min(call.right, MOST_KEYS)),
+        *(sequences, strided(call.block_table), min(call.left, MOST_ROWS), min(call.right, MOST_ROWS)),
     )
     _check_pages.on(gpu, None, Options(32 if gpu.intel else 4)).launch(plan, sequences, given, checked)
     return checked
