@@ -38,7 +38,8 @@ def warm_step(model: Model, device: torch.device) -> bool:
 
 def _small_decoder(empty: Any, numerics: Mapping[str, Any], device: torch.device) -> Any:
     kinds = {tuple(map(type, layer.modules())): index for index, layer in enumerate(empty.layers)}
-    config = empty.config.from_dict({**empty.config.to_dict(), "vocab_size": 1, "pad_token_id": None})
+    no_tokens = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
+    config = empty.config.from_dict({**empty.config.to_dict(), "vocab_size": 1, **no_tokens})
     with torch.device("meta"):
         decoder = type(empty)(config)
     decoder.layers = torch.nn.ModuleList([decoder.layers[index] for index in kinds.values()])

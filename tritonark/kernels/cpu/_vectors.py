@@ -3,12 +3,13 @@
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import ROUNDER
+
 FLOAT_MAX = tl.constexpr(3.4028234663852886e38)
 BFLOAT16_MAX = tl.constexpr(3.3895313892515355e38)
 FLOAT16_MAX = tl.constexpr(65504.0)
 NEG_INF = tl.constexpr(float("-inf"))
 
-_ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this leaves the nearest integer in the low bits
 _LOG2_E = tl.constexpr(1.4426950408889634)
 # Minimax fits of (2^f - 1) / f on [-1/2, 1/2], highest power first. Relative errors of 2^f: 1.0e-4 and 9e-8.
 _EXP2_COARSE = tl.constexpr((0.0550089309, 0.242210969, 0.693282928))
@@ -118,7 +119,7 @@ def any_lane(flags: tl.tensor) -> tl.tensor:
 @triton.jit
 def nearest_integer(x: tl.tensor) -> tl.tensor:
     """Rounds to int32, ties to even, for |x| < 2^22."""
-    return as_words(x + _ROUNDER) - as_words(tl.full([], _ROUNDER, tl.float32))
+    return as_words(x + ROUNDER) - as_words(tl.full([], ROUNDER, tl.float32))
 
 
 @triton.jit
@@ -126,8 +127,8 @@ def _exp_parts(x: tl.tensor, COARSE: tl.constexpr) -> tl.tuple:
     """e^x = (1 + excess) * power, where that is a power of two."""
     COEFFICIENTS: tl.constexpr = _EXP2_COARSE if COARSE else _EXP2_FINE
     x = larger(-88.0, x) * _LOG2_E
-    biased = x + (_ROUNDER + 127.0)  # the low bits are now a float's exponent field
-    fraction = x - (biased - (_ROUNDER + 127.0))
+    biased = x + (ROUNDER + 127.0)  # the low bits are now a float's exponent field
+    fraction = x - (biased - (ROUNDER + 127.0))
     series = COEFFICIENTS[0]
     for i in tl.static_range(1, len(COEFFICIENTS)):
         series = series * fraction + COEFFICIENTS[i]

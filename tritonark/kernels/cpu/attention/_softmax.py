@@ -146,7 +146,6 @@ def _apply_band(
     low: tl.tensor,  # the panel's query i sees the tile's keys i + low to i + high, if below `end`
     high: tl.tensor,
     end: tl.tensor,
-    panel: tl.tensor,
     start: tl.tensor,
     stop: tl.tensor,
     areas: Areas,
@@ -326,7 +325,7 @@ def attend_panel(
                 _apply_bias(tl.where(problem.mask.rows.row_stride == 0, 0, PITCH), start, stop, areas, META)
                 edited = True
         if edited:
-            maxima = _apply_band(low, high, end, panel, start, stop, areas, META)
+            maxima = _apply_band(low, high, end, start, stop, areas, META)
 
         if META.short_pv and has_shorts & ~edited & (stop - start == count):
             _online_softmax_step(maxima, problem.value_dim, panel, start, stop, areas, SHORTS, META)

@@ -6,7 +6,7 @@ import triton.language as tl
 from tritonark.kernels.cpu._products import BFLOATS, FLOATS
 from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, is_null, load_whole
 from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, larger, largest_magnitude, nearest_integer
-from tritonark.kernels.cpu.linear._gate import gate_row
+from tritonark.kernels.cpu.linear._gate import UNGATED, gate_row
 from tritonark.kernels.cpu.linear._layout import (
     CHUNK,
     FLOAT16,
@@ -98,7 +98,7 @@ def prepare_row(
 
     values = areas.sums
     tl.store(values + source.inputs // CHUNK * CHUNK + tl.arange(0, CHUNK), 0.0)
-    if source.gating.kind != 0:
+    if source.gating.kind != UNGATED:
         gates = source.data.to(tl.pointer_type(tl.float32)) + row * source.pitch
         gate_row(values, gates, source.inputs, source.gating, META.lanes)
     else:

@@ -8,6 +8,7 @@ from tritonark.kernels._gating import Gating
 from tritonark.kernels.cpu._rows import load_padded
 from tritonark.kernels.cpu._vectors import exp_nonpositive
 
+UNGATED = tl.constexpr(_gating.NONE)
 _NORMAL, _SQUARED_RELU = tl.constexpr(_gating.NORMAL), tl.constexpr(_gating.SQUARED_RELU)
 
 
