@@ -7,6 +7,7 @@ import triton.language as tl
 
 from tritonark.kernels.gpu.attention._masks import HIDDEN, NO_MASK
 from tritonark.kernels.gpu.attention._order import Order, inner_at, key_at, look_up, masked_step_at
+from tritonark.kernels.gpu.attention._problem import ROW_TILE
 from tritonark.kernels.gpu.attention._scores import Keys, Queries, capped_scores, products_of, scores_of, terms_of
 from tritonark.kernels.gpu.attention._softmax import (
     State,
@@ -62,7 +63,8 @@ def _pipelined_loop(state: State, queries: Queries, keys: Keys, order: Order, ME
     As in FlashAttention-3 (arXiv:2407.08608), Hopper then runs the two dots back to back. It reads the next tiles
     during softmax. The first Q.K sets the maximum, and the last is dropped.
 
-    Their scales are read a step ahead too. Triton would give them one buffer, and wait out each read.
+    A long tile's scales are read a step ahead too, since Triton would give them one buffer, and wait out each read.
+    Short tiles have no registers for that, and more programs to hide the wait.
 
     It carries a listed tile's key, not its number: Triton does not pipeline a loop that hands a value on as it is.
     """
@@ -76,13 +78,16 @@ def _pipelined_loop(state: State, queries: Queries, keys: Keys, order: Order, ME
         largest = tl.max(capped_scores(scores, queries, META), 1)
     before = rescaled(state, largest, META)
 
-    state, terms = in_thread_sums(before), terms_of(keys, first, META)
+    AHEAD: tl.constexpr = META.block_n > ROW_TILE
+    state, terms = in_thread_sums(before), terms_of(keys, first, META) if AHEAD else ()
     for place in range(order.inner_start, order.inner_end, META.block_n):
         own = first if META.listed else inner_at(order, place)
-        state = attend_at_fixed_max(state, products, terms, queries, keys, own, META)
+        own_terms = terms if AHEAD else terms_of(keys, own, META)
+        state = attend_at_fixed_max(state, products, own_terms, queries, keys, own, META)
         first = key_at(order, inner_at(order, place + META.block_n), following, META)
         following = look_up(order, inner_at(order, place + 2 * META.block_n), META)
-        terms = terms_of(keys, first, META)
+        if AHEAD:
+            terms = terms_of(keys, first, META)
         products = products_of(queries, keys, first, META)
     return in_rows(state, before, META)
 

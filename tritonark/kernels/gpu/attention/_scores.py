@@ -276,9 +276,9 @@ def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constex
 
 @triton.jit
 def of_keys(start: tl.tensor, keys: Keys, first: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """[1, block_n] of a padded tensor with a value for each key. A pipelined loop asks for one tile too many."""
+    """[1, block_n] of a padded tensor with a value for each key. A tile longer than ROW_TILE may pass the end."""
     key = first + tl.arange(0, META.block_n)
-    if META.block_n * META.steps > ROW_TILE or META.pipelined:
+    if META.block_n * META.steps > ROW_TILE:
         return tl.load(start + key, key < tl.cdiv(keys.sequence.keys, ROW_TILE) * ROW_TILE, 0.0)[None, :]
     elif META.nvidia:
         return tl.load(start + key)[None, :]
