@@ -74,10 +74,14 @@ SHORT = [
 
 
 def _needs(case: Case, name: str) -> dict[str, float]:
-    """A call that rounds Q and K, or is given bfloat16, may multiply P and V in bfloat16."""
-    is_short = is_small(case.queries, case.keys, LEVELS[tritonark.backend_for("cpu").isa or ""])
+    """A call that rounds Q and K, or is given bfloat16, may multiply P and V in 16 bits."""
+    from tritonark.kernels.cpu.attention._int16_pv import is_int16_faster
+
+    isa = LEVELS[tritonark.backend_for("cpu").isa or ""]
+    is_short = is_small(case.queries, case.keys, isa)
     unquantized = name == "unquantized" or case.queries <= DECODE_QUERIES or (is_short and name in QK_DTYPES)
     floats = "float32" if unquantized and case.dtype == torch.float32 else "bfloat16"
+    floats = "int16" if is_int16_faster(isa) and not unquantized else floats
     needs = {"read": 2 * case.kv_heads * case.keys * case.dim * case.dtype.itemsize, floats: case.operations}
     scores = floats if unquantized else f"int{name[-1]}"
     return needs | {scores: needs.get(scores, 0) + case.operations}

@@ -26,6 +26,7 @@ from tritonark.kernels.cpu._products import (
     BFLOATS,
     BYTES,
     FLOATS,
+    SHORTS,
     amx_begin,
     amx_end,
     amx_product,
@@ -113,9 +114,11 @@ def _dots(
 
 
 def dots(kind: str) -> Probe:
-    """The fastest instruction for `kind`, on all threads: float32, bfloat16, int8, or int4 by either integer."""
+    """The fastest instruction for `kind`, on all threads: float32, bfloat16, int16, int8, or int4 by either integer."""
     threads, isa = torch.get_num_threads(), _isa()
-    if kind.startswith("int"):
+    if kind == "int16":
+        encoding = SHORTS.value
+    elif kind.startswith("int"):
         encoding = integer_encoding(int(kind[3:]), isa)
     else:
         encoding = (BFLOATS if kind == "bfloat16" and isa.bf16 else FLOATS).value

@@ -8,7 +8,7 @@ from tests.attention import oracle
 
 FLOAT32_PV = {"bfloat16_pv": 0}
 
-pytestmark = [pytest.mark.cpu_only, pytest.mark.levels("avx_vnni", "avx512_vnni")]
+pytestmark = [pytest.mark.cpu_only, pytest.mark.levels("avx2", "avx_vnni", "avx512_vnni")]
 
 
 def change_from_float32(q, k, v):

@@ -1,4 +1,4 @@
-"""P.V in 16-bit integers, for CPUs with VNNI but no bfloat16 instructions. Without VNNI it gains too little.
+"""P.V in 16-bit integers, for CPUs with no bfloat16 instructions.
 
 A query's weights are counted in units of its largest weight in the tile. V has a scale for each channel of the tile,
 as fine as lets the int32 sums hold whatever the weights are. The keys of a tile thus share scales, so only a tile
@@ -8,6 +8,7 @@ that every query of a panel sees whole, and whose rows of V are alike in size, i
 import triton
 import triton.language as tl
 
+from tritonark.backends._isa import Isa
 from tritonark.kernels.cpu._vectors import as_floats, as_words, larger, largest_magnitude, nearest_integer
 from tritonark.kernels.cpu.attention._layout import Areas, padded_channels
 
@@ -16,6 +17,11 @@ _CHANNEL_TOTAL = tl.constexpr(2.0**18 - 256)  # of the magnitudes; rounding 256 
 _CHANNEL_PEAK = tl.constexpr(32766.0)
 _SPREAD = tl.constexpr(8.0)  # the most that one row's largest element may exceed another's
 _SMALLEST, _LARGEST = tl.constexpr(2.0**-60), tl.constexpr(2.0**60)  # keep the scales and their products normal
+
+
+def is_int16_faster(isa: Isa) -> bool:
+    """Without VNNI each product needs an addition, for which AVX2 has a spare port and AVX-512 has none."""
+    return not isa.bf16 and (isa.vnni or (isa.pair_products and isa.lanes == 8))
 
 
 @triton.jit

@@ -21,6 +21,7 @@ from tritonark.kernels.cpu._rows import NO_ROWS
 from tritonark.kernels.cpu.attention._decode import launch_decode
 from tritonark.kernels.cpu.attention._extras import NO_EXTRAS
 from tritonark.kernels.cpu.attention._int8_pv import quantize_values
+from tritonark.kernels.cpu.attention._int16_pv import is_int16_faster
 from tritonark.kernels.cpu.attention._layout import Exact, Meta
 from tritonark.kernels.cpu.attention._prefill import launch_prefill
 from tritonark.kernels.cpu.attention._problem import NO_INDICES, Problem, problem_of
@@ -65,7 +66,7 @@ def _meta(call: AttentionCall, problem: Problem, config: AttentionConfig, isa: I
         amx=isa.amx,
         qk=integer_encoding(bits, isa, problem.dim) if bits else floats,
         pv=integer_encoding(8, isa) if call.int8_pv else floats,
-        short_pv=isa.vnni and not isa.bf16 and bits != 0 and config.bfloat16_pv != 0 and not call.int8_pv,
+        short_pv=is_int16_faster(isa) and bits != 0 and config.bfloat16_pv != 0 and not call.int8_pv,
         scaled=bits != 0,
         smoothed=call.bits != 0,
         corrected=call.bits == 4,
