@@ -36,7 +36,7 @@ from tritonark.kernels.cpu._products import (
 )
 
 _WORDS = tl.constexpr(64)  # of a product whose operands stay in the first-level cache
-_REPEATS = 1 << 13
+_REPEATS = 1 << 17  # some 20 ms, so that waking the threads does not count
 
 
 class Probe(NamedTuple):
