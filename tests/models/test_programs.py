@@ -60,7 +60,7 @@ def test_the_benchmark_names_a_missing_peer_and_refuses_to_time_a_wrong_model(fl
     note, *rows = generation.model_rows(str(float_folder), options)
     assert "groups of 64" in note
     assert "llama.cpp Q4_0 is missing: llama-absent not on PATH" in note
-    assert [(row.limit, row.target) for row in rows] == [("dots", 1.5)] * 2 + [("read", 1.3)] * 2
+    assert [(row.limit, row.headline) for row in rows] == [("dots", True)] * 2 + [("read", True)] * 2
 
     forward = tiny.tritonark.nn.Int4Linear.forward
     monkeypatch.setattr("tritonark.nn.Int4Linear.forward", lambda layer, x: 8 * forward(layer, x))
