@@ -81,3 +81,15 @@ def test_a_diffusers_transformer_runs_with_every_backend(installed, tmp_path):
     for i in range(2):
         assert torch.equal(results[f"compiled {i}"], results[f"eager {i}"])
     assert oracle.relative_error(results["exact 0"], results["exact padded 0"]) > 4 * oracle.BUDGET["int8"]
+
+
+@pytest.mark.gpu_only
+@pytest.mark.hardware
+def test_the_manuals_diffusion_program_draws_what_pytorchs_attention_does(installed, tmp_path):
+    load_image = pytest.importorskip("diffusers.utils").load_image
+    run("-m", "tests.integrations.diffusion_page", devices.NAME, tmp_path, path=[installed], HF_HUB_OFFLINE="1")
+    ours, native = (
+        torch.tensor(list(load_image(str(tmp_path / name)).tobytes())).double()
+        for name in ("lighthouse.png", "native.png")
+    )
+    assert (ours - native).norm() < 0.05 * (native - native.mean()).norm()
