@@ -19,11 +19,18 @@ HEADROOM = tl.constexpr(2.0**-12)  # keeps the rotation's sums finite
 UNDO = tl.constexpr(2.0**12 / 32**0.5)  # that, and the rotation's gain
 LEAST_PEAK = tl.constexpr(1e-36)  # whose reciprocal, times 127, is finite
 ROUNDER = tl.constexpr(1.5 * 2**23)  # adding this leaves the nearest integer in a float32's low bits
+_ROUNDER_BITS = tl.constexpr(0x4B400000)
 
 # Where each query's three terms lie in Q's scales.
 SCALE = tl.constexpr(0)
 LSE_SHIFT = tl.constexpr(1)  # what smoothing K took from each of the row's scores
 EXACT_SCORE = tl.constexpr(2)  # INT4: the exact score of the first visible key, less LSE_SHIFT
+
+
+@triton.jit
+def nearest_integer(x: tl.tensor) -> tl.tensor:
+    """Rounds to int32, with ties to even, for magnitudes below 2 ** 22."""
+    return (x + ROUNDER).to(tl.int32, bitcast=True) - _ROUNDER_BITS
 
 
 @triton.jit

@@ -41,9 +41,9 @@ def prepacked(qk_dtype, queries=256, dim=128, **options):
     return call
 
 
-def linear(op, rows, dtype=half, group_size=128):
+def linear(op, rows, dtype=half, group_size=128, outputs=64):
     return lambda: op(
-        torch.zeros(rows, 1024, dtype=dtype), Int4Weight.quantize(torch.ones(64, 1024, dtype=dtype), group_size)
+        torch.zeros(rows, 1024, dtype=dtype), Int4Weight.quantize(torch.ones(outputs, 1024, dtype=dtype), group_size)
     )
 
 
@@ -116,7 +116,7 @@ CALLS = {
     "W4A16, M=1024, bfloat16": linear(tritonark.w4a16_linear, 1024, bfloat),
     "W4A16, M=1, float32, group 32": linear(tritonark.w4a16_linear, 1, single, 32),
     "W4A8, M=1": linear(tritonark.w4a8_linear, 1),
-    "W4A8, M=1024": linear(tritonark.w4a8_linear, 1024),
+    "W4A8, M=1024": linear(tritonark.w4a8_linear, 1024, outputs=4096),
     "MXFP4, W4A16, M=1": mxfp4(tritonark.w4a16_linear, 1),
     "MXFP4, W4A8, M=1": mxfp4(tritonark.w4a8_linear, 1),
     "MoE": moe,

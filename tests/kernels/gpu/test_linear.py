@@ -5,7 +5,7 @@ import torch
 
 import tritonark
 from tests.attention.oracle import relative_error
-from tests.devices import interpreted
+from tests.devices import interpreted, is_intel
 from tests.launches import launched
 from tests.linear.oracle import OPS, Truth, check_linear, check_moe, random_experts, random_routing, without_ties
 
@@ -23,7 +23,7 @@ def test_every_default_tile_on_a_busy_gpu(act_dtype, dtype, scales, group_size):
     """Races need many programs at once, so each call is repeated."""
     truth = Truth.random(4200, 2048, group_size=group_size, dtype=scales, spread=2.0)
     weight = truth.weight()
-    for rows in (1, 17, 50, 100, 1100):
+    for rows in (1, 17, 50, 100, 1000, 1100):
         first = check_linear(x := torch.randn(rows, 2048).to(dtype), truth, act_dtype)
         assert all(torch.equal(OPS[act_dtype](x, weight), first) for _ in range(10))
 
@@ -37,6 +37,22 @@ def test_prescaling_stays_within_budget_and_can_be_declined(dtype):
             out = tritonark.w4a16_linear(x, weight, config={"prescale": prescale})
             assert relative_error(out, exact) <= 2 * relative_error(x @ weight.dequantize(dtype).T, exact)
     assert [plan.prescaled for plan, _ in launches] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("act_dtype", "group_size"),
+    [pytest.param("int8", 64, marks=pytest.mark.interpreted(nvidia=True)), ("int8", 128), (None, 128)],
+)
+@pytest.mark.parametrize("descriptors", [0, 1])
+def test_a_tall_tile_is_multiplied_in_strips(act_dtype, group_size, descriptors):
+    """The last tile ends in its first strip, or in its second."""
+    config = {"block_m": 256, "block_n": 64, "warps": 4, "stages": 2, "registers": 0, "prescale": 0, "unpack_once": 0}
+    truth, bias = Truth.random(70, 256, group_size=group_size, spread=2.0), torch.randn(70).half()
+    for rows in (257, 130):
+        x = (torch.randn(rows, 256) * torch.rand(rows, 1)).half()
+        with launched("gemm") as launches:
+            check_linear(x, truth, act_dtype, bias, {**config, "descriptors": descriptors, "splits": 1 + descriptors})
+        assert [meta.dot_m for meta, _ in launches] == [256 if is_intel() else 128]
 
 
 @both_modes

@@ -139,6 +139,8 @@ def _nvidia_linear(shape: Shape, gpu: Gpu) -> list[Settings]:
         )
         if prescale := int(is_like_hopper(gpu) and _may_prescale(shape)):  # which leaves room for more sums
             sizes = [(256, 64, 4, 3), (128, 128, 4, 3), *sizes]
+        elif shape.act_dtype:  # in strips
+            sizes = [(256, 64, 4, 3), *sizes]
         tiles = [
             {**tile, "descriptors": described, "registers": 0, "prescale": prescale}
             for tile in _tiles("block_m block_n warps stages", *sizes)

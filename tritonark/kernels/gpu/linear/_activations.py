@@ -8,10 +8,11 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels import _gating
-from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
+from tritonark.kernels._recipe import nearest_integer
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._tiles import aligned
-from tritonark.kernels.gpu.linear._gemm import Activations
+from tritonark.kernels.gpu.linear._operands import Activations
 from tritonark.kernels.gpu.linear._routing import Routes, route_of
 
 WIDTH = tl.constexpr(1024)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tritonark.backends._gpus import Gpu
-from tritonark.common._sizes import ceil_div, largest, smallest
+from tritonark.common._sizes import ceil_div, largest, round_up, smallest
 from tritonark.kernels.gpu._config import COMMON_SETTINGS, FLAG, INTEL_THREADS, is_like_hopper
 from tritonark.weights._k_tiles import K_TILE, UNITS
 from tritonark.weights._packed import PackedWeight
@@ -17,6 +17,7 @@ from tritonark.weights._packed import PackedWeight
 MOST_SPLITS = 8
 PRESCALES_ABOVE = 96  # rows
 UNPACKS_ONCE_FROM = 256  # rows
+STRIP_ROWS = 128  # whose products fit NVIDIA's registers beside the sums of two such strips
 _FULL = 0.7  # programs for each processor
 _SETTINGS = {
     "block_m": (16, 32, 64, 128, 256),
@@ -60,6 +61,8 @@ def linear_config(
         return used * ceil_div(rows, config.block_m) * ceil_div(weight.format.outputs, config.block_n)
 
     def fills(config: LinearConfig) -> bool:
+        if config.block_m > STRIP_ROWS and not config.prescale:
+            return _fills_waves(config, rows, weight, gpu)
         return tiles(config) >= math.ceil(_FULL * gpu.processors)
 
     if gpu.intel:
@@ -70,6 +73,13 @@ def linear_config(
     if "splits" in settings or (config.prescale and fills(config)):
         return config
     return _filling(config, tiles(config), weight, gpu)
+
+
+def _fills_waves(config: LinearConfig, rows: int, weight: PackedWeight, gpu: Gpu) -> bool:
+    """Tiles in strips run two to a processor. They save a tenth, which idle processors or padded rows soon outweigh."""
+    columns = ceil_div(weight.format.outputs, config.block_n)
+    room = round_up(ceil_div(rows, config.block_m) * columns, 2 * gpu.processors) * config.block_m
+    return weight.format.experts == 1 and bool(5 * rows * columns >= 4 * room)
 
 
 def _filling(config: LinearConfig, tiles: int, weight: PackedWeight, gpu: Gpu) -> LinearConfig:
@@ -117,7 +127,7 @@ def _nvidia_linear(rows: int, most_rows: int, dtype: torch.dtype, prescales: boo
     if rows <= PRESCALES_ABOVE or not is_like_hopper(gpu):
         return [LinearConfig(32 if rows <= 32 else 64, 128, 4, 4 if is_like_hopper(gpu) else 3)]
     if dtype == torch.int8:
-        return [LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)]
+        return [LinearConfig(256, 64, 4, 3, descriptors=1), LinearConfig(128, 64, 4, 3, registers=168, descriptors=1)]
     if not prescales:  # which needs a second set of sums
         return [LinearConfig(64, 128, 4, 4, descriptors=1)]
     tall = [(256, 128, 8)] if rows > 384 or 128 < rows <= 256 else []

@@ -15,13 +15,13 @@ from tritonark.kernels.gpu._arithmetic import multiply
 from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import WIDE_GAIN, weight_bytes, weight_floats
 from tritonark.kernels.gpu._tiles import Matrix, load_tile, open_tiles
-from tritonark.kernels.gpu.linear._gemm import (
+from tritonark.kernels.gpu.linear._gemm import own_tiles
+from tritonark.kernels.gpu.linear._operands import (
     K_TILE,
     UNITS,
     Activations,
     Weights,
     block_terms,
-    own_tiles,
     padded_outputs,
 )
 

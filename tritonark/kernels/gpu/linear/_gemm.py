@@ -1,9 +1,4 @@
-"""The GEMM of activations with 4-bit weights, for one matrix or for rows grouped by expert.
-
-Weights are the left operand, which the matrix units take from registers, where they were unpacked. Each block's
-products are exact, and are summed before its scales apply. Or weights are *prescaled*, to what `dequantize` gives in
-x's dtype. That frees the registers of a second set of sums, and lets unpacking overlap the dots.
-"""
+"""The GEMM of activations with 4-bit weights, for one matrix or for rows grouped by expert."""
 
 from __future__ import annotations
 
@@ -12,21 +7,21 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from tritonark.kernels.gpu._arithmetic import multiply, side_by_side
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
-from tritonark.kernels.gpu._nibbles import WIDE_GAIN, less_zeros, weight_bytes, weight_floats
-from tritonark.kernels.gpu._tiles import Matrix, Tiles, aligned, open_tiles
-from tritonark.weights import _k_tiles, _panels
+from tritonark.kernels.gpu._tiles import aligned
+from tritonark.kernels.gpu.linear._k_loop import add_k_tile, open_sources
+from tritonark.kernels.gpu.linear._operands import (
+    Activations,
+    Weights,
+)
 
-K_TILE = tl.constexpr(_k_tiles.K_TILE)
-UNITS = tl.constexpr(_k_tiles.UNITS)
-_PANEL = tl.constexpr(_panels.PANEL)
 _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they share weights in the cache
 
 
 class Meta(NamedTuple):
     block_m: int  # rows
     block_n: int  # outputs
+    dot_m: int  # rows in one dot: a *strip* of the tile
     stages: int
     block: int  # slots that share a scale
     depth: int  # slots in one dot
@@ -34,7 +29,7 @@ class Meta(NamedTuple):
     scaled: bool  # x has scales
     prescaled: bool  # weights are scaled first, and rounded to x's dtype
     totaled: bool  # x's scales come with its totals, through which zero points cost less for few rows
-    overlapped: bool  # dots run on into the next K tile: see `_await_dots`
+    overlapped: bool  # dots run on into the next K tile: see `_k_loop._await_dots`
     routed: bool
     biased: bool
     even: bool  # the output's rows are whole multiples of 16 bytes
@@ -44,168 +39,11 @@ class Meta(NamedTuple):
     early: bool
 
 
-class Weights(NamedTuple):
-    units: tl.tensor
-    scales: tl.tensor
-    zeros: tl.tensor
-    outputs: tl.tensor
-    k_tiles: tl.tensor
-
-
 class Joined(NamedTuple):
     """One more matrix of the same format, whose outputs follow those before it."""
 
     weights: Weights
     bias: tl.tensor
-
-
-class Activations(NamedTuple):
-    data: tl.tensor
-    pitch: tl.tensor
-    scales: tl.tensor
-    rows: tl.tensor
-
-
-class _Sources(NamedTuple):
-    """A program's operands at K tile 0: descriptors, or a pointer to each element of a tile."""
-
-    x: Tiles
-    x_scales: tl.tensor
-    units: Tiles
-    scales: tl.tensor
-    zeros: tl.tensor
-    rows: tl.tensor  # that the tile has
-    first_output: tl.tensor
-    padded_outputs: tl.tensor
-    padded_rows: tl.tensor
-
-
-@triton.jit
-def padded_outputs(weights: Weights) -> tl.tensor:
-    return tl.cdiv(weights.outputs.to(tl.int32), _PANEL) * _PANEL
-
-
-@triton.jit
-def block_terms(zeros: tl.tensor, scales: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
-    """Loads a column of each: words with the zero point in their lowest four bits, and float32 scales."""
-    words = tl.load(zeros)[:, None]
-    if scales.dtype.element_ty == tl.float32:
-        return words, tl.load(scales)[:, None]
-    else:
-        return words, (words & ~15).to(tl.float32, bitcast=True)
-
-
-@triton.jit
-def _open(
-    x: Activations,
-    weights: Weights,
-    expert: tl.tensor,
-    first_row: tl.tensor,
-    rows: tl.tensor,
-    padded_rows: tl.tensor,
-    first_output: tl.tensor,
-    META: tl.constexpr,
-) -> _Sources:
-    BLOCKS: tl.constexpr = K_TILE // META.block
-    k_tiles, padded = weights.k_tiles.to(tl.int32), padded_outputs(weights)
-    row = tl.arange(0, META.block_m)
-    wrapped = (first_output + tl.arange(0, META.block_n)) % padded  # outputs past the end are computed and dropped
-    output = tl.max_contiguous(tl.multiple_of(wrapped, _PANEL), _PANEL)
-    first_k_tile, x_start = expert * weights.k_tiles, x.data + first_row * x.pitch
-
-    if META.x_described:
-        x_tiles = open_tiles(Matrix(x_start, rows, k_tiles * K_TILE, x.pitch), META.block_m, META.depth, True)
-    else:
-        x_tiles = x_start + (row[:, None] * x.pitch + tl.arange(0, META.depth)[None, :])
-    units = weights.units + first_k_tile * padded * UNITS
-    if META.units_described:
-        pitch = tl.full([], UNITS, tl.int64)
-        units = open_tiles(Matrix(units, k_tiles * padded, pitch, pitch), META.block_n, UNITS, True)
-    else:
-        units += output.to(tl.int64)[:, None] * UNITS + tl.arange(0, UNITS)[None, :]
-    terms = first_k_tile * BLOCKS * padded + output
-    x_scales = x.scales + (first_row + row)
-    return _Sources(
-        x_tiles, x_scales, units, weights.scales + terms, weights.zeros + terms, rows, first_output, padded, padded_rows
-    )
-
-
-@triton.jit
-def _load_x(sources: _Sources, slot: tl.tensor, META: tl.constexpr) -> tl.tensor:
-    """[depth, rows]."""
-    if META.x_described:
-        return tl.trans(tl.load_tensor_descriptor(sources.x, [0, slot]))
-    else:
-        return tl.trans(tl.load(sources.x + slot, tl.arange(0, META.block_m)[:, None] < sources.rows, 0.0))
-
-
-@triton.jit
-def _unpack(
-    units: tl.tensor, zeros: tl.tensor, FIRST: tl.constexpr, DTYPE: tl.constexpr, META: tl.constexpr
-) -> tl.tensor:
-    """[outputs, depth]: the slots from FIRST in a K tile."""
-    pieces = ()  # type: tuple[tl.tensor, ...]
-    for nibble in tl.static_range(FIRST // UNITS, (FIRST + META.depth) // UNITS):
-        if DTYPE == tl.int8:
-            values = weight_bytes(units, nibble, META.mxfp4, META.nvidia)
-            pieces += (values if META.totaled else less_zeros(values, zeros, META.nvidia),)
-        else:
-            pieces += (
-                weight_floats(
-                    units, zeros, nibble, tl.float16 if DTYPE == tl.float16 else tl.bfloat16, META.mxfp4, META.nvidia
-                ),
-            )
-    if len(pieces) == 4:
-        pieces = (side_by_side(pieces[0], pieces[1]), side_by_side(pieces[2], pieces[3]))
-    if len(pieces) == 2:
-        pieces = (side_by_side(pieces[0], pieces[1]),)
-    return pieces[0]
-
-
-@triton.jit
-def _await_dots(META: tl.constexpr) -> None:
-    """Hopper's dots go on reading their weights from registers, and the next ones would be unpacked over them."""
-    if META.overlapped:
-        tl.inline_asm_elementwise("wgmma.wait_group.sync.aligned 0; // $0", "=r", [], tl.int32, is_pure=False, pack=1)
-
-
-@triton.jit
-def _add_k_tile(
-    sums: tl.tensor, sources: _Sources, k_tile: tl.tensor, DTYPE: tl.constexpr, META: tl.constexpr
-) -> tl.tensor:
-    BLOCKS: tl.constexpr = K_TILE // META.block
-    outputs = sources.padded_outputs
-    if META.units_described:
-        units = tl.load_tensor_descriptor(sources.units, [k_tile * outputs + sources.first_output, 0])
-    else:
-        units = tl.load(sources.units + k_tile.to(tl.int64) * outputs * UNITS)
-
-    for part in tl.static_range(BLOCKS):
-        block = k_tile.to(tl.int64) * BLOCKS + part
-        zeros, scales = block_terms(sources.zeros + block * outputs, sources.scales + block * outputs)
-        if DTYPE == tl.bfloat16 or DTYPE == tl.float32:
-            scales *= 1.0 / WIDE_GAIN
-
-        products = sums if META.prescaled else tl.zeros(sums.shape, tl.int32 if DTYPE == tl.int8 else tl.float32)
-        for first in tl.static_range(part * META.block, (part + 1) * META.block, META.depth):
-            x = _load_x(sources, k_tile * K_TILE + first, META)
-            _await_dots(META)
-            weights = _unpack(units, zeros & 15, first, DTYPE, META)
-            if META.prescaled:
-                weights *= scales.to(DTYPE)
-            products = multiply(weights, x, products)
-
-        if META.prescaled:
-            sums = products
-        elif META.scaled:
-            x_scales = tl.load(sources.x_scales + block * sources.padded_rows)[None, :]
-            if META.totaled:
-                products += (zeros & 15) * (x_scales >> 32).to(tl.int32)
-                x_scales = x_scales.to(tl.int32).to(tl.float32, bitcast=True)
-            sums = tl.fma(products.to(tl.float32) * scales, x_scales, sums)
-        else:
-            sums = tl.fma(products, scales, sums)
-    return sums
 
 
 @triton.jit
@@ -255,7 +93,8 @@ def gemm(
     """Grouped split-K GEMM that dequantizes in registers, as Marlin does (arXiv:2408.11743): x[M, K] @ W[N, K].T.
 
     A program takes `block_n` outputs by `block_m` rows, over `split_tiles` of the K tiles of weights/_k_tiles.py. With
-    few rows that is a GEMV, and K is split so that there are programs enough to fill the GPU.
+    few rows that is a GEMV, and K is split so that there are programs enough to fill the GPU. A tall tile is
+    multiplied in strips of rows, which share the unpacked weights and one set of registers for their products.
 
         x: [row, slot], readable and in whole K tiles. Its scales, if it has any: float32 [block, row], in whole tiles.
            If totaled they are int64, with the negated sum of the block's integers in the high half
@@ -285,24 +124,27 @@ def gemm(
         expert, rows = 0, tl.minimum(x.rows - first_row, META.block_m).to(tl.int32)
     if rows <= 0:
         return
-    sources = _open(x, weights, expert, first_row, rows, row_tiles * META.block_m, first_output, META)
+    sources = open_sources(x, weights, expert, first_row, rows, row_tiles * META.block_m, first_output, META)
     start = split * split_tiles.to(tl.int32)
     end = tl.minimum(start + split_tiles, weights.k_tiles).to(tl.int32)
 
     await_earlier_kernels(META.early and not WAITS_FIRST)
     admit_next_kernel(META.early and not META.scaled)  # each place measured best for its case
-    sums = tl.zeros([META.block_n, META.block_m], tl.float32)
+    sums = ()  # type: tuple[tl.tensor, ...]
+    for _strip in tl.static_range(META.block_m // META.dot_m):
+        sums += (tl.zeros([META.block_n, META.dot_m], tl.float32),)
     tl.assume(start < end)  # or NVIDIA's assembler waits after every matrix instruction
     for k_tile in tl.range(start, end, num_stages=META.stages):
-        sums = _add_k_tile(sums, sources, k_tile, x.data.dtype.element_ty, META)
+        sums = add_k_tile(sums, sources, k_tile, x.data.dtype.element_ty, META)
 
     admit_next_kernel(META.early and META.scaled)
-    row, output = tl.arange(0, META.block_m), first_output + tl.arange(0, META.block_n)
+    output = first_output + tl.arange(0, META.block_n)
     if META.biased:
-        sums += tl.load(bias + expert * outputs + output, (output < outputs) & (split == 0), 0.0).to(tl.float32)[
-            :, None
-        ]
+        biases = tl.load(bias + expert * outputs + output, (output < outputs) & (split == 0), 0.0).to(tl.float32)
     if META.even:
         outputs, width = aligned(outputs, out), aligned(width, out)
-    targets = out + ((split * x.rows + first_row + row) * width)[None, :] + output[:, None]
-    tl.store(targets, sums, (output < outputs)[:, None] & (row < rows)[None, :])
+    for strip in tl.static_range(len(sums)):
+        row = strip * META.dot_m + tl.arange(0, META.dot_m)
+        targets = out + ((split * x.rows + first_row + row) * width)[None, :] + output[:, None]
+        result = sums[strip] + biases[:, None] if META.biased else sums[strip]
+        tl.store(targets, result, (output < outputs)[:, None] & (row < rows)[None, :])

@@ -13,7 +13,7 @@ import triton.language as tl
 
 from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import WIDE_EXPONENT, nibble_less_zero
-from tritonark.kernels.gpu.linear._gemm import K_TILE, UNITS, Activations, Weights, block_terms, padded_outputs
+from tritonark.kernels.gpu.linear._operands import K_TILE, UNITS, Activations, Weights, block_terms, padded_outputs
 
 
 class Meta(NamedTuple):

@@ -25,8 +25,8 @@ from tritonark.kernels.gpu._config import is_like_hopper
 from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu._tiles import describable, is_readable
 from tritonark.kernels.gpu.linear import _activations, _dense, _gemm, _gemv, _reduce, _routing
-from tritonark.kernels.gpu.linear._config import LinearConfig, dense_config, gemv_config, linear_config
-from tritonark.kernels.gpu.linear._gemm import Activations
+from tritonark.kernels.gpu.linear._config import STRIP_ROWS, LinearConfig, dense_config, gemv_config, linear_config
+from tritonark.kernels.gpu.linear._operands import Activations, Weights
 from tritonark.kernels.gpu.linear._routing import Routes
 from tritonark.weights._k_tiles import K_TILE, UNITS
 from tritonark.weights._packed import PackedWeight
@@ -79,7 +79,7 @@ class _Gemm:
         self._plan, self._weight = plan, weight
         self._gpu, self._choices, (self._dtype, self._rounds, self._gated) = gpu, choices, operand
         self._k_tiles = ceil_div(weight.format.slots, K_TILE)
-        self._weights = _gemm.Weights(weight.words, weight.scales, weight.zeros, weight.format.outputs, self._k_tiles)
+        self._weights = Weights(weight.words, weight.scales, weight.zeros, weight.format.outputs, self._k_tiles)
         self._split_tiles = ceil_div(self._k_tiles, config.splits)
         self.splits = ceil_div(self._k_tiles, self._split_tiles)
         experts, block_m = weight.format.experts, config.block_m
@@ -94,6 +94,7 @@ class _Gemm:
         self.meta = _gemm.Meta(
             block_m=block_m,
             block_n=config.block_n,
+            dot_m=block_m if prescaled or gpu.intel else min(block_m, STRIP_ROWS),
             stages=config.stages,
             block=weight.format.block,
             depth=min(config.depth, weight.format.block),
@@ -156,7 +157,7 @@ class _Gemm:
         x, widths = self.read(calls[0].x), [call.weight.format.outputs for call in calls]
         out = self._plan.empty(self.splits, self._rows, sum(widths))
         first, *others = [
-            _gemm.Joined(_gemm.Weights._make([*call.weight.tensors[:3], width, self._k_tiles]), call.bias or out)
+            _gemm.Joined(Weights._make([*call.weight.tensors[:3], width, self._k_tiles]), call.bias or out)
             for call, width in zip(calls, widths, strict=True)
         ]
         meta = self.meta._replace(biased=calls[0].bias is not None, even=math.gcd(*widths) % (ALIGNMENT // 2) == 0)
