@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels import _pages
-from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, ROUNDER, hadamard
+from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, hadamard, nearest_integer
 
 _FIRST_LEVEL, _LEVEL_STEP, _LEVELS = map(tl.constexpr, (_pages.FIRST_LEVEL, _pages.LEVEL_STEP, _pages.LEVELS))
 
@@ -24,7 +24,7 @@ def peak_of(x: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _nearest(x: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
-    return tl.minimum(tl.maximum((x + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000, -HALF), HALF - 1)
+    return tl.minimum(tl.maximum(nearest_integer(x), -HALF), HALF - 1)
 
 
 @triton.jit

@@ -23,7 +23,7 @@ LINEAR_SETTINGS = {
     "stream_rows": range(2049),
     "bfloat16": range(2),
 }
-_ITEMS_PER_THREAD = 4
+ITEMS_PER_THREAD = 4  # so that threads finish together, though items and cores differ in speed
 _SCORES_PER_ROW = 128  # that repay quantizing it. VNNI saves twice as much on each
 
 
@@ -68,7 +68,7 @@ def is_small(queries: int, keys: int, isa: Isa) -> bool:
 
 def _default_block_m(call: AttentionCall) -> int:
     """Large blocks unpack K and V least often, but every thread needs several."""
-    rows_per_item = math.prod(call.q.shape[:3]) // (_ITEMS_PER_THREAD * torch.get_num_threads())
+    rows_per_item = math.prod(call.q.shape[:3]) // (ITEMS_PER_THREAD * torch.get_num_threads())
     return largest(smallest(power_of_two(rows_per_item + 1) // 2, power_of_two(call.max_queries), 512), 64)
 
 

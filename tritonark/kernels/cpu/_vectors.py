@@ -117,12 +117,6 @@ def any_lane(flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def nearest_integer(x: tl.tensor) -> tl.tensor:
-    """Rounds to int32, ties to even, for |x| < 2^22."""
-    return as_words(x + ROUNDER) - as_words(tl.full([], ROUNDER, tl.float32))
-
-
-@triton.jit
 def _exp_parts(x: tl.tensor, COARSE: tl.constexpr) -> tl.tuple:
     """e^x = (1 + excess) * power, where that is a power of two."""
     COEFFICIENTS: tl.constexpr = _EXP2_COARSE if COARSE else _EXP2_FINE

@@ -6,8 +6,6 @@ import torch
 import triton
 import triton.language as tl
 
-from tritonark.kernels._recipe import ROUNDER
-
 _FLOAT_MAX = tl.constexpr(torch.finfo(torch.float32).max)
 
 
@@ -62,9 +60,3 @@ def _larger(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 def largest_magnitude(x: tl.tensor, AXIS: tl.constexpr) -> tl.tensor:
     """NaN if there is one, unlike `tl.max`."""
     return tl.reduce(tl.abs(x), AXIS, _larger)
-
-
-@triton.jit
-def nearest_integer(x: tl.tensor) -> tl.tensor:
-    """Ties go to even. For magnitudes below 2 ** 22."""
-    return (x + ROUNDER).to(tl.int32, bitcast=True) - 0x4B400000

@@ -86,6 +86,28 @@ _MXFP4_BYTES = tl.constexpr(tuple(map(_mxfp4_bytes, range(4))))
 
 
 @triton.jit
+def _field_less_zero(
+    units: tl.tensor, zeros: tl.tensor, FIRST_BIT: tl.constexpr, BITS: tl.constexpr, DTYPE: tl.constexpr
+) -> tl.tensor:
+    """For NVIDIA. Sets a field in a power of two whose bits there count from 1, and subtracts its zero point's like."""
+    NAME: tl.constexpr = "f16x2" if DTYPE == tl.float16 else "bf16x2"
+    BIT: tl.constexpr = FIRST_BIT % 8 if DTYPE == tl.float16 else 0  # a byte's two nibbles share a shift
+    POWER: tl.constexpr = (25 - BIT) << 10 if DTYPE == tl.float16 else 0x3D80  # 2 ** (10 - BIT) and 2 ** -4
+    ONE: tl.constexpr = 0x3C00 if DTYPE == tl.float16 else 0x3F80
+    negated = tl.broadcast_to((zeros << BIT | (POWER + 0x8000)).to(tl.int16), units.shape)
+    return tl.inline_asm_elementwise(
+        f"{{ .reg .b32 t, one; shr.b32 t, $1, {FIRST_BIT - BIT}; "
+        f"lop3.b32 t, t, {(2**BITS - 1) * 0x10001 << BIT}, {POWER * 0x10001}, 0xEA; "
+        f"mov.b32 one, {ONE * 0x10001}; fma.rn.{NAME} $0, t, one, $2; }}",
+        "=r,r,r",
+        [units, negated],
+        DTYPE.value,
+        is_pure=True,
+        pack=2,
+    )
+
+
+@triton.jit
 def weight_floats(
     units: tl.tensor,
     zeros: tl.tensor,
@@ -97,51 +119,22 @@ def weight_floats(
     """One nibble of int16 `units`, less its zero point, exactly.
 
     In bfloat16 that is times WIDE_GAIN, so that a sum of 128 products with finite inputs stays finite.
-    NVIDIA's form sets the nibble in a power of two whose bits there count from 1, and subtracts the zero point's like.
     """
     if PTX and MXFP4:
         CODE: tl.constexpr = _MXFP4_FLOATS[NIBBLE + (4 if DTYPE == tl.float16 else 0)]
         return tl.inline_asm_elementwise(CODE, "=r,r", [units], DTYPE.value, is_pure=True, pack=2)
     elif PTX:
-        NAME: tl.constexpr = "f16x2" if DTYPE == tl.float16 else "bf16x2"
-        BIT: tl.constexpr = 4 * (NIBBLE % 2) if DTYPE == tl.float16 else 0  # a byte's two nibbles share a shift
-        POWER: tl.constexpr = (25 - BIT) << 10 if DTYPE == tl.float16 else 0x3D80  # 2 ** (10 - BIT) and 2 ** -4
-        ONE: tl.constexpr = 0x3C00 if DTYPE == tl.float16 else 0x3F80
-        negated = tl.broadcast_to((zeros << BIT | (POWER + 0x8000)).to(tl.int16), units.shape)
-        return tl.inline_asm_elementwise(
-            f"{{ .reg .b32 t, one; shr.b32 t, $1, {4 * NIBBLE - BIT}; "
-            f"lop3.b32 t, t, {0xF000F << BIT}, {POWER * 0x10001}, 0xEA; "
-            f"mov.b32 one, {ONE * 0x10001}; fma.rn.{NAME} $0, t, one, $2; }}",
-            "=r,r,r",
-            [units, negated],
-            DTYPE.value,
-            is_pure=True,
-            pack=2,
-        )
+        return _field_less_zero(units, zeros, 4 * NIBBLE, 4, DTYPE)
     else:
         values = (_weight_values(units, NIBBLE, MXFP4) - zeros.to(tl.int16)).to(tl.float32)
         return (values if DTYPE == tl.float16 else values * WIDE_GAIN).to(DTYPE)
-
-
-def _field_floats(field: int, bits: int) -> str:
-    """The field stays where it is in its byte, as bits of a power of two that is so large that they count from 1."""
-    byte, bit = divmod(field * bits, 8)
-    power, mask = (25 - bit) << 10, (2**bits - 1) << bit
-    return (
-        f"{{ .reg .b32 t, z; shr.b32 t, $1, {8 * byte}; lop3.b32 t, t, {mask * 0x10001}, {power * 0x10001}, 0xEA; "
-        f"mov.b32 z, {(power | 2 ** (bits - 1) << bit) * 0x10001}; sub.f16x2 $0, t, z; }}"
-    )
-
-
-_FIELD_FLOATS = tl.constexpr(tuple(_field_floats(field, bits) for bits in (4, 8) for field in range(16 // bits)))
 
 
 @triton.jit
 def field_floats(units: tl.tensor, FIELD: tl.constexpr, BITS: tl.constexpr, PTX: tl.constexpr) -> tl.tensor:
     """One field of int16 `units`, less half of its range, as float16."""
     if PTX:
-        CODE: tl.constexpr = _FIELD_FLOATS[BITS - 4 + FIELD]
-        return tl.inline_asm_elementwise(CODE, "=r,r", [units], tl.float16, is_pure=True, pack=2)
+        return _field_less_zero(units, tl.full([], 2 ** (BITS - 1), tl.int32), FIELD * BITS, BITS, tl.float16)
     else:
         return (((units >> FIELD * BITS) & (2**BITS - 1)) - 2 ** (BITS - 1)).to(tl.float16)
 

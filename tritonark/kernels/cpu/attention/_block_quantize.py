@@ -10,9 +10,10 @@ from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div
 from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._plan import Plan
+from tritonark.kernels._recipe import nearest_integer
 from tritonark.kernels.cpu._launch import Kernel, next_item, program_count
 from tritonark.kernels.cpu._rows import Rows, contiguous_rows, load_padded, row_at, rows_of, store_clipped
-from tritonark.kernels.cpu._vectors import FLOAT_MAX, larger, largest_lane, nearest_integer
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, larger, largest_lane
 
 _WIDTH = tl.constexpr(32)
 _RUN = tl.constexpr(1 << 14)  # elements in one work item of `_convert`

@@ -11,6 +11,7 @@ import triton.language as tl
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import ceil_div, largest, round_up, smallest
 from tritonark.kernels._plan import Plan
+from tritonark.kernels.cpu._config import ITEMS_PER_THREAD
 from tritonark.kernels.cpu._launch import (
     Kernel,
     Scratch,
@@ -50,7 +51,6 @@ from tritonark.kernels.cpu.attention._problem import (
 
 _TILE = tl.constexpr(64)  # keys
 _LEAST_SPLIT_KEYS = tl.constexpr(256)  # keys
-_ITEMS_PER_THREAD = 4
 
 
 class _Areas(NamedTuple):
@@ -249,7 +249,7 @@ def launch_decode(plan: Plan, problem: Problem, queries: int, isa: Isa) -> None:
     rows = round_up(problem.group * queries, tile_rows)
     most_splits = largest(1, ceil_div(sequences.max_keys, _LEAST_SPLIT_KEYS.value))
     programs = program_count(units * most_splits, units * rows * sequences.max_keys * problem.dim)
-    splits = smallest(most_splits, ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), units))
+    splits = smallest(most_splits, ceil_div(ITEMS_PER_THREAD * torch.get_num_threads(), units))
     width = round_up(problem.value_dim, 16) + 16
     partials = Partials(plan.empty(units * splits * rows * width), splits, rows, width)
     tile, pitch = _TILE.value, PITCH.value

@@ -9,7 +9,8 @@ import triton
 import triton.language as tl
 
 from tritonark.backends._isa import Isa
-from tritonark.kernels.cpu._vectors import as_floats, as_words, larger, largest_magnitude, nearest_integer
+from tritonark.kernels._recipe import nearest_integer
+from tritonark.kernels.cpu._vectors import as_floats, as_words, larger, largest_magnitude
 from tritonark.kernels.cpu.attention._layout import Areas, padded_channels
 
 _FULL_WEIGHT = tl.constexpr(2.0**13)

@@ -19,7 +19,7 @@ import triton.language as tl
 from tritonark.backends._isa import Isa
 from tritonark.common._sizes import round_up
 from tritonark.kernels._plan import Plan
-from tritonark.kernels._recipe import LEAST_PEAK, VARIANCE_FLOOR
+from tritonark.kernels._recipe import LEAST_PEAK, VARIANCE_FLOOR, nearest_integer
 from tritonark.kernels.cpu._launch import (
     Kernel,
     Scratch,
@@ -31,7 +31,7 @@ from tritonark.kernels.cpu._launch import (
 )
 from tritonark.kernels.cpu._products import integer_words, per_word
 from tritonark.kernels.cpu._rows import Rows, load_padded, row_at, rows_of, store_whole
-from tritonark.kernels.cpu._vectors import as_floats, exp_nonpositive, finite_or, larger, nearest_integer
+from tritonark.kernels.cpu._vectors import as_floats, exp_nonpositive, finite_or, larger
 from tritonark.kernels.cpu.attention._extras import NO_BLOCKS
 from tritonark.kernels.cpu.attention._layout import Areas, Block, load_panel, store_panel
 from tritonark.kernels.cpu.attention._moments import (

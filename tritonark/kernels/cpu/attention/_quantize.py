@@ -22,6 +22,7 @@ from tritonark.kernels._recipe import (
     QUERY_FACTORS,
     SCALE,
     UNDO,
+    nearest_integer,
 )
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count
 from tritonark.kernels.cpu._rows import Rows, load_padded, row_at, rows_of, store_clipped
@@ -31,7 +32,6 @@ from tritonark.kernels.cpu._vectors import (
     larger,
     largest_lane,
     log2,
-    nearest_integer,
 )
 from tritonark.kernels.cpu.attention._moments import CHUNK
 from tritonark.kernels.cpu.attention._problem import (

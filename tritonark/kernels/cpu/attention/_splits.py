@@ -18,7 +18,7 @@ from tritonark.kernels.cpu.attention._layout import Areas, Block, padded_channel
 
 _LEAST_SPLIT_KEYS = tl.constexpr(512)
 _TILE_STEP = tl.constexpr(256)  # keys: whole tiles, at the default sizes
-_ITEMS_PER_THREAD = 2
+_SPLITS_PER_THREAD = 2  # fewer than other work items, since each stores its sums
 
 
 class Splits(NamedTuple):
@@ -28,7 +28,7 @@ class Splits(NamedTuple):
 
 
 def split_count(blocks: int, keys: int) -> int:
-    wanted = ceil_div(_ITEMS_PER_THREAD * torch.get_num_threads(), largest(blocks, 1))
+    wanted = ceil_div(_SPLITS_PER_THREAD * torch.get_num_threads(), largest(blocks, 1))
     return largest(smallest(wanted, keys // int(_LEAST_SPLIT_KEYS.value)), 1)
 
 

@@ -14,11 +14,10 @@ from tritonark.kernels._decoder import Heads, Norm, Residual, Rotary, Router, ca
 from tritonark.kernels._gating import Gating
 from tritonark.kernels._pages import strided
 from tritonark.kernels._plan import Plan
+from tritonark.kernels.cpu._config import ITEMS_PER_THREAD
 from tritonark.kernels.cpu._launch import program_count
 from tritonark.kernels.cpu.decoder import _router, _rows
 from tritonark.kernels.cpu.linear._steps import launch_joined
-
-_ITEMS_PER_THREAD = 4
 
 
 def _or_null(norm: Norm | None, dtype: torch.dtype) -> Norm:
@@ -60,7 +59,7 @@ class CpuDecoder:
     def choose_experts(self, plan: Plan, x: Buffer, router: Router, weights: Buffer, ids: Buffer) -> None:
         (rows, width), experts = x.shape, router.weight.shape[0]
         programs = program_count(rows * experts, x.numel() * experts)
-        splits = smallest(ceil_div(_ITEMS_PER_THREAD * programs, rows), experts)
+        splits = smallest(ceil_div(ITEMS_PER_THREAD * programs, rows), experts)
         tokens = _router.Tokens(x, plan.empty(rows, experts), weights, ids, rows, width, experts, splits)
         given = router._replace(bias=router.bias or Buffer.null(router.weight.dtype))
         _router.choose_experts.launch(plan, programs, (tokens, given), (), self._isa, rows)

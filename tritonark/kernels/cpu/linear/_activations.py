@@ -3,9 +3,10 @@
 import triton
 import triton.language as tl
 
+from tritonark.kernels._recipe import nearest_integer
 from tritonark.kernels.cpu._products import BFLOATS, FLOATS
 from tritonark.kernels.cpu._rows import bfloat16_bits, copy_as_floats, is_null, load_whole
-from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, larger, largest_magnitude, nearest_integer
+from tritonark.kernels.cpu._vectors import FLOAT_MAX, as_floats, larger, largest_magnitude
 from tritonark.kernels.cpu.linear._gate import UNGATED, gate_row
 from tritonark.kernels.cpu.linear._layout import (
     CHUNK,

@@ -12,6 +12,7 @@ from tritonark.kernels._buffers import Buffer
 from tritonark.kernels._calls import PagedCall
 from tritonark.kernels._pages import rotation_of, strided
 from tritonark.kernels._plan import Plan
+from tritonark.kernels.cpu._config import ITEMS_PER_THREAD
 from tritonark.kernels.cpu._launch import Kernel, Scratch, allocate_scratch, next_item, own_areas, program_count, tally
 from tritonark.kernels.cpu._rows import PITCH, WIDE_PITCH, copy_as_floats, fill, is_null, load_lanes
 from tritonark.kernels.cpu._vectors import NEG_INF, align_up, larger
@@ -45,7 +46,7 @@ from tritonark.kernels.cpu.paged._problem import (
 
 _MOST_ROWS = 64  # that share one pass over the keys
 _LEAST_SPLIT_KEYS = tl.constexpr(256)
-_ITEMS_PER_THREAD, _MOST_ITEMS_PER_THREAD = 4, 32
+_MOST_ITEMS_PER_THREAD = 32
 
 
 @triton.jit
@@ -251,7 +252,7 @@ def _wanted_splits(units: int, longest_units: int) -> int:
     """Lengths are not known here, and one sequence may hold most of the keys. So each can occupy every thread."""
     threads = torch.get_num_threads()
     for_one = smallest(ceil_div(threads, longest_units), ceil_div(_MOST_ITEMS_PER_THREAD * threads, units))
-    return largest(ceil_div(_ITEMS_PER_THREAD * threads, units), for_one)
+    return largest(ceil_div(ITEMS_PER_THREAD * threads, units), for_one)
 
 
 def launch_paged(plan: Plan, call: PagedCall, out: Buffer, lse: Buffer, isa: Isa) -> None:

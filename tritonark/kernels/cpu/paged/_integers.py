@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from tritonark.kernels._page_rounding import peak_of, rotated
-from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK
+from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, nearest_integer
 from tritonark.kernels.cpu._products import SHORTS, multiply_add
 from tritonark.kernels.cpu._rows import PITCH, WIDE_PITCH, is_null, load_padded, prefetch_row
 from tritonark.kernels.cpu._vectors import (
@@ -20,7 +20,6 @@ from tritonark.kernels.cpu._vectors import (
     as_words,
     larger,
     largest_magnitude,
-    nearest_integer,
     transpose,
 )
 from tritonark.kernels.cpu.attention._gemv import Run, row_of

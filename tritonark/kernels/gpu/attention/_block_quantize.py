@@ -12,7 +12,8 @@ from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, power_of_two
 from tritonark.kernels._buffers import ALIGNMENT, Buffer
 from tritonark.kernels._plan import Plan
-from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
+from tritonark.kernels._recipe import nearest_integer
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._nibbles import pack_pairs, signed_halves
 from tritonark.kernels.gpu._tiles import aligned, readable

@@ -20,8 +20,8 @@ from tritonark.backends._gpus import Gpu
 from tritonark.common._sizes import ceil_div, power_of_two
 from tritonark.kernels._calls import AttentionCall
 from tritonark.kernels._plan import Plan
-from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, ROUNDER
-from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, multiply, nearest_integer
+from tritonark.kernels._recipe import HEADROOM, LEAST_PEAK, ROUNDER, nearest_integer
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, multiply
 from tritonark.kernels.gpu._launch import Kernel, Options
 from tritonark.kernels.gpu._tiles import padded_width
 from tritonark.kernels.gpu.attention._problem import (

@@ -24,8 +24,9 @@ from tritonark.kernels._recipe import (
     SCALE,
     UNDO,
     hadamard,
+    nearest_integer,
 )
-from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude, nearest_integer
+from tritonark.kernels.gpu._arithmetic import finite, largest_magnitude
 from tritonark.kernels.gpu._launch import Kernel, Options, await_earlier_kernels
 from tritonark.kernels.gpu._nibbles import pack_pairs
 from tritonark.kernels.gpu._tiles import aligned, padded_width

@@ -83,24 +83,38 @@ def store_part_as_block(
 
 
 @triton.jit
-def _combined(parts: Parts, row: tl.tensor, META: tl.constexpr) -> State:
-    """Of one row, counting those of all slices and heads."""
-    split = tl.arange(0, META.most_splits)
-    part, exists = row * parts.splits + split, split < parts.splits
-    maxima, totals = tl.load(parts.row_max + part, exists, HIDDEN), tl.load(parts.total + part, exists, 0.0)
-    sums = tl.load(
-        parts.sums + part[:, None] * META.value_dim + tl.arange(0, META.value_dim)[None, :], exists[:, None], 0.0
-    )
-    row_max = tl.max(maxima, 0, keep_dims=True)
-    shares = power(maxima - finite_max(row_max), META)
-    total = tl.sum(totals * shares, 0, keep_dims=True)
-    return State(row_max, total, tl.sum(sums * shares[:, None], 0, keep_dims=True))
+def combined(
+    parts: Parts,
+    row: tl.tensor,
+    splits: tl.tensor,
+    AT_ONCE: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    META: tl.constexpr,
+) -> State:
+    """Rescales the first `splits` parts of one row to their common maximum, and adds them in a fixed order.
+
+    `row` counts those of all slices and heads. The result's DIM channels are padded with zeros to WIDTH.
+    """
+    channel = tl.arange(0, WIDTH)[None, :]
+    row_max, total = tl.full([1], HIDDEN, tl.float32), tl.zeros([1], tl.float32)
+    sums = tl.zeros(channel.shape, tl.float32)
+    for first in range(0, splits, AT_ONCE):
+        split = first + tl.arange(0, AT_ONCE)
+        part, exists, earlier = row * parts.splits + split, split < splits, row_max
+        maxima, totals = tl.load(parts.row_max + part, exists, HIDDEN), tl.load(parts.total + part, exists, 0.0)
+        theirs = tl.load(parts.sums + part[:, None] * DIM + channel, exists[:, None] & (channel < DIM), 0.0)
+        row_max = tl.maximum(earlier, tl.max(maxima))
+        shares, decay = power(maxima - finite_max(row_max), META), power(earlier - finite_max(row_max), META)
+        total = total * decay + tl.sum(totals * shares)
+        sums = sums * decay[:, None] + tl.sum(theirs * shares[:, None], 0, keep_dims=True)
+    return State(row_max, total, sums)
 
 
 @Kernel
 @triton.jit
 def _combine_splits(sequences: Sequences, parts: Parts, sinks: Sinks, out: Rows, lse: Rows, META: tl.constexpr) -> None:
-    """Flash-Decoding's reduction: rescales a row's parts to their common maximum, and adds them in a fixed order.
+    """Flash-Decoding's reduction of the parts that split-K left.
 
     A program takes one row, and writes out[batch, head, query, :] and its LSE. The sink joins here, and so only once.
     """
@@ -113,7 +127,8 @@ def _combine_splits(sequences: Sequences, parts: Parts, sinks: Sinks, out: Rows,
     head, query = kv_head * sequences.group + row // sequence.queries, row % sequence.queries + tl.arange(0, 1)
     target, lses = lse.data + query_offset(lse, sequence, head) + query, tl.zeros([1], tl.float32)
     for index in range(META.slices):
-        state = _combined(parts, tl.program_id(0) + index * tl.num_programs(0).to(tl.int64), META)
+        own = tl.program_id(0) + index * tl.num_programs(0).to(tl.int64)
+        state = combined(parts, own, parts.splits, META.most_splits, META.value_dim, META.value_dim, META)
         sums, lses = state.sums, log_sum_exp(state.row_max, state.total, META)
         if META.prefilled:
             lses = tl.where(state.total == 0, lses, lses + tl.load(target))

@@ -20,6 +20,7 @@ from tritonark.kernels.gpu._tiles import aligned
 from tritonark.kernels.gpu.attention._masks import HIDDEN
 from tritonark.kernels.gpu.attention._softcap import Cap, capped
 from tritonark.kernels.gpu.attention._softmax import finite_max
+from tritonark.kernels.gpu.attention._split_k import Parts
 from tritonark.kernels.gpu.paged._check import Checked
 
 
@@ -55,15 +56,6 @@ class Operands(NamedTuple):
     key_mask: Strided
     factor: tl.tensor  # for float pages. Scores are in units of log 2
     cap: Cap
-
-
-class Parts(NamedTuple):
-    """float32 [row, head, split], and for `sums` channels too."""
-
-    row_max: tl.tensor
-    total: tl.tensor
-    sums: tl.tensor
-    splits: tl.tensor
 
 
 class _Rows(NamedTuple):
@@ -198,7 +190,7 @@ def paged_attention(checked: Checked, operands: Operands, parts: Parts, META: tl
         q: [row, head, dim]; k, v: [page, row, key head, units]; block table: [sequence, page]
 
     A program takes one split of a key head's keys, against a tile of the rows of all the heads that share it. It leaves
-    its part of their softmax in `parts`.
+    its part of their softmax in `parts`: float32 [row, head, split], and for `sums` channels too.
     """
     await_earlier_kernels(META.early)
     admit_next_kernel(META.early)

@@ -11,10 +11,9 @@ from tritonark.kernels._page_rounding import peak_of, rotated
 from tritonark.kernels._pages import Strided
 from tritonark.kernels._recipe import HEADROOM
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
-from tritonark.kernels.gpu.attention._masks import HIDDEN
-from tritonark.kernels.gpu.attention._scores import LOG2_E, Sinks
-from tritonark.kernels.gpu.attention._softmax import finite_max, normalized, with_sink
-from tritonark.kernels.gpu.paged._attend import Parts
+from tritonark.kernels.gpu.attention._scores import Sinks
+from tritonark.kernels.gpu.attention._softmax import log_sum_exp, normalized, with_sink
+from tritonark.kernels.gpu.attention._split_k import Parts, combined
 from tritonark.kernels.gpu.paged._check import BROKEN, SOUND
 
 _SPLITS_AT_ONCE = tl.constexpr(16)
@@ -27,6 +26,7 @@ class RowMeta(NamedTuple):
     width: int  # a power of two that holds that
     rotation: int  # 0 for floats
     early: bool = False
+    additive: bool = False  # a paged call has no such mask, so its scores are in units of log 2
 
 
 class Center(NamedTuple):
@@ -63,20 +63,11 @@ def finish_rows(
     index, channel = tl.program_id(0).to(tl.int64), tl.arange(0, META.width)
     row, head = index // META.heads, index % META.heads
     state = tl.load(states + row)
-    row_max, total = tl.full([1], HIDDEN, tl.float32), tl.zeros([1], tl.float32)
-    sums = tl.zeros([META.width], tl.float32)
-    for first in range(0, tl.where(state == SOUND, parts.splits, 0), _SPLITS_AT_ONCE):
-        split = first + tl.arange(0, _SPLITS_AT_ONCE)
-        part, exists = index * parts.splits + split, split < parts.splits
-        maxima, earlier = tl.load(parts.row_max + part, exists, HIDDEN), row_max
-        row_max = tl.maximum(earlier, tl.max(maxima))
-        shares, decay = tl.exp2(maxima - finite_max(row_max)), tl.exp2(earlier - finite_max(row_max))
-        inside = exists[:, None] & (channel < META.stored_dim)[None, :]
-        theirs = tl.load(parts.sums + part[:, None] * META.stored_dim + channel[None, :], inside, 0.0)
-        total = total * decay + tl.sum(tl.load(parts.total + part, exists, 0.0) * shares)
-        sums = sums * decay + tl.sum(theirs * shares[:, None], 0)
+    splits = tl.where(state == SOUND, parts.splits, 0)
+    whole = combined(parts, index, splits, _SPLITS_AT_ONCE, META.stored_dim, META.width, META)
+    sums, total = tl.reshape(whole.sums, [META.width]), whole.total
 
-    lses = row_max / LOG2_E + tl.log(total)
+    lses = log_sum_exp(whole.row_max, total, META)
     if len(sinks) > 0:
         share, with_it = with_sink(lses, sinks, head)
         sums, lses = sums * share, tl.where(state == SOUND, with_it, lses)

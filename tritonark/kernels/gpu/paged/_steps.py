@@ -23,7 +23,8 @@ from tritonark.kernels._plan import Plan
 from tritonark.kernels.gpu._launch import Options
 from tritonark.kernels.gpu.attention._scores import ABSENT, LOG2_E, Sinks
 from tritonark.kernels.gpu.attention._softcap import cap_of
-from tritonark.kernels.gpu.paged._attend import Meta, Operands, Parts, paged_attention
+from tritonark.kernels.gpu.attention._split_k import Parts
+from tritonark.kernels.gpu.paged._attend import Meta, Operands, paged_attention
 from tritonark.kernels.gpu.paged._check import Checked
 from tritonark.kernels.gpu.paged._rows import Center, RowMeta, finish_rows, rotate_queries
 
@@ -50,7 +51,7 @@ def _config_of(call: PagedCall, rows: int, gpu: Gpu) -> _Config:
     if not is_plain:
         return _Config(16, 32 if key_bytes <= 1024 else 16, Options(4, 3 if key_bytes <= 1024 else 1), 8)
     if call.k_bits:  # Triton 3.6 gave wrong sums of these parts with Hopper's own dots, which take four warps
-        return _Config(32, 32, Options(2, 5), 8) if is_tall else _Config(16, 32, Options(1, 5), 8)
+        return _Config(32, 64, Options(2, 3), 8) if is_tall else _Config(16, 32, Options(1, 5), 8)
     return _Config(64, 64, Options(4, 3), 4) if is_tall else _Config(16, 128, Options(4, 3), 8)
 
 
@@ -102,7 +103,7 @@ def launch_paged(plan: Plan, call: PagedCall, checked: Checked, out: Buffer, lse
     splits = smallest(wanted, ceil_div(keys, _LEAST_SPLIT_KEYS), _MOST_SPLITS)
     splits, result = largest(splits, 1), _row_meta(heads, call.value_dim, call.v_bits)
     row_max, total, sums = (plan.empty(rows * heads * splits * width) for width in (1, 1, result.stored_dim))
-    parts = Parts(row_max, total, sums, splits)
+    parts = Parts(row_max, total, sums, rows * heads, splits)
 
     early = gpu.launches_early
     traits = _is_even(k) and _is_even(v), packed, call.softcap is not None, call.key_mask is not None, gpu.nvidia
