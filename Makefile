@@ -16,7 +16,9 @@ VLLM := $(if $(filter x86_64,$(shell uname -m)),$(VENV)/vllm)
 VLLM_ALONE := vllm==0.36.0 xgrammar apache-tvm-ffi oss-harmony tiktoken llguidance
 VLLM_NEEDS := aiohttp cachetools cbor2 cloudpickle einops msgspec prometheus_client pybase64 pyzmq sentencepiece uvloop
 
-PIP := $(RUN) -m pip install --disable-pip-version-check
+# Most installed modules are never imported. Python compiles the others once, for all the tests' processes.
+unexport PYTHONDONTWRITEBYTECODE
+PIP := $(RUN) -m pip install --disable-pip-version-check --no-compile
 PYTEST := $(RUN) -m pytest -n auto --maxprocesses 4 --dist worksteal
 QUICK := $(addprefix tests/,attention linear moe nn plans weights common released kernels/gpu/test_host.py)
 
@@ -52,11 +54,11 @@ sweep: setup
 setup: $(VENV)/.dev
 
 $(VENV)/tritons/%: | $(VENV)/.torch
-	$(PIP) --quiet --no-deps --no-compile --target $@ '$(TRITON_$*)'
+	$(PIP) --quiet --no-deps --target $@ '$(TRITON_$*)'
 
 $(VENV)/vllm: | $(VENV)/.torch
-	$(PIP) --quiet --no-compile --target $@.part $(VLLM_NEEDS)
-	$(PIP) --quiet --no-deps --no-compile --target $@.part $(VLLM_ALONE)
+	$(PIP) --quiet --target $@.part $(VLLM_NEEDS)
+	$(PIP) --quiet --no-deps --target $@.part $(VLLM_ALONE)
 	mv $@.part $@
 
 $(VENV)/.torch:

@@ -28,6 +28,11 @@ from bench.results import Entrant, Growth, Report, Row, rows_of
 pytestmark = pytest.mark.cpu_only
 
 
+@pytest.fixture(autouse=True)
+def brief_probes(monkeypatch):
+    monkeypatch.setattr("bench.limits._REPEATS", 100)
+
+
 def options_of(**given):
     return argparse.Namespace(
         **{"device": "cpu", "dtype": torch.bfloat16, "seconds": 0, "eager": True, "symmetric": False, **given}

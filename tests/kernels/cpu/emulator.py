@@ -70,6 +70,18 @@ def _without_intrinsics(llvm_ir):
     return "\n".join([_CALL.sub(replace, llvm_ir), *wrappers.values()])
 
 
+def _lowered_once(lowered, module, source, isa):
+    """Levels often trace a kernel to the same IR, and in emulation that is all that its machine code depends on."""
+    from triton.runtime.cache import get_cache_manager
+
+    from tritonark.kernels.cpu import _compiler
+
+    key = f"{_compiler._toolchain()} {source.fn.cache_key} {module}"
+    cache = get_cache_manager(hashlib.sha256(key.encode()).hexdigest())
+    path = cache.get_file("emulated.so") or cache.put(lowered(module, source, isa)["so"], "emulated.so")
+    return {"so": Path(path).read_bytes()}
+
+
 @contextmanager
 def emulating(name):
     from tritonark.backends import _cpu
@@ -82,6 +94,7 @@ def emulating(name):
     patches = {
         "lowering_features": lambda isa: features,
         "confine": lambda llvm_ir, isa: confine(_without_intrinsics(llvm_ir), host),
+        "lowered": functools.partial(_lowered_once, _compiler.lowered),
         "_toolchain": lambda: f"{digest}-{host.name}",
     }
     backends._cpu_backend.cache_clear()

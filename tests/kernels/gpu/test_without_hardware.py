@@ -35,22 +35,31 @@ def run_with(triton, *arguments, **variables):
     return done.stdout
 
 
-def compiled(triton, gpu):
-    rows = [json.loads(line) for line in run_with(triton, "tests.kernels.gpu.offline", gpu, "--json").splitlines()]
+def compiled(triton, gpu, *calls):
+    """Those calls, or else every kernel."""
+    printed = run_with(triton, "tests.kernels.gpu.offline", gpu, "--json", *(("--only", *calls) if calls else ()))
+    rows = [json.loads(line) for line in printed.splitlines()]
     unused = (set() if GPUS[gpu].fp8 else {"_find_peaks"}) | (set() if GPUS[gpu].intel else INTELS_OWN)
-    assert {row["kernel"] for row in rows} == KERNELS - unused
+    assert calls or {row["kernel"] for row in rows} == KERNELS - unused
     packed = {(row["call"], row["kernel"]) for row in rows if row["int4"]}
     assert packed == ({("INT4", "prefill"), ("S4", "prefill")} if GPUS[gpu].int4_mma else set())
     assert [row for row in rows if row["shared"] > GPUS[gpu].shared_bytes] == []
     return rows
 
 
-@pytest.mark.parametrize(
-    ("triton", "gpu"), [("oldest", "sm_80"), ("newest", "sm_89"), ("oldest", "sm_90"), ("newest", "sm_90")]
-)
-def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
-    for row in compiled(triton, gpu):
+def assert_sound_for_nvidia(rows):
+    for row in rows:
         assert (row["mma"] or not row["dots"]) and not row["overwritten"] and row["native launch"], row
+
+
+@pytest.mark.parametrize(("triton", "gpu"), [("newest", "sm_89"), ("oldest", "sm_90"), ("newest", "sm_90")])
+def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
+    assert_sound_for_nvidia(compiled(triton, gpu))
+
+
+def test_the_oldest_triton_gives_ampere_its_4_bit_instruction():
+    """Ampere has Ada's plans, and more shared memory."""
+    assert_sound_for_nvidia(compiled("oldest", "sm_80", "INT4", "S4"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="triton-xpu has no wheel for this machine")

@@ -105,24 +105,39 @@ def _with_entry(llvm_ir: str, name: str, types: Sequence[str]) -> str:
     return "\n".join([llvm_ir.replace(f"define void @{name}(", f"define internal void @{name}("), *entry])
 
 
-def compile_kernel(source: ASTSource, isa: Isa) -> dict[str, Any]:
-    """Its "llir", its "asm", and the shared library, "so". Any level compiles on any x86 host."""
-    backend = _LevelBackend(target := GPUTarget("cpu", isa.name, 0))
-    # Naming a vector library switches on the pass that lowers extern calls, which the instructions are.
-    options = backend.parse_options({"vec_lib": "libsleef", "enable_fast_math": True})
-    context, metadata = ir.context(), dict(vars(options))
+def _backend_for(isa: Isa) -> tuple[_LevelBackend, Any]:
+    """With its options. Naming a vector library switches on the pass that lowers extern calls, as instructions are."""
+    backend = _LevelBackend(GPUTarget("cpu", isa.name, 0))
+    return backend, backend.parse_options({"vec_lib": "libsleef", "enable_fast_math": True})
+
+
+def traced(source: ASTSource, isa: Isa) -> ir.module:
+    """Triton's IR, with every call inlined."""
+    (backend, options), context = _backend_for(isa), ir.context()
     ir.load_dialects(context)
     backend.load_dialects(context)
     module = source.make_ir(
-        target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
+        backend.target, options, backend.get_codegen_implementation(options), backend.get_module_map(), context
     )
-    for lower in (backend.make_ttir, backend.make_ttcir, backend.make_tttcir):
+    return backend.make_ttir(module, {}, options)
+
+
+def lowered(module: ir.module, source: ASTSource, isa: Isa) -> dict[str, Any]:
+    """The "llir", the "asm", and the shared library, "so", of what `traced` gave."""
+    backend, options = _backend_for(isa)
+    metadata = dict(vars(options))
+    for lower in (backend.make_ttcir, backend.make_tttcir):
         module = lower(module, metadata, options)
     llvm_ir = backend.make_llir(_declare_ordered(module), metadata, options)
     types = [each for each in leaves(tuple(source.signature.values())) if each != "constexpr"]
     whole = _with_entry(define_instructions(llvm_ir), metadata["name"], types)
     assembly = backend.make_asm(confine(whole, isa), metadata, options)
     return {"llir": llvm_ir, "asm": assembly, "so": backend.make_so(assembly, metadata, options)}
+
+
+def compile_kernel(source: ASTSource, isa: Isa) -> dict[str, Any]:
+    """Any level compiles on any x86 host."""
+    return lowered(traced(source, isa), source, isa)
 
 
 @functools.cache
