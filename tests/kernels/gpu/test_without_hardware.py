@@ -37,12 +37,13 @@ def run_with(triton, *arguments, **variables):
 
 def compiled(triton, gpu, *calls):
     """Those calls, or else every kernel."""
-    printed = run_with(triton, "tests.kernels.gpu.offline", gpu, "--json", *(("--only", *calls) if calls else ()))
+    chosen = ("--all", "--only", *calls) if calls else ()
+    printed = run_with(triton, "tests.kernels.gpu.offline", gpu, "--json", *chosen)
     rows = [json.loads(line) for line in printed.splitlines()]
     unused = (set() if GPUS[gpu].fp8 else {"_find_peaks"}) | (set() if GPUS[gpu].intel else INTELS_OWN)
     assert calls or {row["kernel"] for row in rows} == KERNELS - unused
     packed = {(row["call"], row["kernel"]) for row in rows if row["int4"]}
-    assert packed == ({("INT4", "prefill"), ("S4", "prefill")} if GPUS[gpu].int4_mma else set())
+    assert packed == {(call, "prefill") for call in calls or ("INT4", "S4") if GPUS[gpu].int4_mma}
     assert [row for row in rows if row["shared"] > GPUS[gpu].shared_bytes] == []
     return rows
 
@@ -59,7 +60,7 @@ def test_every_kernel_compiles_for_nvidia_and_waits_for_its_dots(triton, gpu):
 
 def test_the_oldest_triton_gives_ampere_its_4_bit_instruction():
     """Ampere has Ada's plans, and more shared memory."""
-    assert_sound_for_nvidia(compiled("oldest", "sm_80", "INT4", "S4"))
+    assert_sound_for_nvidia(compiled("oldest", "sm_80", "INT4", "S4", "INT4, D=576"))
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="triton-xpu has no wheel for this machine")

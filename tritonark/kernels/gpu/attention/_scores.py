@@ -260,7 +260,9 @@ def products_of(queries: Queries, keys: Keys, first: tl.tensor, META: tl.constex
     """int32 or float32 [block_m, block_n], before any scale."""
     if META.pieces > 1:
         products = tl.zeros([META.block_m, META.block_n], tl.int32 if META.scaled else tl.float32)
-        for piece in range(META.pieces):
+        # 4-bit instructions are counted against Triton's dots, so LLVM must find no loop of them to unroll.
+        UNROLLED: tl.constexpr = META.pieces if META.nibbles and not META.unpacks else None
+        for piece in tl.range(META.pieces, loop_unroll_factor=UNROLLED):
             q = load_tile(queries.low, 0, piece * META.width, META.block_m, META.width, META.described)
             low, high = raised_halves(q, META.nvidia) if META.unpacks else (q, q)
             k = _load(keys.k, first, piece * META.width, META.width, META.keys_transposed, META)
