@@ -37,6 +37,7 @@ from tritonark.weights._panels import BLOCKS, block_of
 
 # A model's weights come from memory, not from a cache. So launches take turns among this much of them.
 _COLD_BYTES, _MOST_COPIES = 1 << 27, 32
+_BUCKET_STEPS = 16  # warm-up binds the first and the last length of each
 
 # Of any element. They leave room for a reference that the user has allowed to multiply in TF32.
 TOLERANCES = {"float32": 0.003, "float16": 0.003, "bfloat16": 0.01}
@@ -100,10 +101,10 @@ def cold_copies(*weights: PackedWeight) -> list[tuple[PackedWeight, ...]]:
 
 
 def bucket_lengths(tokens: int, kernels: Kernels) -> set[int]:
-    """A GPU's default changes tiles at numbers of rows that lie at least a third apart."""
+    """A GPU's default may change tiles, and change back, wherever rows fill one more tile or wave of programs."""
     least, most = bucket_ends(tokens)
-    between = [least * 5 // 4, least * 8 // 5] if compiles_much(kernels) else []
-    return {tokens, least, most, *(min(length, most) for length in between)}
+    edges = range(least, most + 1, ceil_div(least - 1, _BUCKET_STEPS) or 1) if compiles_much(kernels) else ()
+    return {tokens, least, most, *edges, *(edge - 1 for edge in edges if edge > least)}
 
 
 class _Trial(PlanTrial[LinearCall]):
@@ -130,8 +131,10 @@ class _Trial(PlanTrial[LinearCall]):
     def compile(self, settings: Settings) -> None:
         dtypes = {self._shape.dtype, "float32"} if compiles_much(self.kernels) else set()
         biases = [None, *(self._draws.normal(dtype, self._shape.out_features) for dtype in dtypes)]
-        for x, bias in itertools.product(map(self._rows, bucket_lengths(self._shape.tokens, self.kernels)), biases):
-            self.bind(settings, self.call._replace(x=x, bias=bias))
+        lengths = bucket_lengths(self._shape.tokens, self.kernels)
+        x = self._rows(max(lengths))
+        for length, bias in itertools.product(lengths, biases):
+            self.bind(settings, self.call._replace(x=x[:length], bias=bias))
 
 
 OPS["linear"] = Op(

@@ -85,11 +85,11 @@ class _Trial(PlanTrial[MoeCall]):
     def compile(self, settings: Settings) -> None:
         """The kernels depend on the dtypes of the router's results."""
         routers = itertools.product({torch.float32, DTYPES[self._shape.dtype]}, INDICES)
-        calls = map(self._call_of, bucket_lengths(self._shape.tokens, self.kernels))
-        for call, (weights, ids) in itertools.product(calls, routers):
-            self.bind(
-                settings, call._replace(topk_weights=call.topk_weights.to(weights), topk_ids=call.topk_ids.to(ids))
-            )
+        lengths = bucket_lengths(self._shape.tokens, self.kernels)
+        call = self._call_of(max(lengths))
+        for length, (weight_dtype, id_dtype) in itertools.product(lengths, routers):
+            weights, ids = call.topk_weights[:length].to(weight_dtype), call.topk_ids[:length].to(id_dtype)
+            self.bind(settings, call._replace(x=call.x[:length], topk_weights=weights, topk_ids=ids))
 
 
 OPS["moe"] = Op("fused_moe", _FIELDS, lambda fields, device: MoeShape(**with_defaults(fields, device)), _Trial)

@@ -3,6 +3,7 @@
 import contextlib
 import re
 import threading
+from functools import partial
 from types import SimpleNamespace
 from unittest import mock
 
@@ -254,19 +255,42 @@ def test_200_lengths_need_few_variants(gpu):
     assert len(sources) <= 12
 
 
-def test_warming_a_narrow_window_compiles_the_join_that_a_wider_one_needs():
-    def warm():
+def warmed(gpu, **entry):
+    """The variants that warm-up compiles if the default wins."""
+    with pretending(gpu, pytest.fail), bindings() as bound:
         kernels, cpu = devices.kernels(), torch.device("cpu")
-        entry = {"op": "attention", "heads": 2, "seq": 64, "kv_seq": 2048, "head_dim": 64, "window": 256}
         trial_of(*read_shape(entry, cpu), kernels, kernels.space, cpu).compile({})
+    return {getattr(step.function, "variant", None) for call in bound.call_args_list for step in call.args[0].steps}
 
+
+def test_warming_a_narrow_window_compiles_the_join_that_a_wider_one_needs():
     qkv, band = oracle.random_qkv(64, 2048), {"window_size": (256, None), "causal_align": "top_left"}
     needed = {variant for variant, _ in recorded(GPUS["sm_90"], lambda: tritonark.sageattn(*qkv, **band))}
     assert "_combine_splits" in {variant.function.__name__ for variant in needed}
-    with pretending(GPUS["sm_90"], pytest.fail), bindings() as bound:
-        warm()
-    steps = [step for call in bound.call_args_list for step in call.args[0].steps]
-    assert needed <= {getattr(step.function, "variant", None) for step in steps}
+    assert needed <= warmed(GPUS["sm_90"], op="attention", heads=2, seq=64, kv_seq=2048, head_dim=64, window=256)
+
+
+@pytest.mark.parametrize("act_dtype", OPS)
+@pytest.mark.parametrize(("tokens", "outputs"), [(1024, 5120), (512, 11008), (128, 4096)])
+def test_warming_a_linear_layer_compiles_the_tiles_of_every_length_in_its_bucket(tokens, outputs, act_dtype):
+    """W4A8 on 5120 outputs has a tile of its own for 676 to 768 rows."""
+    x, weight = torch.zeros(tokens, 128).half(), tritonark.Int4Weight.quantize(torch.ones(outputs, 128).half())
+
+    def calls():
+        for rows in range(tokens // 2 + 1, tokens + 1, 7):
+            OPS[act_dtype](x[:rows], weight)
+
+    entry = {"op": "linear", "tokens": tokens, "k": 128, "n": outputs, "dtype": "float16", "act_dtype": act_dtype}
+    assert {variant for variant, _ in recorded(GPUS["sm_90"], calls)} <= warmed(GPUS["sm_90"], **entry)
+
+
+@pytest.mark.parametrize("outputs", [64, 16896])
+def test_a_config_that_names_a_default_tiles_height_gets_its_cap_on_registers(outputs):
+    """Whichever of the two the shape would take."""
+    x, weight = torch.zeros(256, 128).half(), tritonark.Int4Weight.quantize(torch.ones(outputs, 128).half())
+    for block_m, registers in ((128, 168), (256, 0)):
+        call = partial(tritonark.w4a8_linear, x, weight, config={"block_m": block_m})
+        assert recorded(GPUS["sm_90"], call)[-1][0].options.registers == registers
 
 
 def test_programs_follow_the_rows_of_packed_sequences_and_not_the_longest():

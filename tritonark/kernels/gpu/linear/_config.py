@@ -62,7 +62,8 @@ def linear_config(
 
     def fills(config: LinearConfig) -> bool:
         if config.block_m > STRIP_ROWS and not config.prescale:
-            return _fills_waves(config, rows, weight, gpu)
+            chosen = settings.get("block_m")
+            return chosen > STRIP_ROWS if chosen else _fills_waves(config, rows, weight, gpu)
         return tiles(config) >= math.ceil(_FULL * gpu.processors)
 
     if gpu.intel:
