@@ -55,6 +55,16 @@ def test_a_tall_tile_is_multiplied_in_strips(act_dtype, group_size, descriptors)
         assert [meta.dot_m for meta, _ in launches] == [256 if is_intel() else 128]
 
 
+@pytest.mark.interpreted(nvidia=True)
+def test_experts_rows_are_multiplied_in_strips():
+    """Their rows end in no tile, in a first strip, in a second one, and in a second tile."""
+    config = {"block_m": 256, "block_n": 64, "warps": 4, "stages": 2, "registers": 0}
+    ids = torch.arange(4).repeat_interleave(torch.tensor([0, 5, 130, 257]))[torch.randperm(392), None]
+    first, second = random_experts(4, 64, 64, group_size=64, spread=0.3)
+    x, biases = without_ties(torch.randn(392, 64).half(), first), (torch.randn(4, 128), torch.randn(4, 64))
+    check_moe(x, first, second, torch.rand(392, 1), ids, "int8", config, *biases)
+
+
 @both_modes
 @pytest.mark.parametrize("group_size", [interpreted(32, intel=True), 128])
 @pytest.mark.parametrize("splits", [1, 3])

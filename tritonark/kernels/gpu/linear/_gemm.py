@@ -1,4 +1,8 @@
-"""The GEMM of activations with 4-bit weights, for one matrix or for rows grouped by expert."""
+"""The split-K GEMM of activations [row, slot] with 4-bit weights, for one matrix or for rows grouped by expert.
+
+This file places a program's tile and writes its epilogue. `_k_loop.py` has the main loop, which dequantizes in
+registers.
+"""
 
 from __future__ import annotations
 
@@ -10,10 +14,7 @@ import triton.language as tl
 from tritonark.kernels.gpu._launch import Kernel, admit_next_kernel, await_earlier_kernels
 from tritonark.kernels.gpu._tiles import aligned
 from tritonark.kernels.gpu.linear._k_loop import add_k_tile, open_sources
-from tritonark.kernels.gpu.linear._operands import (
-    Activations,
-    Weights,
-)
+from tritonark.kernels.gpu.linear._operands import Activations, Weights
 
 _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they share weights in the cache
 
@@ -21,7 +22,7 @@ _TILE_GROUP = tl.constexpr(8)  # tiles of rows that run together, so that they s
 class Meta(NamedTuple):
     block_m: int  # rows
     block_n: int  # outputs
-    dot_m: int  # rows in one dot: a *strip* of the tile
+    dot_m: int  # rows in one dot: an M sub-tile, or *strip*
     stages: int
     block: int  # slots that share a scale
     depth: int  # slots in one dot
