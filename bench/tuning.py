@@ -95,7 +95,7 @@ def gpu_grid(shape: Shape) -> list[Settings]:
         return [tile for tile in tiles if tile["block_m"] // tile["warps"] in (16, 32)]
     if (rows := rows_of(shape)) <= 32:
         widths = {"block_n": (32, 64, 128), "warps": (2, 4, 8), "stages": (3, 4, 5), "depth": (32, 128)}
-        return grid(block_m=(max(rows, 16),), **widths, splits=(1, 2, 3, 4, 6, 8))
+        return grid(block_m=(max(rows, 8),), **widths, splits=(1, 2, 3, 4, 6, 8))
     heights = [height for height in (32, 64, 128, 256) if min(rows // 2, 64) <= height <= rows]
     widths = {"block_n": (64, 128, 256), "warps": (4, 8), "stages": (3, 4), "descriptors": (0, 1)}
     tiles = grid(block_m=heights, **widths, splits=(1, 2, 3, 4))
@@ -154,6 +154,10 @@ def seconds_of(
     return {name: median / len(calls) for name, median in medians.items()}
 
 
+def _spelled(fields: Mapping[str, Any]) -> str:
+    return " ".join(f"{name}={value}" for name, value in fields.items())
+
+
 def compare(shape: Shape, options: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
     device, start = options.device, time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TRITONARK_CACHE_DIR=folder):
@@ -168,14 +172,15 @@ def compare(shape: Shape, options: argparse.Namespace, pool: ProcessPoolExecutor
     screened = seconds_of(calls, by_name, 0, device)
     finalists = {name: by_name[name] for name in sorted(screened, key=screened.__getitem__)[:FINALISTS]}
     final = seconds_of(calls, {"pick": warmed.config, "default": {}, **finalists}, options.seconds, device)
-    best = min(final[name] for name in finalists)
+    best = min(finalists, key=final.__getitem__)
     print_row(
-        " ".join(f"{name}={value}" for name, value in shape.items()).removeprefix("op="),
+        _spelled(shape).removeprefix("op="),
         f"{took:.0f} s",
         f"{warmed.measured['timed']}; {len(by_name)}",
-        " ".join(f"{name}={value}" for name, value in warmed.config.items()) or "default",
+        _spelled(warmed.config) or "default",
+        _spelled(finalists[best]),
         f"{final['pick'] * 1e6:.1f}",
-        f"{final['pick'] / best:.3f}",
+        f"{final['pick'] / final[best]:.3f}",
         f"{final['pick'] / final['default']:.3f}",
     )
 
@@ -188,7 +193,7 @@ def main() -> None:
     parser.add_argument("--op", choices=("attention", "linear", "moe"), help="only this op's shapes")
     options = parser.parse_args()
     print(require_native() if options.device == "cpu" else require_gpu(options.device))
-    columns = "Shape", "Warm-up", "Candidates; grid", "Pick", "µs", "Over the grid's best", "Over the default"
+    columns = "Shape", "Warm-up", "Candidates; grid", "Pick", "The grid's best", "µs", "Over that", "Over the default"
     print_row(*columns, header=True)
     pool = ProcessPoolExecutor(options.jobs, multiprocessing.get_context("spawn"))
     with pool, mock.patch("tritonark.autotune._lookup.find", return_value=None):  # so that no config means the default

@@ -124,7 +124,7 @@ def _intel_gemm(shape: Shape) -> list[Settings]:
 
 
 def _nvidia_linear(shape: Shape, gpu: Gpu) -> list[Settings]:
-    """Between them, these tiles come within 2% of the best of `bench/tuning.py`'s grid on Hopper."""
+    """The tiles that win most often on Hopper in `bench/tuning.py`'s grid."""
     height = max(power_of_two(shape.rows), 8)
     if height <= 32:
         widths = [(64, 2, 3), (64, 2, 5), (64, 4, 4), (64, 4, 5), (128, 4, 4), (64, 2, 4), (32, 2, 3), (32, 4, 3)]
