@@ -103,8 +103,8 @@ def cold_copies(*weights: PackedWeight) -> list[tuple[PackedWeight, ...]]:
 def bucket_lengths(tokens: int, kernels: Kernels) -> set[int]:
     """A GPU's default may change tiles, and change back, wherever rows fill one more tile or wave of programs."""
     least, most = bucket_ends(tokens)
-    edges = range(least, most + 1, ceil_div(least - 1, _BUCKET_STEPS) or 1) if compiles_much(kernels) else ()
-    return {tokens, least, most, *edges, *(edge - 1 for edge in edges if edge > least)}
+    step = ceil_div(most - least + 1, _BUCKET_STEPS if compiles_much(kernels) else 1)
+    return {tokens, *range(least, most + 1, step), *range(most, least - 1, -step)}
 
 
 class _Trial(PlanTrial[LinearCall]):

@@ -16,14 +16,7 @@ from tritonark.kernels.gpu._launch import Kernel
 from tritonark.kernels.gpu._nibbles import WIDE_GAIN, weight_bytes, weight_floats
 from tritonark.kernels.gpu._tiles import Matrix, load_tile, open_tiles
 from tritonark.kernels.gpu.linear._gemm import own_tiles
-from tritonark.kernels.gpu.linear._operands import (
-    K_TILE,
-    UNITS,
-    Activations,
-    Weights,
-    block_terms,
-    padded_outputs,
-)
+from tritonark.kernels.gpu.linear._operands import K_TILE, UNITS, Activations, Weights, block_terms, padded_outputs
 
 UNPACKED_OUTPUTS = tl.constexpr(64)  # by one program
 
