@@ -23,6 +23,7 @@ import torch
 import tritonark
 from bench.gpu_timing import gpu_seconds, has_graphs, require_gpu
 from bench.measure import Call, median_seconds, print_row, relative_error, require_native
+from tritonark.cli._common import words
 from tritonark.kernels._space import Settings, grid
 
 Shape = Mapping[str, Any]
@@ -154,10 +155,6 @@ def seconds_of(
     return {name: median / len(calls) for name, median in medians.items()}
 
 
-def _spelled(fields: Mapping[str, Any]) -> str:
-    return " ".join(f"{name}={value}" for name, value in fields.items())
-
-
 def compare(shape: Shape, options: argparse.Namespace, pool: ProcessPoolExecutor) -> None:
     device, start = options.device, time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, mock.patch.dict(os.environ, TRITONARK_CACHE_DIR=folder):
@@ -174,11 +171,11 @@ def compare(shape: Shape, options: argparse.Namespace, pool: ProcessPoolExecutor
     final = seconds_of(calls, {"pick": warmed.config, "default": {}, **finalists}, options.seconds, device)
     best = min(finalists, key=final.__getitem__)
     print_row(
-        _spelled(shape).removeprefix("op="),
+        words(shape).removeprefix("op="),
         f"{took:.0f} s",
         f"{warmed.measured['timed']}; {len(by_name)}",
-        _spelled(warmed.config) or "default",
-        _spelled(finalists[best]),
+        words(warmed.config) or "default",
+        words(finalists[best]),
         f"{final['pick'] * 1e6:.1f}",
         f"{final['pick'] / final[best]:.3f}",
         f"{final['pick'] / final['default']:.3f}",
